@@ -1,0 +1,1 @@
+"""What the top-level names are made of. Import them from `qnn`."""

@@ -1,0 +1,55 @@
+"""A compiled model before LLVM sees it, and the ABI that the JIT and object files share.
+
+The module defines one external function:
+
+    i32 qnn_run(ptr constants, ptr arena, ptr state, ptr io, ptr parallel_for, ptr pool)
+
+`constants`, `arena` and `state` are aligned to ALIGNMENT. `io` points to the addresses of the
+inputs, then of the outputs, all dense and in row-major order. The result is 0, or 1 + the index
+of a message in `Program.errors`. The code is reentrant and calls nothing but `parallel_for`:
+
+    void parallel_for(ptr pool, ptr kernel, ptr args, i32 count, ptr scratch, i32 scratch_size)
+    void kernel(ptr args, i32 begin, i32 end, ptr scratch)
+
+It must run `kernel` over ranges that are not empty and cover [0, count) once, handing worker i
+the memory at `scratch + i * scratch_size`, and return when all are done. If it is null,
+everything runs on the calling thread.
+"""
+
+import attrs
+
+from qnn.dtypes import Array
+
+ALIGNMENT = 64
+ENTRY = "qnn_run"
+
+
+@attrs.frozen
+class StepInfo:
+    """One kernel call, as a per-layer report shows it."""
+
+    name: str
+    algorithm: str
+    #: Multiplies plus adds of the direct algorithm, or elements for a kernel without products.
+    operations: int
+
+
+@attrs.frozen(eq=False)
+class Program:
+    #: LLVM IR without a triple or data layout. It needs no optimization passes.
+    llvm_ir: str
+    #: Packed weights and tables, as aligned uint8.
+    constants: Array
+    #: What `state` holds before the first call, as uint8.
+    initial_state: Array
+    #: Bytes of the arena that hold tensors. The workers' scratch memory follows them.
+    tensor_bytes: int
+    scratch_bytes: int
+    errors: tuple[str, ...]
+    #: A timed program takes one more address in `io`: an int64 per step, to which it adds ticks.
+    steps: tuple[StepInfo, ...]
+    #: Whether any kernel is large enough to be given to `parallel_for`.
+    parallel: bool
+
+    def arena_bytes(self, workers: int) -> int:
+        return self.tensor_bytes + workers * self.scratch_bytes

@@ -1,0 +1,72 @@
+"""Element types, their ranges, and rounding."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from qnn.errors import GraphError
+
+__all__ = ["qmax", "qmin", "round_away_from_zero"]
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
+UINT8: DType = np.dtype("uint8")
+INT16: DType = np.dtype("int16")
+UINT16: DType = np.dtype("uint16")
+INT32: DType = np.dtype("int32")
+UINT32: DType = np.dtype("uint32")
+INT64: DType = np.dtype("int64")
+UINT64: DType = np.dtype("uint64")
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+
+QUANTIZED = (INT8, UINT8, INT16, UINT16, INT32, UINT32)
+SUPPORTED = (BOOL, *QUANTIZED, INT64, UINT64, FLOAT32, FLOAT64)
+
+_RANGES = {d: (int(np.iinfo(d).min), int(np.iinfo(d).max)) for d in SUPPORTED if d.kind in "iu"}
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    """Return `dtype` as one of the NumPy dtypes that a tensor may have."""
+    try:
+        found: DType | None = None if dtype is None else np.dtype(dtype).newbyteorder("=")
+    except (TypeError, ValueError):
+        found = None
+    if found is None or found not in SUPPORTED:
+        names = ", ".join(d.name for d in SUPPORTED)
+        raise GraphError(f"dtype {dtype if found is None else found} is not one of {names}")
+    return SUPPORTED[SUPPORTED.index(found)]
+
+
+def int_range(dtype: DTypeLike) -> tuple[int, int]:
+    """Return the least and the greatest value of an integer dtype."""
+    found = as_dtype(dtype)
+    if found not in _RANGES:
+        raise GraphError(f"{found} has no integer range; expected an integer dtype")
+    return _RANGES[found]
+
+
+def qmin(dtype: DTypeLike) -> int:
+    """Return the least value of an integer dtype."""
+    return int_range(dtype)[0]
+
+
+def qmax(dtype: DTypeLike) -> int:
+    """Return the greatest value of an integer dtype."""
+    return int_range(dtype)[1]
+
+
+def round_away_from_zero(array: ArrayLike) -> Array:
+    """Round to the nearest whole number, ties away from zero, keeping the dtype."""
+    values = np.asarray(array)
+    if values.dtype.kind != "f":
+        return np.array(values)
+    # Adding one half would itself round: 0.49999997 must give 0.
+    whole = np.trunc(values)
+    with np.errstate(invalid="ignore"):
+        reaches_half = np.abs(values - whole) >= 0.5
+    return np.where(reaches_half, whole + np.sign(values), whole)

@@ -1,0 +1,240 @@
+"""Open dimensions: integer expressions over named sizes, such as `2*batch`.
+
+Type rules are lenient about open sizes (see `may_equal`). They run again, on plain integers,
+when a graph is specialized for its inputs, and that is when a mismatch is caught.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+import attrs
+
+from qnn.errors import GraphError
+
+_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {}
+
+
+@attrs.frozen
+class Call:
+    """A factor that no polynomial expresses: `floordiv`, `min` or `max` of two sizes."""
+
+    function: str
+    left: Size
+    right: Size
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+Factors: TypeAlias = tuple[str | Call, ...]
+
+
+@attrs.frozen(repr=False)
+class Dim:
+    """A polynomial over named sizes. Arithmetic gives an `int` whenever the names cancel."""
+
+    terms: tuple[tuple[Factors, int], ...]
+
+    @staticmethod
+    def named(name: str) -> Dim:
+        return Dim((((name,), 1),))
+
+    @property
+    def name(self) -> str | None:
+        """The name, if this is a bare named size."""
+        match self.terms:
+            case (((str(name),), 1),):
+                return name
+        return None
+
+    def __add__(self, other: Size) -> Size:
+        return _collect([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Size) -> Size:
+        return _collect((f + g, c * d) for f, c in self.terms for g, d in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _floordiv(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _floordiv(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - (self // other) * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - (other // self) * self
+
+    def __repr__(self) -> str:
+        def text(factors: Factors, coefficient: int) -> str:
+            shown = [] if coefficient == 1 and factors else [coefficient]
+            return "*".join(map(str, [*shown, *factors]))
+
+        return " + ".join(text(*term) for term in self.terms).replace("+ -", "- ")
+
+
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def _terms(size: Size) -> tuple[tuple[Factors, int], ...]:
+    return size.terms if isinstance(size, Dim) else (((), operator.index(size)),)
+
+
+def _collect(terms: Iterable[tuple[Factors, int]]) -> Size:
+    sums: dict[Factors, int] = {}
+    for factors, coefficient in terms:
+        key = tuple(sorted(factors, key=str))
+        sums[key] = sums.get(key, 0) + coefficient
+    kept = sorted(((f, c) for f, c in sums.items() if c), key=lambda t: (not t[0], str(t[0])))
+    if not any(factors for factors, _ in kept):
+        return sums.get((), 0)
+    return Dim(tuple(kept))
+
+
+def _call(function: str, left: Size, right: Size) -> Dim:
+    return Dim((((Call(function, left, right),), 1),))
+
+
+def _floordiv(left: Size, right: Size) -> Size:
+    if right == 0:
+        raise GraphError(f"the size {left} is divided by zero")
+    if isinstance(left, int) and isinstance(right, int):
+        return left // right
+    if left == right:
+        return 1
+    if len(_terms(right)) > 1:
+        return _call("floordiv", left, right)
+    ((divisors, by),) = _terms(right)
+    quotient = []
+    for factors, coefficient in _terms(left):
+        rest = list(factors)
+        for divisor in divisors:
+            if divisor not in rest:
+                return _call("floordiv", left, right)
+            rest.remove(divisor)
+        if factors and coefficient % by:
+            return _call("floordiv", left, right)
+        quotient.append((tuple(rest), coefficient // by))
+    return _collect(quotient)
+
+
+def minimum(left: Size, right: Size) -> Size:
+    gap = left - right
+    if isinstance(gap, int):
+        return left if gap <= 0 else right
+    return _call("min", left, right)
+
+
+def maximum(left: Size, right: Size) -> Size:
+    gap = left - right
+    if isinstance(gap, int):
+        return left if gap >= 0 else right
+    return _call("max", left, right)
+
+
+_FUNCTIONS.update(floordiv=_floordiv, min=minimum, max=maximum)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return math.prod(sizes)
+
+
+def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
+    """Return `size` with the given names replaced."""
+    if not isinstance(size, Dim):
+        return size
+
+    def value(factor: str | Call) -> Size:
+        if isinstance(factor, str):
+            return sizes.get(factor, Dim.named(factor))
+        function = _FUNCTIONS[factor.function]
+        return function(substitute(factor.left, sizes), substitute(factor.right, sizes))
+
+    return sum(product(map(value, factors)) * coefficient for factors, coefficient in size.terms)
+
+
+def may_equal(left: Size, right: Size) -> bool:
+    """Whether two sizes can be equal once their names are known."""
+    gap = left - right
+    return isinstance(gap, Dim) or gap == 0
+
+
+def is_static(shape: Iterable[Size]) -> bool:
+    return not any(isinstance(size, Dim) for size in shape)
+
+
+def static(shape: Iterable[Size]) -> tuple[int, ...]:
+    """Return `shape` as integers, or refuse if one of its sizes is open."""
+    sizes = []
+    for size in shape:
+        if isinstance(size, Dim):
+            raise GraphError(f"the size {size} is open; pin it with load(..., shapes=...)")
+        sizes.append(size)
+    return tuple(sizes)
+
+
+def as_size(size: object) -> Size:
+    """Accept an integer, a `Dim`, or the name of an open dimension."""
+    if isinstance(size, Dim):
+        return size
+    if isinstance(size, str):
+        return Dim.named(size)
+    try:
+        return operator.index(size)  # type: ignore[arg-type]
+    except TypeError:
+        raise GraphError(f"{size!r} is not a size; expected an integer or a name") from None
+
+
+def as_shape(shape: Iterable[object]) -> Shape:
+    if isinstance(shape, str) or not isinstance(shape, Iterable):
+        raise GraphError(f"{shape!r} is not a sequence of sizes")
+    return tuple(size if type(size) is int else as_size(size) for size in shape)
+
+
+def as_ints(values: Iterable[object]) -> tuple[int, ...]:
+    sizes = as_shape(values)
+    if not is_static(sizes):
+        raise GraphError(f"{sizes} is not a sequence of integers")
+    return static(sizes)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """Return the shape that NumPy's broadcasting gives."""
+    rank = max(map(len, shapes), default=0)
+    result: list[Size] = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            known = result[axis]
+            if size == 1 or size == known:
+                continue
+            if known == 1 or (isinstance(known, Dim) and isinstance(size, int)):
+                result[axis] = size
+            elif isinstance(known, Dim) and isinstance(size, Dim):
+                result[axis] = maximum(known, size)
+            elif isinstance(size, int):
+                raise GraphError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    """Return `axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise GraphError(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank

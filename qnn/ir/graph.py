@@ -1,0 +1,142 @@
+"""An immutable graph: inputs, outputs, state, and the nodes between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+
+from qnn.dtypes import Array
+from qnn.errors import GraphError
+from qnn.ir import dims, text
+from qnn.ir.node import Node, Value
+
+
+@attrs.frozen(eq=False)
+class State:
+    """A tensor kept between calls: read as `value`, then replaced by `update`."""
+
+    value: Value
+    update: Value
+    initial: Array
+
+
+def nodes_behind(values: Iterable[Value], since: int = -1) -> list[Node]:
+    """The nodes that `values` depend on, in execution order, back to the serial `since`."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node.serial > since and node not in found:
+            found.add(node)
+            pending.extend(node.inputs)
+    return sorted(found, key=lambda node: node.serial)
+
+
+class Graph:
+    """A function from `inputs` to `outputs`. Nodes that no output needs are not part of it."""
+
+    __slots__ = ("__weakref__", "inputs", "nodes", "outputs", "states")
+
+    def __init__(
+        self, inputs: Sequence[Value], outputs: Sequence[Value], states: Sequence[State] = ()
+    ) -> None:
+        self.inputs = _values("inputs", inputs)
+        self.outputs = _named_outputs(_values("outputs", outputs), self.inputs)
+        self.states = tuple(states)
+        self.nodes = tuple(nodes_behind(self.results))
+        self._check()
+
+    @property
+    def sources(self) -> tuple[Value, ...]:
+        """The inputs, then the values that state is read as."""
+        return (*self.inputs, *(state.value for state in self.states))
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        """The outputs, then the updates of state."""
+        return (*self.outputs, *(state.update for state in self.states))
+
+    @property
+    def is_static(self) -> bool:
+        """Whether every input's shape is known."""
+        return all(dims.is_static(value.shape) for value in self.inputs)
+
+    def with_results(self, sources: Sequence[Value], results: Sequence[Value]) -> Graph:
+        """A graph with the same split into inputs, outputs and state, over other values."""
+        inputs, outputs = len(self.inputs), len(self.outputs)
+        states = zip(sources[inputs:], results[outputs:], self.states, strict=True)
+        return Graph(
+            sources[:inputs],
+            results[:outputs],
+            [State(value, update, state.initial) for value, update, state in states],
+        )
+
+    def values(self) -> Iterator[Value]:
+        """Every value once, constants included, each before its first use."""
+        yield from self.sources
+        seen: set[Value] = set()
+        for node in (*self.nodes, None):
+            for value in node.inputs if node else self.results:
+                if value.data is not None and value not in seen:
+                    seen.add(value)
+                    yield value
+            yield from node.outputs if node else ()
+
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, once per operand."""
+        users: dict[Value, list[Node]] = {value: [] for value in self.values()}
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+        return users
+
+    def _check(self) -> None:
+        if not self.outputs:
+            raise GraphError("Graph: there are no outputs")
+        names: set[str] = set()
+        for value in self.inputs:
+            if value.node is not None or value.data is not None:
+                raise GraphError(f"Graph: the input {value} does not come from qnn.input")
+            if value.name and value.name in names:
+                raise GraphError(f"Graph: two inputs are named {value.name!r}")
+            names.add(value.name)
+        sources = set(self.sources)
+        for value in (*(v for node in self.nodes for v in node.inputs), *self.results):
+            if value.node is None and value.data is None and value not in sources:
+                raise GraphError(f"Graph: the outputs need {value}, which is not among the inputs")
+        for state in self.states:
+            kinds = {(each.shape, each.dtype) for each in (state.value, state.update)}
+            if kinds != {(state.initial.shape, state.initial.dtype)}:
+                raise GraphError(f"Graph: the state {state.value} is updated by {state.update}")
+
+    def __str__(self) -> str:
+        return text.format_graph(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph {list(self.inputs)} -> {list(self.outputs)}, {len(self.nodes)} nodes>"
+
+
+def _values(role: str, values: Sequence[Value]) -> tuple[Value, ...]:
+    if not isinstance(values, Iterable):
+        raise GraphError(f"Graph: {role} is a {type(values).__name__}; expected a list of values")
+    listed = tuple(values)
+    for value in listed:
+        if not isinstance(value, Value):
+            raise GraphError(f"Graph: {role} holds a {type(value).__name__}; expected values")
+    return listed
+
+
+def _named_outputs(outputs: tuple[Value, ...], inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+    """Give each output a name that no different output has, since `run` returns them by name."""
+    taken = {value.name for value in (*inputs, *outputs)}
+    owners: dict[str, Value] = {}
+    named = []
+    for index, value in enumerate(outputs):
+        if not value.name or owners.setdefault(value.name, value) is not value:
+            name = f"output_{index}"
+            while name in taken:
+                name += "_"
+            value = value.named(name)
+        named.append(value)
+    return tuple(named)

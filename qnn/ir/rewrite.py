@@ -1,0 +1,77 @@
+"""The one way to change a graph: rebuild it once, node by node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from qnn.errors import GraphError
+from qnn.ir.graph import Graph
+from qnn.ir.node import Node, Value, next_serial, retype
+
+Results: TypeAlias = Value | Sequence[Value]
+#: Takes an old node and its new operands. Returns its replacement, or None to keep the op.
+Rule: TypeAlias = Callable[[Node, tuple[Value, ...]], Results | None]
+
+
+def as_tuple(results: Results) -> tuple[Value, ...]:
+    return (results,) if isinstance(results, Value) else tuple(results)
+
+
+def rebuild(node: Node, operands: Sequence[Value]) -> tuple[Value, ...]:
+    """Apply the node's op to other operands."""
+    pairs = zip(node.inputs, operands, strict=True)
+    if all(old.type is new.type for old, new in pairs):
+        return Node(node.op, operands, [value.type for value in node.outputs]).outputs
+    return node.op.apply(*operands)
+
+
+def replay(nodes: Iterable[Node], memo: dict[Value, Value], rule: Rule | None = None) -> None:
+    """Rebuild `nodes` through `rule`, recording in `memo` what each value became.
+
+    A replacement that was just made, and has no name, takes the name of the value it replaces.
+    """
+    for node in nodes:
+        operands = tuple([memo.get(value, value) for value in node.inputs])
+        mark = next_serial()
+        try:
+            replacement = rule(node, operands) if rule else None
+            results = rebuild(node, operands) if replacement is None else as_tuple(replacement)
+        except GraphError as error:
+            if not node.name:
+                raise
+            raise GraphError(f"at {node.name!r}: {error}") from None
+        for old, new in zip(node.outputs, results, strict=True):
+            if new.serial > mark and not new.name:
+                new.name = old.name
+            memo[old] = new
+
+
+def rewrite(
+    graph: Graph, rule: Rule | None = None, replace: Mapping[Value, Value] | None = None
+) -> Graph:
+    """Return `graph` with `rule` applied to each node. Outputs keep their names and QTypes.
+
+    `replace` swaps inputs, state or constants for other values beforehand.
+    """
+    memo = dict(replace or {})
+    mark = next_serial()
+    replay(graph.nodes, memo, rule)
+    results = [memo.get(value, value) for value in graph.results]
+    restored: dict[Value, Value] = {}
+    for index, old in enumerate(graph.outputs):
+        if old not in restored:
+            new = results[index]
+            lost_qtype = new.qtype is None and old.qtype is not None and new.dtype == old.dtype
+            if lost_qtype or (new.serial < mark and new.name != old.name):
+                new = retype(new, new.qtype or (old.qtype if lost_qtype else None))
+            restored[old] = new.named(old.name)
+        results[index] = restored[old]
+    return graph.with_results([memo.get(value, value) for value in graph.sources], results)
+
+
+def inline(graph: Graph, operands: Sequence[Value]) -> tuple[Value, ...]:
+    """Copy the graph's nodes onto `operands`, which stand for its sources; return its results."""
+    memo = dict(zip(graph.sources, operands, strict=True))
+    replay(graph.nodes, memo)
+    return tuple(memo.get(value, value) for value in graph.results)

@@ -1,0 +1,43 @@
+"""What type rules ask of their operands. Each failure names the operand and what it takes."""
+
+from qnn.dtypes import DType
+from qnn.errors import GraphError
+from qnn.ir import QType, Tensor
+
+
+def require(condition: object, role: str, got: object, takes: str) -> None:
+    if not condition:
+        raise GraphError(f"{role} is {got}; takes {takes}")
+
+
+def require_rank(role: str, operand: Tensor, rank: int, layout: str = "") -> None:
+    require(operand.rank == rank, role, operand, f"rank {rank} {layout}".strip())
+
+
+def require_dtype(role: str, operand: Tensor, *dtypes: DType) -> None:
+    if operand.dtype not in dtypes:
+        require(False, role, operand, " or ".join(dtype.name for dtype in dtypes))
+
+
+def require_float(role: str, operand: Tensor) -> None:
+    require(operand.dtype.kind == "f", role, operand, "a float tensor")
+
+
+def require_qtype(role: str, given: object) -> None:
+    require(isinstance(given, QType), role, given, "a QType")
+
+
+def quantized(role: str, operand: Tensor, *dtypes: DType) -> QType:
+    """Return the operand's QType, whose dtype must be among `dtypes` if any are given."""
+    if operand.qtype is None:
+        raise GraphError(f"{role} is {operand}; takes a quantized tensor (one with a QType)")
+    if dtypes:
+        require_dtype(role, operand, *dtypes)
+    return operand.qtype
+
+
+def per_tensor(role: str, operand: Tensor, *dtypes: DType) -> QType:
+    """Like `quantized`, for an operand that must have one scale and one zero point."""
+    qtype = quantized(role, operand, *dtypes)
+    require(qtype.channels is None, role, operand, "one scale and zero point for the whole tensor")
+    return qtype

@@ -1,0 +1,73 @@
+"""The registry of rules that rewrite an op into simpler ops."""
+
+import functools
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any, TypeVar
+
+import attrs
+
+from qnn.errors import GraphError, QnnError
+from qnn.ir import Op
+from qnn.ir.registry import registered_ops
+
+PLUGIN_GROUP = "qnn.plugins"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@attrs.frozen
+class Lowering:
+    """A rule `function(b, op, *operands)`, for every target or for one."""
+
+    function: Callable[..., Any]
+    target: str | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__}.{self.function.__qualname__}"
+
+
+_RULES: dict[type[Op], list[Lowering]] = {}
+
+
+def lowering(op: type[Op] | str, *, target: str | None = None) -> Callable[[Function], Function]:
+    """Register a rule for an op class, or for the op of that name.
+
+    A rule for the current target is tried before the general ones, and a later rule before an
+    earlier one. So a plug-in overrides a built-in rule, and falls back on it by declining.
+    """
+    cls = registered_ops().get(op) if isinstance(op, str) else op
+    if not (isinstance(cls, type) and issubclass(cls, Op)):
+        raise GraphError(f"lowering: {op!r} is not an op class or the name of one")
+    if getattr(cls, "name", "").startswith("prim."):
+        raise GraphError(f"lowering: {cls.name} is a primitive, and is never lowered")
+
+    def register(function: Function) -> Function:
+        _RULES.setdefault(cls, []).insert(0, Lowering(function, target))
+        return function
+
+    return register
+
+
+def remove_lowering(function: Callable[..., Any]) -> None:
+    """Undo every registration of a rule."""
+    for rules in _RULES.values():
+        rules[:] = [rule for rule in rules if rule.function is not function]
+
+
+def rules_for(op: Op, target: str | None) -> list[Lowering]:
+    """The rules to try, in order."""
+    load_plugins()
+    rules = [rule for rule in _RULES.get(type(op), []) if rule.target in (None, target)]
+    return sorted(rules, key=lambda rule: rule.target is None)
+
+
+@functools.cache
+def load_plugins() -> None:
+    """Import every module that an installed package lists under the `qnn.plugins` entry point."""
+    for entry in metadata.entry_points(group=PLUGIN_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise QnnError(f"the plug-in {entry.value!r} failed to load: {error}") from error

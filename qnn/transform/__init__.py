@@ -1,0 +1,5 @@
+"""Passes from graph to graph."""
+
+from qnn.transform.canonicalization import canonicalize
+
+__all__ = ["canonicalize"]
