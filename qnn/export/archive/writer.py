@@ -1,0 +1,140 @@
+"""A graph as a JSON document, with its arrays set aside."""
+
+import enum
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qnn.dtypes import SUPPORTED, Array
+from qnn.errors import UnsupportedError
+from qnn.export.archive import schema
+from qnn.ir import Dim, Graph, Node, Op, QType, Size, Value
+
+_ALIGNMENT = 8
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._arrays: list[Array] = []
+        self._indices: dict[int, int] = {}
+        self._qtypes: dict[tuple[QType, int | None], int] = {}
+
+    def document(self, graph: Graph) -> dict[str, Any]:
+        body = self._graph(graph)
+        qtypes = [self._qtype(qtype) for qtype, _ in self._qtypes]
+        arrays, offset = [], 0
+        for array in self._arrays:
+            arrays.append({"dtype": array.dtype.name, "shape": array.shape, "offset": offset})
+            offset += array.nbytes + -array.nbytes % _ALIGNMENT
+        return {"graph": body, "qtypes": qtypes, "arrays": arrays}
+
+    def chunks(self) -> Iterator[bytes]:
+        """The bytes of the arrays that `document` listed."""
+        for array in self._arrays:
+            yield array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+            yield bytes(-array.nbytes % _ALIGNMENT)
+
+    def _graph(self, graph: Graph) -> dict[str, Any]:
+        constants = {value: value.data for value in graph.values() if value.data is not None}
+        results = [value for node in graph.nodes for value in node.outputs]
+        ids = {value: index for index, value in enumerate([*graph.sources, *constants, *results])}
+        return {
+            "inputs": [self._value(value) for value in graph.inputs],
+            "states": [
+                self._value(state.value)
+                | {"initial": self._array(state.initial), "update": ids[state.update]}
+                for state in graph.states
+            ],
+            "constants": [
+                self._value(value) | {"data": self._array(data)}
+                for value, data in constants.items()
+            ],
+            "nodes": [self._node(node, ids) for node in graph.nodes],
+            "outputs": [ids[value] for value in graph.outputs],
+        }
+
+    def _value(self, value: Value) -> dict[str, Any]:
+        element = value.dtype.name if value.qtype is None else self._qtype_index(value.qtype)
+        return {"name": value.name, "shape": [_size(size) for size in value.shape], "type": element}
+
+    def _node(self, node: Node, ids: dict[Value, int]) -> dict[str, Any]:
+        return {
+            "op": node.op.name,
+            "attrs": self._fields(node.op, node.op),
+            "inputs": [ids[value] for value in node.inputs],
+            "outputs": [value.name for value in node.outputs],
+        }
+
+    def _fields(self, record: Any, op: Op) -> dict[str, Any]:
+        schema.check_fields(record)
+        cls: Any = type(record)
+        return {name: self._attr(getattr(record, name), op) for name in schema.fields(cls)}
+
+    def _attr(self, value: Any, op: Op) -> Any:
+        cls = type(value)
+        if value is None or cls in (bool, int, str) or (cls is float and math.isfinite(value)):
+            return value
+        if cls is tuple:
+            return [self._attr(item, op) for item in value]
+        op_class: Any = type(op)
+        if schema.named_classes(op_class).get(cls.__name__) is cls:
+            if isinstance(value, enum.Enum):
+                return {"enum": [cls.__name__, value.name]}
+            return {"record": [cls.__name__, self._fields(value, op)]}
+        match value:
+            case np.generic() | np.ndarray() if value.dtype in SUPPORTED:
+                kind = "array" if isinstance(value, np.ndarray) else "scalar"
+                return {kind: self._array(np.asarray(value))}
+            case float():
+                return {"float": str(value)}
+            case bytes():
+                return {"bytes": self._array(np.frombuffer(value, np.uint8))}
+            case np.dtype():
+                return {"dtype": value.name}
+            case QType():
+                return {"qtype": self._qtype_index(value)}
+            case Dim():
+                return _size(value)
+            case Graph():
+                return {"graph": self._graph(value)}
+        raise UnsupportedError(
+            f"{op.name} has an attr of type {cls.__name__}, which an archive cannot hold; use "
+            "plain data, and name any enum or attrs class in the field's annotation"
+        )
+
+    def _array(self, array: Array) -> int:
+        index = self._indices.setdefault(id(array), len(self._arrays))
+        if index == len(self._arrays):
+            self._arrays.append(array)
+        return index
+
+    def _qtype_index(self, qtype: QType) -> int:
+        # QTypes with one scale are equal whatever their axis, and yet they keep it.
+        return self._qtypes.setdefault((qtype, qtype.axis), len(self._qtypes))
+
+    def _qtype(self, qtype: QType) -> dict[str, Any]:
+        scale, zero_point = (
+            {"array": self._array(given)} if isinstance(given, np.ndarray) else given
+            for given in (qtype.scale, qtype.zero_point)
+        )
+        dtype = qtype.dtype.name
+        return {"dtype": dtype, "scale": scale, "zero_point": zero_point, "axis": qtype.axis}
+
+
+def _size(size: Size) -> Any:
+    if not isinstance(size, Dim):
+        return size
+    return {
+        "dim": [
+            [coefficient]
+            + [
+                each
+                if isinstance(each, str)
+                else [each.function, _size(each.left), _size(each.right)]
+                for each in factors
+            ]
+            for factors, coefficient in size.terms
+        ]
+    }
