@@ -1,5 +1,6 @@
 """The ops. Each function adds one node to a graph and returns its result."""
 
+from qnn.op import nn
 from qnn.op.conv_transpose import conv2d_transpose
 from qnn.op.linear import conv2d, dense
 from qnn.op.matmul import batch_matmul
@@ -14,6 +15,7 @@ __all__ = [
     "dense",
     "dequantize",
     "lookup",
+    "nn",
     "quantize",
     "requantize",
     "simulated_dequantize",
