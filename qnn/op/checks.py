@@ -2,7 +2,7 @@
 
 from qnn.dtypes import DType
 from qnn.errors import GraphError
-from qnn.ir import QType, Tensor
+from qnn.ir import Op, QType, Tensor, Value
 
 
 def require(condition: object, role: str, got: object, takes: str) -> None:
@@ -41,3 +41,11 @@ def per_tensor(role: str, operand: Tensor, *dtypes: DType) -> QType:
     qtype = quantized(role, operand, *dtypes)
     require(qtype.channels is None, role, operand, "one scale and zero point for the whole tensor")
     return qtype
+
+
+def own_qtype(op: type[Op], x: Value) -> QType:
+    """The QType of x, as the default of an op's `out`."""
+    if not isinstance(x, Value) or x.qtype is None:
+        got = x.type if isinstance(x, Value) else f"a {type(x).__name__}"
+        raise GraphError(f"{op.name}: x is {got}; takes a quantized tensor (one with a QType)")
+    return x.qtype

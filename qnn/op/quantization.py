@@ -2,9 +2,10 @@
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qnn import dtypes
-from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array
+from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from qnn.ir import Op, QType, Tensor, Value, define_op
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.checks import quantized, require, require_float, require_qtype
@@ -20,6 +21,29 @@ def check_output(out: QType, rounding: Rounding) -> None:
 def _normal_in_float32(scales: Array) -> bool:
     limits = np.finfo(FLOAT32)
     return bool(((scales >= float(limits.tiny)) & (scales <= float(limits.max))).all())
+
+
+def working_float(magnitude: ArrayLike, out: QType) -> DType:
+    """float32 if it resolves small parts of a step in numbers up to `magnitude`, else float64."""
+    return FLOAT32 if np.max(magnitude) <= 2.0**20 and out.dtype.itemsize < 4 else FLOAT64
+
+
+def round_steps(b: Builder, steps: Value, out: QType, rounding: Rounding) -> Value:
+    """Turn a float count of the steps of `out` into a value of that type. NaN gives qmin."""
+    wide = out.dtype.itemsize == 4
+    if wide:
+        steps = b.cast(steps, FLOAT64)
+    low, high = dtypes.int_range(out.dtype)
+    zeros = out.zero_points(steps.rank)
+    steps = b.min(b.max(np.asarray(low - zeros), steps), np.asarray(high - zeros))
+    if rounding in (Rounding.HALF_EVEN, Rounding.FLOAT32_EVEN):
+        steps = b.round(steps, "even")
+    elif rounding in (Rounding.UPWARD, Rounding.TFLITE_INT16):
+        nearest = b.round(steps, "away")
+        steps = b.select(b.eq(steps - nearest, 0.5), nearest + 1, nearest)
+    else:
+        steps = b.round(steps, "away")
+    return b.narrow(b.cast(steps, INT64 if wide else INT32), out)
 
 
 @define_op("qnn.quantize")
@@ -46,20 +70,10 @@ class Quantize(Op):
 
 @lowering(Quantize)
 def divide_and_round(b: Builder, op: Quantize, x: Value) -> Value:
-    scales, zeros = op.out.scales(x.rank), op.out.zero_points(x.rank)
-    wide = op.out.dtype.itemsize == 4
-    if wide or not _normal_in_float32(scales):
+    scales = op.out.scales(x.rank)
+    if op.out.dtype.itemsize == 4 or not _normal_in_float32(scales):
         x = b.cast(x, FLOAT64)
-    low, high = dtypes.int_range(op.out.dtype)
-    steps = b.min(b.max(np.asarray(low - zeros), x / scales), np.asarray(high - zeros))
-    if op.rounding in (Rounding.HALF_EVEN, Rounding.FLOAT32_EVEN):
-        steps = b.round(steps, "even")
-    elif op.rounding in (Rounding.UPWARD, Rounding.TFLITE_INT16):
-        nearest = b.round(steps, "away")
-        steps = b.select(b.eq(steps - nearest, 0.5), nearest + 1, nearest)
-    else:
-        steps = b.round(steps, "away")
-    return b.narrow(b.cast(steps, INT64 if wide else INT32), op.out)
+    return round_steps(b, x / scales, op.out, op.rounding)
 
 
 @define_op("qnn.dequantize")

@@ -1,0 +1,1 @@
+"""Importers: model files in, graphs out."""

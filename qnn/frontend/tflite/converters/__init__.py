@@ -1,0 +1,10 @@
+"""One family of operators a file. Importing a file registers its converters."""
+
+from qnn.frontend.tflite.converters import (  # noqa: F401
+    activations,
+    arithmetic,
+    arrangement,
+    linear,
+    pooling,
+    quantization,
+)

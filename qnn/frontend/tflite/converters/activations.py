@@ -1,0 +1,34 @@
+"""The clamps, SOFTMAX, LOGISTIC and TANH."""
+
+import math
+
+from qnn.dtypes import INT16
+from qnn.frontend.tflite.call import Call, clamp
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value
+from qnn.op.probability import INT16_PROBABILITIES, Softmax, probabilities
+from qnn.op.quantization import Requantize
+from qnn.op.rounding import Rounding
+
+_RANGES = {
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+}
+
+
+@converts(*_RANGES)
+def relu(call: Call) -> Value:
+    x = call.input()
+    if x.qtype is not None and call.name != "RELU6" and x.qtype != call.out_qtype():
+        x = Requantize(call.out_qtype(), Rounding.TFLITE_DOUBLE)(x)
+    return clamp(x, *_RANGES[call.name])
+
+
+@converts("SOFTMAX")
+def softmax(call: Call) -> Value:
+    x, beta = call.input(), call.option("beta")
+    # The kernels have one output type each, whatever the file declares.
+    out = INT16_PROBABILITIES if x.dtype == INT16 else probabilities(call.out_dtype())
+    return Softmax(out, -1, beta, Rounding.TFLITE_DOUBLE, call.micro and x.dtype == INT16)(x)

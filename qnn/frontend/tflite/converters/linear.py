@@ -1,0 +1,83 @@
+"""CONV_2D, DEPTHWISE_CONV_2D and FULLY_CONNECTED."""
+
+import attrs
+import numpy as np
+
+from qnn.dtypes import INT8, INT32
+from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value, const, dims, retype
+from qnn.op.checks import require_rank
+from qnn.op.linear import Conv2d, Dense, Linear
+from qnn.op.quantization import Requantize
+from qnn.op.rounding import Rounding
+
+
+def _bias(call: Call) -> list[Value]:
+    """The bias, if any. Kernels take its integers as they are, whatever scale it declares."""
+    bias = call.optional(2)
+    if bias is None:
+        return []
+    shape = (dims.product(bias.shape),)
+    if bias.data is not None:
+        return [const(bias.data.ravel(), name=bias.name)]
+    return [b.reshape(b.raw(bias), shape)]
+
+
+def _integer_layer(call: Call, layer: Linear, x: Value, w: Value, rounding: Rounding) -> Value:
+    bias, out = _bias(call), call.out_qtype()
+    if x.dtype.itemsize == 1:
+        return Requantize(out, rounding)(layer(x, w, *bias))
+    if rounding is Rounding.TFLITE_DOUBLE and not (bias and bias[0].dtype == INT32):
+        rounding = Rounding.TFLITE_INT16
+    return attrs.evolve(layer, out=out, rounding=rounding)(x, w, *bias)
+
+
+def _convolution(call: Call, w: Value, groups: int) -> Value:
+    x = call.input()
+    strides = (call.option("stride_h"), call.option("stride_w"))
+    dilation = (call.option("dilation_h_factor", 1), call.option("dilation_w_factor", 1))
+    padding = call.padding(x.shape[1:3], dims.static(w.shape[1:3]), strides, dilation)
+    layer = Conv2d(strides, padding, dilation, groups)
+    return call.activate(_integer_layer(call, layer, x, w, Rounding.TFLITE_DOUBLE))
+
+
+def _channels(call: Call) -> tuple[int, ...]:
+    """The last sizes of x and of the weights."""
+    x, w = call.input(0), call.input(1)
+    require_rank("the input", x.type, 4)
+    require_rank("the filter", w.type, 4)
+    call.require(0 not in (x.shape[3], *w.shape), "the input or the filter is empty")
+    return dims.static([x.shape[3], w.shape[3]])
+
+
+@converts("CONV_2D")
+def conv(call: Call) -> Value:
+    channels, depth = _channels(call)
+    return _convolution(call, call.input(1), max(channels // depth, 1))
+
+
+@converts("DEPTHWISE_CONV_2D")
+def depthwise_conv(call: Call) -> Value:
+    channels, _ = _channels(call)
+    w = call.input(1)
+    if w.qtype is not None and w.dtype == INT8 and np.any(w.qtype.zero_point):
+        # The kernel takes int8 weights to be symmetric.
+        w = retype(w, attrs.evolve(w.qtype, zero_point=0))
+    filters = b.transpose(w, (3, 1, 2, 0))
+    if w.data is not None:
+        filters = const(w.data.transpose(3, 1, 2, 0), filters.type.element, name=w.name)
+    return _convolution(call, filters, channels)
+
+
+@converts("FULLY_CONNECTED")
+def fully_connected(call: Call) -> Value:
+    x, w = call.input(0), call.input(1)
+    if call.option("weights_format"):
+        call.unsupported("the weights are shuffled")
+    require_rank("the weights", w.type, 2)
+    call.require(0 not in w.shape, "the weights are empty")
+    if not call.option("keep_num_dims"):
+        x = b.reshape(x, (dims.product(x.shape) // w.shape[1], w.shape[1]))
+    rounding = Rounding.TFLITE_DOUBLE if call.micro else Rounding.FLOAT64_AWAY
+    return call.activate(_integer_layer(call, Dense(), x, w, rounding))

@@ -1,0 +1,81 @@
+"""The fixed-point functions behind TFLite's softmax and gates, on int16 or int32 words.
+
+A word of n bits with k integer bits ("Qk") stands for word / 2^(n - 1 - k). The steps and their
+order are those of gemmlowp, since every rounding shows in the result.
+"""
+
+import math
+
+from qnn import dtypes
+from qnn.ir import Value
+from qnn.op.prim.builder import PrimitiveBuilder
+
+_b = PrimitiveBuilder()
+
+
+def _constant(like: Value, real: float, integer_bits: int = 0) -> int:
+    """The word for `real`. 16-bit constants are rounded from 32-bit ones."""
+    word = dtypes.round_away_from_zero(real * 2.0 ** (31 - integer_bits))
+    if like.dtype.itemsize == 2:
+        word = dtypes.round_away_from_zero(word / 2**16)
+    return min(int(word), dtypes.qmax(like.dtype))
+
+
+def _shift_up(x: Value, count: int) -> Value:
+    """x * 2^count, saturated."""
+    low, high = dtypes.int_range(x.dtype)
+    shifted = _b.max(x, low >> count) << count
+    return _b.select(_b.gt(x, high >> count), high, shifted)
+
+
+def _exp_of_quarter(x: Value) -> Value:
+    """exp(x) for Q0 x in [-1/4, 0): a quartic around -1/8."""
+    x = x + _constant(x, 1 / 8)
+    square = _b.mulh_round(x, x)
+    cube, fourth = _b.mulh_round(square, x), _b.mulh_round(square, square)
+    higher = _b.mulh_round(_b.shr_round(fourth, 2) + cube, _constant(x, 1 / 3))
+    series = x + _b.shr_round(higher + square, 1)
+    centre = _constant(x, math.exp(-1 / 8))
+    return _b.min(_b.mulh_round(series, centre), dtypes.qmax(x.dtype) - centre) + centre
+
+
+def exp_of_negative(x: Value, integer_bits: int) -> Value:
+    """exp(x) as Q0, for x <= 0 with at most five integer bits."""
+    point = 8 * x.dtype.itemsize - 1 - integer_bits
+    quarter = 1 << (point - 2)
+    fraction = (x & (quarter - 1)) - quarter
+    result = _exp_of_quarter(fraction << integer_bits)
+    quarters = fraction - x
+    for power in range(-2, integer_bits):
+        scaled = _b.mulh_round(result, _constant(x, math.exp(-(2.0**power))))
+        result = _b.select(_b.ne(quarters & (1 << (point + power)), 0), scaled, result)
+    return _b.select(_b.eq(x, 0), dtypes.qmax(x.dtype), result)
+
+
+def _two_over_one_plus(x: Value) -> Value:
+    """2 / (1 + x) as Q2, for Q0 x in [0, 1]: three Newton steps."""
+    half = (x >> 1) + _constant(x, 1 / 2)
+    estimate = _b.mulh_round(half, _constant(x, -32 / 17, 2)) + _constant(x, 48 / 17, 2)
+    for _ in range(3):
+        error = _constant(x, 1, 2) - _b.mulh_round(half, estimate)
+        estimate = estimate + _shift_up(_b.mulh_round(estimate, error), 2)
+    return estimate
+
+
+def one_over_one_plus(x: Value) -> Value:
+    """1 / (1 + x) as Q0, for Q0 x in [0, 1]."""
+    return _shift_up(_two_over_one_plus(x), 1)
+
+
+def logistic(x: Value, integer_bits: int) -> Value:
+    """1 / (1 + exp(-x)) as Q0."""
+    upper = one_over_one_plus(exp_of_negative(-_b.abs(x), integer_bits))
+    mirrored = _b.select(_b.gt(x, 0), upper, dtypes.qmax(x.dtype) - upper)
+    return _b.select(_b.eq(x, 0), _constant(x, 1 / 2), mirrored)
+
+
+def tanh(x: Value, integer_bits: int) -> Value:
+    """tanh(x) as Q0."""
+    ratio = _two_over_one_plus(exp_of_negative(-_b.abs(x), integer_bits + 1))
+    upper = _shift_up(ratio - _constant(x, 1, 2), 2)
+    return _b.select(_b.eq(x, 0), 0, _b.select(_b.lt(x, 0), -upper, upper))
