@@ -5,7 +5,7 @@ import functools
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import attrs
 import numpy as np
@@ -54,9 +54,9 @@ def named_classes(op: Any) -> Mapping[str, type]:
     return found
 
 
-def check_fields(record: Any) -> None:
+def check_fields(record: object) -> None:
     """Refuse a record whose fields are not what their annotations say."""
-    cls = record.__class__
+    cls = cast(Any, type(record))
     for name, hint in fields(cls).items():
         value = getattr(record, name)
         if not _conforms(value, hint):
