@@ -2,9 +2,12 @@
 
 from qnn import dtypes, op, transform
 from qnn.api.interpretation import interpret
+from qnn.api.loading import load
+from qnn.api.saving import save
 from qnn.errors import (
     GraphError,
     InputError,
+    LimitError,
     ModelError,
     QnnError,
     TargetError,
@@ -14,12 +17,14 @@ from qnn.ir import Graph, Op, QType, Tensor, Value, broadcast, const, define_op,
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.rounding import Rounding
+from qnn.resources import limits
 
 __all__ = [
     "Builder",
     "Graph",
     "GraphError",
     "InputError",
+    "LimitError",
     "ModelError",
     "Op",
     "QType",
@@ -35,7 +40,10 @@ __all__ = [
     "dtypes",
     "input",
     "interpret",
+    "limits",
+    "load",
     "lowering",
     "op",
+    "save",
     "transform",
 ]

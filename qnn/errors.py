@@ -3,6 +3,7 @@
 __all__ = [
     "GraphError",
     "InputError",
+    "LimitError",
     "ModelError",
     "QnnError",
     "TargetError",
@@ -32,3 +33,7 @@ class InputError(QnnError):
 
 class TargetError(QnnError):
     """The target is unknown, or this CPU cannot run it."""
+
+
+class LimitError(QnnError):
+    """The model is larger than `qnn.limits` or this machine's memory allows."""

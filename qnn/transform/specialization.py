@@ -38,6 +38,17 @@ def specialize(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
         raise InputError(f"the model does not take {given}: {error}") from None
 
 
+def pin_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    """Return `graph` with the named inputs at these shapes."""
+    inputs = {value.name: value for value in graph.inputs}
+    for name in shapes.keys() - inputs.keys():
+        raise InputError(f"shapes names {name!r}, but the model's inputs are {list(inputs)}")
+    if not shapes:
+        return graph
+    pinned = [inputs[name] for name in shapes]
+    return specialize(graph, bind_sizes(Graph(pinned, pinned), list(shapes.values())))
+
+
 def _substitute_graph(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
     def rule(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         op: Any = node.op

@@ -1,0 +1,134 @@
+"""`qnn.load`."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import attrs
+
+from qnn import files
+from qnn.errors import InputError, ModelError, QnnError
+from qnn.ir import Graph
+from qnn.ir.measure import check_limits
+from qnn.resources import limits
+from qnn.transform.specialization import pin_shapes
+
+Source: TypeAlias = files.PathLike | bytes | bytearray | memoryview
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+REFERENCES = ("litert", "tflite-micro")
+
+#: The tags that can open a ModelProto: those of its fields, which protobuf allows in any order.
+_ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"<": "an HTML or XML page",
+    b"{": "JSON",
+    b"\x89HDF": "an HDF5 file",
+    b"\x93NUMPY": "a NumPy array",
+    b"\x1f\x8b": "gzip-compressed",
+}
+
+
+def load(
+    source: Source,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    reference: str | None = None,
+) -> Graph:
+    """Read a TFLite, ONNX or .qnn model from a path or from bytes. The content tells the format.
+
+    `shapes` pins inputs, by name, whose dimensions the file leaves open. `reference` names whose
+    integers a TFLite model reproduces: "litert" (the default) or "tflite-micro".
+    """
+    if reference is not None and not (isinstance(reference, str) and reference in REFERENCES):
+        raise InputError(f"reference is {reference!r}; expected one of {', '.join(REFERENCES)}")
+    pinned = _as_shapes(shapes)
+    return ModelFile.read(source).parse(pinned, reference)
+
+
+def as_graph(source: Graph | Source) -> Graph:
+    return source if isinstance(source, Graph) else load(source)
+
+
+@attrs.frozen(eq=False)
+class ModelFile:
+    """A model that has been read, but not yet imported."""
+
+    data: bytes = attrs.field(repr=False)
+    path: Path | None
+
+    @staticmethod
+    def read(source: Source) -> "ModelFile":
+        if isinstance(source, bytes | bytearray | memoryview):
+            limits.check("file_bytes", memoryview(source).nbytes, "the model")
+            return ModelFile(bytes(source), None)
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"the model is a {type(source).__name__}; expected a path or bytes")
+        return ModelFile(files.read_file(source), files.as_path(source))
+
+    def parse(self, shapes: Shapes | None = None, reference: str | None = None) -> Graph:
+        try:
+            graph = self._import(shapes, reference)
+            check_limits(graph)
+        except QnnError as error:
+            if self.path is not None:
+                error.args = (f"{self.path}: {error}",)
+            raise
+        return graph
+
+    def _import(self, shapes: Shapes | None, reference: str | None) -> Graph:
+        # Each reader is imported on demand, since its schema package is slow to load.
+        kind = _format_of(self.data)
+        if kind == "TFLite":
+            from qnn.frontend.tflite import import_tflite  # type: ignore
+
+            return import_tflite(self.data, shapes=shapes, reference=reference or "litert")  # type: ignore
+        if reference is not None:
+            raise InputError(f"reference={reference!r} is for TFLite models, and this is {kind}")
+        if kind == "ONNX":
+            from qnn.frontend.onnx import import_onnx  # type: ignore
+
+            folder = None if self.path is None else self.path.parent
+            return import_onnx(self.data, folder=folder, shapes=shapes)  # type: ignore
+        from qnn.export.archive import read_archive  # type: ignore
+
+        return pin_shapes(read_archive(self.data), shapes or {})
+
+
+def _format_of(data: bytes) -> str:
+    expected = "expected a TFLite, ONNX or .qnn model"
+    if not data:
+        raise ModelError(f"the file is empty; {expected}")
+    if data[4:8] == b"TFL3":
+        return "TFLite"
+    if data.startswith(b"PK"):
+        return ".qnn"
+    if len(data) < 8:
+        raise ModelError(f"the file is truncated or no model: it holds only {data!r}; {expected}")
+    if data[0] in _ONNX_TAGS:
+        return "ONNX"
+    for start, description in _LOOKALIKES.items():
+        if data.startswith(start):
+            raise ModelError(f"the file is {description}; {expected}")
+    raise ModelError(f"the file is no model: it starts with {data[:16]!r}; {expected}")
+
+
+def _as_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes | None:
+    if shapes is None:
+        return None
+    if not isinstance(shapes, Mapping) or not all(isinstance(name, str) for name in shapes):
+        raise InputError(f"shapes is {shapes!r}; expected a dict such as {{'input': (1, 128)}}")
+    return {name: _as_sizes(name, shape) for name, shape in shapes.items()}
+
+
+def _as_sizes(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape))
+        if all(size >= 0 for size in sizes):
+            return sizes
+    except TypeError:
+        pass
+    raise InputError(f"shapes[{name!r}] is {shape!r}; expected integers that are not negative")

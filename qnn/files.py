@@ -1,0 +1,73 @@
+"""Reading and writing files, with clear refusals and nothing left half-written."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from qnn.errors import InputError, ModelError
+from qnn.resources import limits
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_BLOCK = 2**20
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path is a {type(path).__name__}; expected a string or a Path")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InputError(f"{text[:80]!r} is not a path")
+    return Path(text)
+
+
+def read_file(path: PathLike) -> bytes:
+    """Return the contents of a file that is within `limits.file_bytes`."""
+    path = as_path(path)
+    try:
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            limits.check("file_bytes", status.st_size, str(path))
+            if stat.S_ISREG(status.st_mode):
+                return file.read()
+            # A pipe or a device does not tell its size, and may never end.
+            data = bytearray()
+            while block := file.read(_BLOCK):
+                data += block
+                limits.check("file_bytes", len(data), str(path))
+            return bytes(data)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only if the block ends without an exception."""
+    path = as_path(path)
+    try:
+        if path.exists() and not path.is_file():
+            # Renaming would replace the device or pipe itself.
+            with open(path, "wb") as file:
+                yield file
+            return
+        final = Path(os.path.realpath(path))
+        partial = final.with_name(f".{final.name[:100]}.{os.urandom(6).hex()}.partial")
+        try:
+            with open(partial, "xb") as file:
+                yield file
+            with contextlib.suppress(FileNotFoundError):
+                partial.chmod(stat.S_IMODE(final.stat().st_mode))
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_file(path: PathLike, data: bytes) -> None:
+    """Write all of `data` to `path`, or leave `path` as it was."""
+    with replacing(path) as file:
+        file.write(data)
