@@ -1,8 +1,11 @@
 """A compiler for quantized neural networks: exact, fast and open."""
 
 from qnn import dtypes, op, transform
+from qnn.api import cache
+from qnn.api.compilation import compile, targets
 from qnn.api.interpretation import interpret
 from qnn.api.loading import load
+from qnn.api.model import Model
 from qnn.api.saving import save
 from qnn.errors import (
     GraphError,
@@ -25,6 +28,7 @@ __all__ = [
     "GraphError",
     "InputError",
     "LimitError",
+    "Model",
     "ModelError",
     "Op",
     "QType",
@@ -35,6 +39,8 @@ __all__ = [
     "UnsupportedError",
     "Value",
     "broadcast",
+    "cache",
+    "compile",
     "const",
     "define_op",
     "dtypes",
@@ -45,5 +51,6 @@ __all__ = [
     "lowering",
     "op",
     "save",
+    "targets",
     "transform",
 ]

@@ -69,6 +69,11 @@ class ModelFile:
             raise InputError(f"the model is a {type(source).__name__}; expected a path or bytes")
         return ModelFile(files.read_file(source), files.as_path(source))
 
+    @property
+    def may_name_other_files(self) -> bool:
+        """Whether the bytes alone may not be the whole model, as with ONNX's external data."""
+        return self.data[:1] in _ONNX_TAGS and b"location" in self.data
+
     def parse(self, shapes: Shapes | None = None, reference: str | None = None) -> Graph:
         try:
             graph = self._import(shapes, reference)
@@ -83,9 +88,9 @@ class ModelFile:
         # Each reader is imported on demand, since its schema package is slow to load.
         kind = _format_of(self.data)
         if kind == "TFLite":
-            from qnn.frontend.tflite import import_tflite  # type: ignore
+            from qnn.frontend.tflite import import_tflite
 
-            return import_tflite(self.data, shapes=shapes, reference=reference or "litert")  # type: ignore
+            return import_tflite(self.data, shapes=shapes, reference=reference or "litert")
         if reference is not None:
             raise InputError(f"reference={reference!r} is for TFLite models, and this is {kind}")
         if kind == "ONNX":
@@ -93,9 +98,9 @@ class ModelFile:
 
             folder = None if self.path is None else self.path.parent
             return import_onnx(self.data, folder=folder, shapes=shapes)  # type: ignore
-        from qnn.export.archive import read_archive  # type: ignore
+        from qnn.export import archive
 
-        return pin_shapes(read_archive(self.data), shapes or {})
+        return pin_shapes(archive.from_bytes(self.data), shapes or {})
 
 
 def _format_of(data: bytes) -> str:

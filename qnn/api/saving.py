@@ -11,9 +11,9 @@ def save(graph: Graph, path: files.PathLike) -> None:
         raise InputError(f"save takes a Graph, not a {type(graph).__name__}")
     suffix = files.as_path(path).suffix.lower()
     if suffix == ".qnn":
-        from qnn.export.archive import write_archive  # type: ignore
+        from qnn.export import archive
 
-        data = write_archive(graph)
+        data = archive.to_bytes(graph)
     elif suffix == ".onnx":
         from qnn.export.onnx import export_onnx  # type: ignore
 

@@ -9,6 +9,7 @@ import attrs
 from qnn.dtypes import Array
 from qnn.errors import GraphError
 from qnn.ir import dims, text
+from qnn.ir.flat import FlatGraph
 from qnn.ir.node import Node, Value
 
 
@@ -110,11 +111,23 @@ class Graph:
             if kinds != {(state.initial.shape, state.initial.dtype)}:
                 raise GraphError(f"Graph: the state {state.value} is updated by {state.update}")
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _from_flat, (FlatGraph.of(self),)
+
     def __str__(self) -> str:
         return text.format_graph(self)
 
     def __repr__(self) -> str:
         return f"<Graph {list(self.inputs)} -> {list(self.outputs)}, {len(self.nodes)} nodes>"
+
+
+def _from_flat(flat: FlatGraph) -> Graph:
+    values = flat.link()
+    return Graph(
+        [values[place] for place in flat.inputs],
+        [values[place] for place in flat.outputs],
+        [State(values[value], values[update], initial) for value, update, initial in flat.states],
+    )
 
 
 def _values(role: str, values: Sequence[Value]) -> tuple[Value, ...]:

@@ -63,6 +63,14 @@ def rules_for(op: Op, target: str | None) -> list[Lowering]:
     return sorted(rules, key=lambda rule: rule.target is None)
 
 
+def has_third_party_code() -> bool:
+    """Whether any op or rule that is registered comes from outside this package."""
+    load_plugins()
+    functions = [rule.function for rules in _RULES.values() for rule in rules]
+    everything = [*functions, *_RULES, *registered_ops().values()]
+    return any(not str(each.__module__).startswith("qnn.") for each in everything)
+
+
 @functools.cache
 def load_plugins() -> None:
     """Import every module that an installed package lists under the `qnn.plugins` entry point."""

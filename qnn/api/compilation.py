@@ -1,0 +1,23 @@
+"""`qnn.compile` and `qnn.targets`."""
+
+from qnn.api.loading import ModelFile, Source
+from qnn.api.model import Model
+from qnn.codegen import host
+from qnn.ir import Graph
+from qnn.target import Target
+
+
+def compile(
+    graph: Graph | Source, *, target: str | Target = "native", threads: int | None = None
+) -> Model:
+    """Compile a graph, or anything that `load` takes, to native code.
+
+    `target` is "native" or a name from `targets()`. `threads=None` uses the cores that the process
+    may use. A model with open dimensions is compiled for each shape when it first meets it.
+    """
+    return Model(graph if isinstance(graph, Graph) else ModelFile.read(graph), target, threads)
+
+
+def targets() -> list[str]:
+    """Return the names of the targets that this CPU can run, best first."""
+    return [target.name for target in host.runnable_targets()]

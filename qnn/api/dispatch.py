@@ -1,0 +1,159 @@
+"""Takes each call to the code for its shapes, and keeps a model's state."""
+
+import functools
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from qnn.api.arguments import as_arrays
+from qnn.api.recipe import Recipe
+from qnn.codegen import host
+from qnn.codegen.jit import memory
+from qnn.codegen.jit.call import Binary, Executable, Function
+from qnn.dtypes import Array
+from qnn.ir import Graph, Shape, Value, dims
+from qnn.transform.specialization import bind_sizes
+
+Shapes: TypeAlias = tuple[Shape, ...]
+
+#: How much compiled code a model with open dimensions keeps. The cache on disk has the rest.
+MOST_VARIANTS = 64
+MOST_VARIANT_BYTES = 2**29
+
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+@attrs.frozen(eq=False)
+class _Variant:
+    """The model, compiled for one set of input shapes."""
+
+    executable: Executable
+    function: Function
+
+
+class Dispatcher:
+    def __init__(self, recipe: Recipe, threads: int) -> None:
+        self.recipe = recipe
+        self.threads = threads
+        self._inputs = recipe.interface.inputs
+        #: Held to compile, and to use the state.
+        self.lock = threading.RLock()
+        #: The one used last comes last.
+        self._variants: OrderedDict[Shapes, _Variant] = OrderedDict()
+        #: The state's contents and its initial ones. All variants share them.
+        self._state: tuple[Array, Array] | None = None
+        #: State that was restored before any variant was compiled.
+        self._restored: bytes | None = None
+        _dispatchers.add(self)
+
+    def function(self) -> Function:
+        """Return the quickest function that serves every call."""
+        shapes = tuple(value.shape for value in self._inputs)
+        function: Function = self._call_by_shape
+        if all(map(dims.is_static, shapes)):
+            function = self._compile(shapes).function
+            self.recipe.forget_graph()
+        if self.recipe.interface.has_state:
+            return functools.partial(self._call_in_turn, function)
+        return function
+
+    def latest(self) -> Executable | None:
+        variants = list(self._variants.values())
+        return variants[-1].executable if variants else None
+
+    def snapshot(self) -> bytes | None:
+        with self.lock:
+            return self._state[0].tobytes() if self._state else self._restored
+
+    def restore(self, snapshot: bytes | None) -> None:
+        """Set the state to a snapshot, or to its initial contents."""
+        with self.lock:
+            if self._state is None:
+                self._restored = snapshot
+                return
+            state, initial = self._state
+            state[:] = initial if snapshot is None else np.frombuffer(snapshot, np.uint8)
+
+    def _call_in_turn(self, function: Function, *inputs: object) -> Any:
+        with self.lock:
+            return function(*inputs)
+
+    def _call_by_shape(self, *inputs: Any) -> Any:
+        try:
+            shapes = tuple([each.shape for each in inputs])
+            variant = self._variants[shapes]
+            self._variants.move_to_end(shapes)
+        except (AttributeError, KeyError, TypeError):
+            pass
+        else:
+            return variant.function(*inputs)
+        arrays = as_arrays(self._inputs, inputs)
+        return self._compile(tuple(array.shape for array in arrays)).function(*arrays)
+
+    def _compile(self, shapes: Shapes) -> _Variant:
+        with self.lock:
+            variant = self._variants.pop(shapes, None) or self._new_variant(shapes)
+            self._variants[shapes] = variant
+            while len(self._variants) > 2 and self._is_crowded():
+                self._variants.popitem(last=False)
+            return variant
+
+    def _new_variant(self, shapes: Shapes) -> _Variant:
+        binary = self._share_constants(self.recipe.binary(_bind(self._inputs, shapes)))
+        if self._state is None:
+            initial = binary.program.initial_state
+            self._state = (memory.copy_of(initial), initial)
+            self.restore(self._restored)
+        # More threads than cores could only take turns.
+        executable = Executable(binary, min(self.threads, host.allowed_cores()))
+        strict = executable.function(self._state[0])
+        lenient = functools.partial(_convert_and_call, self._inputs, shapes, strict)
+        return _Variant(executable, executable.function(self._state[0], lenient))
+
+    def _share_constants(self, binary: Binary) -> Binary:
+        """Most shapes pack the weights alike, and then one copy serves them all."""
+        for known in self._constants():
+            if np.array_equal(known, binary.program.constants):
+                return binary.with_constants(known)
+        return binary
+
+    def _constants(self) -> list[Array]:
+        blocks = [
+            each.executable.binary.program.constants for each in list(self._variants.values())
+        ]
+        return list({id(block): block for block in blocks}.values())
+
+    def _is_crowded(self) -> bool:
+        arenas = sum(each.executable.arena_bytes for each in list(self._variants.values()))
+        held = arenas + sum(block.size for block in self._constants())
+        return len(self._variants) > MOST_VARIANTS or held > MOST_VARIANT_BYTES
+
+
+def _bind(inputs: Sequence[Value], shapes: Shapes) -> dict[str, int]:
+    """Return the sizes of the open dimensions, or refuse shapes that do not fit."""
+    return bind_sizes(Graph(inputs, inputs), list(map(dims.static, shapes))) if inputs else {}
+
+
+def _convert_and_call(
+    inputs: Sequence[Value], shapes: Shapes, strict: Function, *given: object
+) -> Any:
+    arrays = as_arrays(inputs, given)
+    if (found := tuple([array.shape for array in arrays])) != shapes:
+        _bind(inputs, found)  # which says what is wrong with them
+    return strict(*arrays)
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the threads that would have released them."""
+    for dispatcher in _dispatchers:
+        dispatcher.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

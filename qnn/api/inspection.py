@@ -1,0 +1,63 @@
+"""The generated code and the time that each step of it takes, for the command line to show."""
+
+import time
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qnn.api.arguments import as_arrays
+from qnn.api.recipe import compile_binary, program_for
+from qnn.codegen import host, llvm
+from qnn.codegen.jit import memory, runtime
+from qnn.codegen.jit.call import Executable
+from qnn.codegen.program import StepInfo
+from qnn.ir import Graph
+from qnn.target import Target
+from qnn.transform.specialization import bind_sizes, specialize
+
+
+@attrs.frozen
+class StepTime:
+    step: StepInfo
+    seconds: float
+
+
+def llvm_ir(graph: Graph, target: str | Target = "native") -> str:
+    """Return the LLVM IR of a static graph, for any target."""
+    return program_for(graph, host.resolve(target)).llvm_ir
+
+
+def assembly(graph: Graph, target: str | Target = "native") -> str:
+    """Return the assembly of a static graph, whether or not this CPU can run the target."""
+    return llvm.assembly(llvm_ir(graph, target), host.machine_for(host.resolve(target)))
+
+
+def step_times(
+    graph: Graph,
+    inputs: Sequence[ArrayLike],
+    *,
+    target: str | Target = "native",
+    threads: int | None = None,
+    seconds: float = 0.5,
+) -> list[StepTime]:
+    """Run a graph for about `seconds`, and return the median time of each kernel call."""
+    resolved = host.resolve(target)
+    host.require_runnable(resolved)
+    arrays = as_arrays(graph.inputs, inputs)
+    graph = specialize(graph, bind_sizes(graph, [array.shape for array in arrays]))
+    binary = compile_binary(graph, resolved, timed=True)
+    ticks = np.zeros(len(binary.program.steps), np.int64)
+    executable = Executable(binary, min(host.thread_count(threads), host.allowed_cores()))
+    function = executable.function(memory.copy_of(binary.program.initial_state), ticks=ticks)
+
+    samples: list[list[int]] = []
+    first_tick, start = runtime.read_ticks(), time.perf_counter()
+    while len(samples) < 3 or time.perf_counter() < start + seconds:
+        ticks[:] = 0
+        function(*arrays)
+        samples.append(ticks.tolist())
+    tick = (time.perf_counter() - start) / max(1, runtime.read_ticks() - first_tick)
+    medians = np.median(samples, axis=0) * tick
+    return list(map(StepTime, binary.program.steps, medians.tolist()))

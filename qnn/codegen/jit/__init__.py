@@ -1,0 +1,1 @@
+"""Runs a `Program` in this process."""

@@ -1,0 +1,131 @@
+"""Makes compiled code callable from Python, through call.ll."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from qnn import dtypes
+from qnn.codegen import llvm
+from qnn.codegen.jit import memory, pool, runtime
+from qnn.codegen.program import ENTRY, Program
+from qnn.dtypes import Array
+from qnn.ir import Tensor, dims
+from qnn.resources import limits
+
+Function: TypeAlias = Callable[..., Any]
+
+
+@attrs.frozen(eq=False)
+class Binary:
+    """A program after LLVM, with the types of its inputs and outputs. The cache holds these."""
+
+    code: bytes
+    #: Without its IR, and with its constants in memory from `memory.allocate`.
+    program: Program
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+    def with_constants(self, constants: Array) -> "Binary":
+        return attrs.evolve(self, program=attrs.evolve(self.program, constants=constants))
+
+
+class _Port(ctypes.Structure):
+    _fields_ = (
+        ("dtype", ctypes.py_object),
+        ("rank", ctypes.c_int32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+class _Arena(ctypes.Structure):
+    _fields_ = (("busy", ctypes.c_int32), ("next", ctypes.c_void_p), ("memory", ctypes.c_void_p))
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (
+        ("run", ctypes.c_void_p),
+        ("constants", ctypes.c_void_p),
+        ("state", ctypes.c_void_p),
+        ("ticks", ctypes.c_void_p),
+        ("ports", ctypes.POINTER(_Port)),
+        ("inputs", ctypes.c_int64),
+        ("outputs", ctypes.c_int64),
+        ("first_arena", ctypes.c_void_p),
+        ("add_arena", ctypes.py_object),
+        ("teams", ctypes.c_void_p),
+        ("team_size", ctypes.c_int32),
+        ("fallback", ctypes.py_object),
+        ("errors", ctypes.py_object),
+    )
+
+
+class _Arenas:
+    """A linked list that grows to one arena for each call that is under way at once."""
+
+    def __init__(self, size: int) -> None:
+        self.first = ctypes.c_void_p()
+        self._size = size
+        self._owned: list[tuple[_Arena, Array]] = []
+
+    def add(self) -> None:
+        # If two threads race, one arena goes unlinked and its thread asks again.
+        block = memory.allocate(self._size)
+        arena = _Arena(memory=memory.address_of(block))
+        self._owned.append((arena, block))
+        arena.next = self.first.value
+        self.first.value = ctypes.addressof(arena)
+
+
+class Executable:
+    """A binary that is linked into this process, with the memory that its calls need."""
+
+    def __init__(self, binary: Binary, threads: int) -> None:
+        self.binary = binary
+        self.threads = threads if binary.program.parallel else 1
+        self.arena_bytes = binary.program.arena_bytes(self.threads)
+        limits.check("arena_bytes", self.arena_bytes, "the model's arena")
+        self._library = llvm.Library(binary.code, [ENTRY])
+        self._arenas = _Arenas(self.arena_bytes)
+
+    def function(
+        self, state: Array, fallback: Function | None = None, ticks: Array | None = None
+    ) -> Function:
+        """Return a function from input arrays to an output array, or to a tuple of several.
+
+        Unless all its arguments are aligned, row-major arrays of the right dtypes and shapes, it
+        returns `fallback(*arguments)`. The garbage collector cannot see through the function, so
+        `fallback` must not refer back to it. A timed program needs `ticks`.
+        """
+        binary = self.binary
+        plan = _Plan(
+            run=self._library.addresses[ENTRY],
+            constants=memory.address_of(binary.program.constants),
+            state=memory.address_of(state),
+            ticks=None if ticks is None else memory.address_of(ticks),
+            ports=_ports([*binary.inputs, *binary.outputs]),
+            inputs=len(binary.inputs),
+            outputs=len(binary.outputs),
+            first_arena=ctypes.addressof(self._arenas.first),
+            add_arena=self._arenas.add,
+            teams=pool.teams(self.threads),
+            team_size=self.threads,
+            fallback=fallback or _refuse,
+            errors=tuple(binary.program.errors),
+        )
+        plan.owners = (self, state, ticks)
+        function: Function = runtime.new_builtin(plan)
+        return function
+
+
+def _ports(types: Sequence[Tensor]) -> "ctypes.Array[_Port]":
+    def port(type_: Tensor) -> _Port:
+        shape = (ctypes.c_int64 * type_.rank)(*dims.static(type_.shape))
+        return _Port(dtypes.as_dtype(type_.dtype), type_.rank, shape)
+
+    return (_Port * len(types))(*map(port, types))
+
+
+def _refuse(*arguments: object) -> None:
+    raise TypeError("the arguments are not dense arrays of the types that the code was built for")

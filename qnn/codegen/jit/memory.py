@@ -1,0 +1,43 @@
+"""Page-aligned memory for constants, arenas and state."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from qnn.dtypes import Array
+from qnn.errors import LimitError
+
+_HUGE_PAGE = 2**21
+#: Below this size a huge page would waste more memory than it saves address translations.
+_WORTH_HUGE_PAGES = 2**19
+
+
+def allocate(size: int) -> Array:
+    """Return zeroed bytes that go back to the system with the array, and that a fork copies."""
+    if size < _WORTH_HUGE_PAGES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.frombuffer(_map(max(size, 1)), np.uint8)[:size]
+    rounded = size + -size % _HUGE_PAGE
+    pages = _map(rounded + _HUGE_PAGE)
+    block = np.frombuffer(pages, np.uint8)
+    start = -address_of(block) % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # the kernel may be built without them
+        pages.madvise(mmap.MADV_HUGEPAGE, start, rounded)
+    return block[start : start + size]
+
+
+def copy_of(data: Array) -> Array:
+    block = allocate(data.size)
+    block[:] = data
+    return block
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise LimitError(f"out of memory: the model needs a block of {size:,} bytes") from None

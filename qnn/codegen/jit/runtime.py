@@ -1,0 +1,123 @@
+"""Compiles and links call.ll and pool.ll, once in a process."""
+
+import ctypes
+import functools
+import re
+import sys
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from qnn.codegen import host, llvm
+from qnn.codegen.jit import cache
+from qnn.codegen.machine import architecture_of
+from qnn.errors import InputError, TargetError
+from qnn.target import find_target
+
+#: The spin-loop hint of each architecture. Arm's `yield` does nothing on most cores.
+_PAUSES = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
+}
+#: The place of PyArray_NewFromDescr in NumPy's C API, which its ABI fixes.
+_NEW_FROM_DESCR = 94
+_METH_FASTCALL = 0x80
+
+#: Workers and built-in functions use these until the process ends.
+_immortal: list[object] = []
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def python_function(name: str, result: Any, *parameters: Any) -> Any:
+    """A function of Python's C API, leaving the shared `ctypes.pythonapi` entry as it is."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def allocate_forever(size: int) -> int:
+    """Return the address of zeroed memory that outlives the interpreter."""
+    calloc = python_function("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+    if (address := calloc(1, size)) is None:
+        raise MemoryError
+    return int(address)
+
+
+def new_builtin(plan: ctypes.Structure) -> Any:
+    """Return a built-in function that runs `call` of call.ll with this plan, and keeps it alive."""
+    pointer = ctypes.c_void_p
+    new = python_function("PyCFunction_NewEx", ctypes.py_object, pointer, ctypes.py_object, pointer)
+    return new(_method(), np.frombuffer(memoryview(plan).cast("B"), np.uint8), None)
+
+
+def read_ticks() -> int:
+    """Read the clock that timed programs count in."""
+    return int(ctypes.CFUNCTYPE(ctypes.c_int64)(_library().addresses["ticks"])())
+
+
+def llvm_ir(architecture: str) -> str:
+    folder = resources.files(__package__)
+    return "\n".join(
+        [
+            f"%Head = type [{object.__basicsize__ // 8 - 1} x i64]",
+            *(folder.joinpath(name).read_text() for name in ("call.ll", "pool.ll")),
+            "define internal void @pause() nounwind {",
+            _PAUSES.get(architecture, ""),
+            "ret void }",
+        ]
+    )
+
+
+@functools.cache
+def _library() -> llvm.Library:
+    if ctypes.sizeof(ctypes.c_void_p) != 8:
+        raise TargetError("running a model needs a 64-bit Python; `qnn build` serves 32-bit CPUs")
+    machine = host.machine_for(find_target("generic"))
+    text = llvm_ir(architecture_of(machine.triple))
+    key = cache.key_of("runtime", text, machine)
+    if entry := cache.read(key):
+        code = entry[0]
+    else:
+        code = llvm.object_code(text, machine)
+        cache.write(key, code)
+    library = llvm.Library(code, ["call", "ticks"], _imports(text))
+    _immortal.append(library)
+    return library
+
+
+@functools.cache
+def _method() -> int:
+    function = _library().addresses["call"]
+    method = _MethodDef.from_address(allocate_forever(ctypes.sizeof(_MethodDef)))
+    method.name, method.function, method.flags = b"model", function, _METH_FASTCALL
+    _immortal.append(method)
+    return ctypes.addressof(method)
+
+
+def _imports(text: str) -> dict[str, int]:
+    """The addresses of all that the IR declares."""
+    if sys.platform == "win32":
+        yield_core = ctypes.windll.kernel32.SwitchToThread
+    else:
+        yield_core = ctypes.CDLL(None).sched_yield
+    names = re.findall(r"^declare \w+ @(Py(?!Array)\w+)", text, re.MULTILINE)
+    functions = {name: ctypes.pythonapi[name] for name in names} | {"yield_core": yield_core}
+    return {
+        **{name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()},
+        "PyArray_NewFromDescr": _numpy_api()[_NEW_FROM_DESCR],
+        "ndarray": id(np.ndarray),
+        "InputError": id(InputError),
+    }
+
+
+def _numpy_api() -> Any:
+    table = ctypes.POINTER(ctypes.c_void_p)
+    open_capsule = python_function("PyCapsule_GetPointer", table, ctypes.py_object, ctypes.c_char_p)
+    return open_capsule(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)
