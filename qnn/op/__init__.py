@@ -1,6 +1,7 @@
 """The ops. Each function adds one node to a graph and returns its result."""
 
 from qnn.op import nn
+from qnn.op import ort as ort  # registers its lowerings
 from qnn.op.arithmetic import add, mul, sub
 from qnn.op.arrangement import concatenate, pad, reshape, transpose
 from qnn.op.clipping import clip, relu, relu6
