@@ -69,4 +69,4 @@ def round_away_from_zero(array: ArrayLike) -> Array:
     whole = np.trunc(values)
     with np.errstate(invalid="ignore"):
         reaches_half = np.abs(values - whole) >= 0.5
-    return np.where(reaches_half, whole + np.sign(values), whole)
+    return np.asarray(np.where(reaches_half, whole + np.sign(values), whole))

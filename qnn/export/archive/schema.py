@@ -50,7 +50,7 @@ def named_classes(op: Any) -> Mapping[str, type]:
             found[hint.__name__] = hint
         elif is_record(hint):
             found[hint.__name__] = hint
-            pending.extend(fields(hint).values())
+            pending.extend(fields(cast(Any, hint)).values())
     return found
 
 

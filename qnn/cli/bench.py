@@ -1,0 +1,154 @@
+"""Measure a model's latency, compile time and memory, on random input."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import qnn
+from qnn.api import inspection
+from qnn.cli import arguments, output
+from qnn.cli.timing import call_times, random_input
+from qnn.dtypes import Array
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    arguments.add_target(parser)
+    arguments.add_threads(parser)
+    parser.add_argument(
+        "--per-layer", action="store_true", help="show each kernel's time, algorithm and rate"
+    )
+    parser.add_argument(
+        "--seconds",
+        type=arguments.positive_number,
+        default=1.0,
+        metavar="S",
+        help="how long to measure (default: 1)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    graph = arguments.with_usual_sizes(arguments.load_model(args))
+    loaded = time.perf_counter()
+    model = qnn.compile(graph, target=args.target, threads=args.threads)
+    compiled = time.perf_counter()
+    random = np.random.default_rng(0)
+    inputs = [random_input(value, random) for value in graph.inputs]
+    times = call_times(lambda: model(*inputs), args.seconds)
+    report: dict[str, Any] = {
+        "model": args.model,
+        "inputs": [output.describe(value) for value in graph.inputs],
+        "target": model.target,
+        "threads": model.threads,
+        "calls": len(times),
+        "latency_ms": {
+            "median": np.median(times),
+            "min": times.min(),
+            "p90": np.quantile(times, 0.9),
+        },
+        "load_ms": (loaded - start) * 1e3,
+        "compile_ms": (compiled - loaded) * 1e3,
+        "arena_bytes": model.arena_bytes,
+        "constant_bytes": model.constant_bytes,
+        "peak_process_bytes": _peak_memory(),
+    }
+    if args.per_layer:
+        report |= _per_layer(graph, inputs, args)
+    if args.json:
+        output.show_json(report)
+        return
+    _show_summary(report)
+    if args.per_layer:
+        _show_layers(report)
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _per_layer(
+    graph: qnn.Graph, inputs: Sequence[Array], args: argparse.Namespace
+) -> dict[str, Any]:
+    options = {"target": args.target, "threads": args.threads}
+    steps = inspection.step_times(graph, inputs, seconds=args.seconds, **options)
+    quantized = any(value.dtype.itemsize == 1 and value.rank > 1 for value in graph.values())
+    peak = _peak_rate(quantized, args)
+    total = sum(each.seconds for each in steps)
+    layers = []
+    for each in steps:
+        rate = each.step.operations / each.seconds / 1e9 if each.seconds else 0.0
+        layers.append(
+            {
+                "name": each.step.name,
+                "algorithm": each.step.algorithm,
+                "ms": each.seconds * 1e3,
+                "share_of_time": each.seconds / total if total else 0.0,
+                "gops": rate,
+                "share_of_peak": rate / peak,
+            }
+        )
+    return {"peak_gops": peak, "peak_dtype": "int8" if quantized else "float32", "layers": layers}
+
+
+def _peak_rate(quantized: bool, args: argparse.Namespace) -> float:
+    """The GOP/s of the best call of a matrix product that stays in the cache."""
+    rows, depth, columns = 768, 512, 128
+    element = qnn.QType("int8", 1.0) if quantized else np.dtype("float32")
+    random = np.random.default_rng(0)
+    x, w = qnn.input("x", (rows, depth), element), qnn.input("w", (depth, columns), element)
+    product = qnn.Builder().matmul(x, qnn.const(random_input(w, random), element))
+    model = qnn.compile(qnn.Graph([x], [product]), target=args.target, threads=args.threads)
+    data = random_input(x, random)
+    best = call_times(lambda: model(data), min(args.seconds, 0.3)).min()
+    return 2 * rows * depth * columns / float(best) / 1e6
+
+
+def _show_summary(report: dict[str, Any]) -> None:
+    latency, size = report["latency_ms"], output.size_text
+    shapes = [f"{each['name']} {each['dtype']}{each['shape']}" for each in report["inputs"]]
+    memory = f"arena {size(report['arena_bytes'])}, weights {size(report['constant_bytes'])}"
+    if report["peak_process_bytes"]:
+        memory += f", process peak {size(report['peak_process_bytes'])}"
+    rows = [
+        ("model", report["model"]),
+        ("inputs", ", ".join(shapes)),
+        ("target", report["target"]),
+        ("threads", report["threads"]),
+        (
+            "latency",
+            f"{latency['median']:.4g} ms (median of {report['calls']} calls; "
+            f"min {latency['min']:.4g}, p90 {latency['p90']:.4g})",
+        ),
+        ("compile", f"{report['compile_ms']:.0f} ms, after {report['load_ms']:.0f} ms to load"),
+        ("memory", memory),
+    ]
+    output.show(output.table(None, rows))
+
+
+def _show_layers(report: dict[str, Any]) -> None:
+    rows = [
+        (
+            output.shortened(each["name"]),
+            each["algorithm"],
+            f"{each['ms']:.4f}",
+            f"{each['share_of_time']:.1%}",
+            f"{each['gops']:.1f}",
+            f"{each['share_of_peak']:.0%}",
+        )
+        for each in report["layers"]
+    ]
+    output.show("\n" + output.table(["layer", "algorithm", "ms", "time", "GOP/s", "of peak"], rows))
+    output.show(
+        f"\nThe peak is {report['peak_gops']:.1f} GOP/s, "
+        f"measured just now on a matrix product of {report['peak_dtype']}."
+    )

@@ -1,0 +1,220 @@
+"""Matches the files that a user names to a graph's inputs."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from qnn.cli.data import arrays, images
+from qnn.cli.data.arrays import StoredArray
+from qnn.cli.data.feed import Feed, Source, fit
+from qnn.cli.data.options import DataOptions
+from qnn.dtypes import Array
+from qnn.errors import InputError
+from qnn.ir import Graph, Value
+
+_RAW = (".bin", ".raw")
+_ARRAYS = (".npy", ".npz", *_RAW)
+_LABEL_KEYS = ("y", "labels", "label")
+
+
+class Dataset:
+    """Batches for a graph, each a tuple in input order. It may be read any number of times.
+
+    Opening it reads only headers, and reading it holds one batch in memory.
+    """
+
+    def __init__(
+        self, graph: Graph, paths: Sequence[str | os.PathLike[str]], options: DataOptions
+    ) -> None:
+        self._options = options
+        self._groups = [
+            _fit_together(graph.inputs, sources, options)
+            for sources in _sources(graph.inputs, [Path(path) for path in paths], options)
+        ]
+
+    def __len__(self) -> int:
+        """The number of batches."""
+        return sum(math.ceil(n / (feeds[0].entries or 1)) for feeds, n in self._shares())
+
+    @property
+    def samples(self) -> int:
+        return sum(count for _, count in self._shares())
+
+    def __iter__(self) -> Iterator[tuple[Array, ...]]:
+        for feeds, count in self._shares():
+            first = feeds[0]
+            starts = range(0, count, first.entries or 1)
+            for start, batch in zip(starts, zip(*feeds, strict=True), strict=False):
+                is_open = first.shape[:1] == (-1,)
+                yield tuple(array[: count - start] for array in batch) if is_open else batch
+
+    def _shares(self) -> Iterator[tuple[list[Feed], int]]:
+        """Each group of feeds, with the number of its samples that the limit leaves."""
+        left = self._options.limit or math.inf
+        for feeds in self._groups:
+            first = feeds[0]
+            count = int(min(first.samples, left))
+            if first.shape[:1] != (-1,):
+                count += -count % (first.entries or 1)
+            if count > 0:
+                yield feeds, count
+            left = max(left - count, 0)
+
+    def labels(self, source: str | None = None) -> Array | None:
+        """One class per sample, from a .npy or text file, or from the data's own .npz files.
+
+        `source` is the file or the key. Without it, the usual keys are tried and None is an answer.
+        """
+        if source is not None and Path(source).is_file():
+            labels = _read_labels(Path(source))
+        else:
+            parts = [_stored_labels(feeds[0], source) for feeds in self._groups]
+            found = [part for part in parts if part is not None]
+            if len(found) < len(parts):
+                if source is None:
+                    return None
+                raise InputError(f"{source!r} is neither a file nor an array of the .npz data")
+            labels = np.concatenate(found)
+        total = sum(feeds[0].samples for feeds in self._groups)
+        if labels.dtype.kind in "iu" and labels.size == total:
+            return labels.reshape(-1)[: self.samples]
+        if source is None:
+            return None
+        raise InputError(
+            f"the labels are {labels.dtype}{list(labels.shape)}; expected {total} integers"
+        )
+
+
+def _read_labels(path: Path) -> Array:
+    if path.suffix.lower() == ".npy":
+        return next(arrays.open_npy(path).chunks(None))
+    if path.suffix.lower() == ".npz":
+        return next(_pick(arrays.open_npz(path), _LABEL_KEYS, path, "the labels").chunks(None))
+    try:
+        return np.array([int(word) for word in path.read_text("utf-8-sig").split()])
+    except ValueError as error:
+        raise InputError(f"{path} is not a list of class numbers: {error}") from None
+
+
+def _stored_labels(feed: Feed, key: str | None) -> Array | None:
+    if not isinstance(feed.source, StoredArray) or feed.source.key is None:
+        return None
+    stored = arrays.open_npz(feed.source.path)
+    for name in _LABEL_KEYS if key is None else [key]:
+        if name in stored and (key or stored[name].dtype.kind in "iu"):
+            return next(stored[name].chunks(None)).reshape(-1)
+    return None
+
+
+def _sources(
+    inputs: Sequence[Value], paths: Sequence[Path], options: DataOptions
+) -> Iterator[list[Source]]:
+    """Yield lists with one source for each input."""
+    listed = [_files(path) for path in paths]
+    files = [file for each in listed for file in each]
+    if len(inputs) == 1:
+        for are_images, run in itertools.groupby(files, _is_image):
+            for some in [list(run)] if are_images else [[file] for file in run]:
+                yield [_open(some, inputs[0], options)]
+    elif inputs and all(file.suffix.lower() == ".npz" for file in files):
+        for file in files:
+            stored = arrays.open_npz(file)
+            yield [
+                _pick(stored, _keys(value, index), file, f"input {value.name!r}")
+                for index, value in enumerate(inputs)
+            ]
+    elif len(paths) == len(inputs):
+        for path, some in zip(paths, listed, strict=True):
+            if len(some) > 1 and not _is_image(some[0]):
+                raise InputError(f"{path} holds several arrays; expected one for each input")
+        yield [_open(some, value, options) for some, value in zip(listed, inputs, strict=True)]
+    else:
+        names = ", ".join(repr(value.name) for value in inputs)
+        raise InputError(
+            f"got {len(paths)} files for {len(inputs)} inputs ({names}); "
+            "expected one file for each, or .npz files with arrays of those names"
+        )
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in images.SUFFIXES
+
+
+def _files(path: Path) -> list[Path]:
+    """The file itself, or a folder's images, or failing those its arrays. Strays are skipped."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    visible = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
+    ]
+    for suffixes in (images.SUFFIXES, _ARRAYS):
+        if found := [file for file in visible if file.suffix.lower() in suffixes]:
+            return found
+    raise InputError(f"the folder {path} holds no {', '.join(images.SUFFIXES + _ARRAYS)} file")
+
+
+def _open(files: Sequence[Path], value: Value, options: DataOptions) -> Source:
+    path = files[0]
+    suffix = path.suffix.lower()
+    if _is_image(path):
+        return images.open_images(files, value, options)
+    if suffix == ".npy":
+        return arrays.open_npy(path)
+    if suffix in _RAW:
+        return arrays.open_raw(path, value)
+    if suffix != ".npz":
+        raise InputError(f"{path} is not a {', '.join(_ARRAYS + images.SUFFIXES)} file")
+    stored = arrays.open_npz(path)
+    if options.key is not None:
+        return _pick(stored, [options.key], path, f"input {value.name!r}")
+    keys = [*_keys(value, 0), "x"]
+    if len(others := [key for key in stored if key not in _LABEL_KEYS]) == 1:
+        keys += others
+    return _pick(stored, keys, path, f"input {value.name!r}; choose one with --key")
+
+
+def _keys(value: Value, index: int) -> list[str]:
+    return [value.name, f"input_{index}", f"arr_{index}"]
+
+
+def _pick(
+    stored: Mapping[str, StoredArray], keys: Sequence[str], path: Path, purpose: str
+) -> StoredArray:
+    for key in keys:
+        if key in stored:
+            return stored[key]
+    found = ", ".join(map(repr, stored)) or "no arrays"
+    raise InputError(f"{path} holds {found}; expected {keys[0]!r} for {purpose}")
+
+
+def _fit_together(
+    inputs: Sequence[Value], sources: Sequence[Source], options: DataOptions
+) -> list[Feed]:
+    def fit_all(options: DataOptions) -> list[Feed]:
+        return [fit(*pair, options) for pair in zip(inputs, sources, strict=True)]
+
+    feeds = fit_all(options)
+    if len({(feed.entries, feed.samples, feed.shape[:1] == (-1,)) for feed in feeds}) == 1:
+        return feeds
+    # The first axes are not one batch, so they must not be cut.
+    feeds = fit_all(attrs.evolve(options, batch_size=None))
+    if {feed.calls for feed in feeds} == {1}:
+        return [_uncut(feed) for feed in feeds]
+    if len({feed.calls for feed in feeds}) > 1:
+        counts = ", ".join(f"{feed.samples} in {feed.source}" for feed in feeds)
+        raise InputError(f"the inputs have different numbers of samples: {counts}")
+    return feeds
+
+
+def _uncut(feed: Feed) -> Feed:
+    shape = tuple(feed.source.shape[0] if size == -1 else size for size in feed.shape)
+    return attrs.evolve(feed, entries=None, shape=shape)

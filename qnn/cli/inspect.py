@@ -1,0 +1,120 @@
+"""Show a model's layers, scales and op support, or the compiler's work on it."""
+
+import argparse
+import collections
+from typing import Any
+
+import qnn
+from qnn.cli import arguments, output, stages
+from qnn.ir import Graph, Node, Value
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    arguments.add_target(parser)
+    parser.add_argument(
+        "--stage",
+        metavar="NAME",
+        help="print the IR after a pass, the rules' trace, LLVM IR or assembly; "
+        "'list' names the stages",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.stage is not None:
+        text = stages.text_of(args.stage, arguments.load_model(args), args.target)
+        if args.json:
+            output.show_json({"model": args.model, "stage": args.stage, "text": text})
+        else:
+            output.show(text)
+        return
+    try:
+        graph = arguments.load_model(args)
+    except qnn.UnsupportedError as error:
+        report: dict[str, Any] = {"model": args.model, "supported": False, "reason": str(error)}
+        output.show_json(report) if args.json else output.show(f"Supported: no. {error}")
+        return
+    report = {"model": args.model, **_support(graph, args.target), **_contents(graph)}
+    if args.json:
+        output.show_json(report)
+    else:
+        _show(graph, report)
+
+
+def _support(graph: Graph, target: str) -> dict[str, Any]:
+    """Every primitive compiles, so a graph is supported if each of its ops can be lowered."""
+    try:
+        stages.lower(graph, target)
+    except qnn.UnsupportedError as error:
+        return {"supported": False, "reason": str(error)}
+    return {"supported": True, "reason": None}
+
+
+def _contents(graph: Graph) -> dict[str, Any]:
+    constants = {id(v.data): v.data.nbytes for v in graph.values() if v.data is not None}
+    return {
+        "inputs": [output.describe(value) for value in graph.inputs],
+        "outputs": [output.describe(value) for value in graph.outputs],
+        "states": [output.describe(state.value) for state in graph.states],
+        "constant_bytes": sum(constants.values()),
+        "ops": dict(collections.Counter(node.op.name for node in graph.nodes).most_common()),
+        "layers": [
+            {
+                "name": node.name,
+                "op": node.op.name,
+                "arithmetic": _arithmetic(node),
+                "inputs": [output.describe(value) for value in node.inputs],
+                "outputs": [output.describe(value) for value in node.outputs],
+            }
+            for node in graph.nodes
+        ],
+    }
+
+
+def _arithmetic(node: Node) -> str:
+    """Whether a node computes in "float" or "integer", "converts" between them, or "moves"."""
+    if node.op.name.startswith("prim.") and node.op.shares_parameters:
+        return "moves"
+    reads, writes = (
+        any(value.dtype.kind == "f" for value in values if value.data is None)
+        for values in (node.inputs, node.outputs)
+    )
+    if reads == writes or node.op.name.startswith("nn."):
+        return "float" if reads or writes else "integer"
+    return "converts"
+
+
+def _show(graph: Graph, report: dict[str, Any]) -> None:
+    layers = [
+        (output.shortened(node.name), node.op.name, _arithmetic(node), *_cells(node.outputs[0]))
+        for node in graph.nodes
+    ]
+    groups = {
+        "input": graph.inputs,
+        "output": graph.outputs,
+        "state": [state.value for state in graph.states],
+    }
+    ends = [(role, v.name, *_cells(v)) for role, values in groups.items() for v in values]
+    types = ["type", "scale", "zero point"]
+    output.show(output.table(["layer", "op", "arithmetic", *types], layers) + "\n")
+    output.show(output.table(["", "name", *types], ends) + "\n")
+    floats = collections.Counter(n.op.name for n in graph.nodes if _arithmetic(n) == "float")
+    output.show(f"Ops: {_counts(report['ops'])}")
+    output.show(f"In float: {_counts(dict(floats.most_common()))}")
+    output.show(f"Constants: {output.size_text(report['constant_bytes'])}")
+    output.show("Supported: yes" if report["supported"] else f"Supported: no. {report['reason']}")
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in counts.items()) or "none"
+
+
+def _cells(value: Value) -> tuple[str, str, str]:
+    def span(numbers: Any, style: str) -> str:
+        ends = [numbers] if isinstance(numbers, int | float) else [numbers.min(), numbers.max()]
+        return "..".join(dict.fromkeys(format(end, style) for end in ends))
+
+    shape = f"{value.dtype}{list(value.shape)}"
+    if value.qtype is None:
+        return shape, "", ""
+    return shape, span(value.qtype.scale, ".6g"), span(value.qtype.zero_point, "d")
