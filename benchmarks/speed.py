@@ -1,0 +1,180 @@
+"""Time qnn beside LiteRT/XNNPACK, ONNX Runtime and OpenVINO.
+
+    python -m benchmarks.speed MODEL... [--threads N] [--json OUT.json] [--chart OUT.svg]
+
+A model's ratio is the fastest peer's time over qnn's. "differ" counts the output values that are
+not the reference's, on one random input. Loads are timed in a new process, after the imports.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import numpy as np
+
+import qnn
+from benchmarks import chart, engines, method
+from qnn.cli.arguments import named_shape, positive
+from qnn.cli.output import table
+
+
+def load(name, job):
+    engines.import_engine(name)
+    return method.timed(engines.ENGINES[name], job)
+
+
+def cached_load(job):
+    return load("qnn", job)[1]
+
+
+def as_list(outputs):
+    return [outputs] if isinstance(outputs, np.ndarray) else list(outputs)
+
+
+def differences(outputs, reference):
+    """The count of values that differ, and the largest difference."""
+    if [each.size for each in outputs] != [each.size for each in reference]:
+        raise ValueError(f"gives the shapes {[each.shape for each in outputs]}")
+    pairs = zip(outputs, reference, strict=True)
+    gaps = np.concatenate([np.abs(a.ravel().astype(float) - b.ravel()) for a, b in pairs])
+    return {
+        "values": gaps.size,
+        "differ": int(np.count_nonzero(gaps)),
+        "largest_difference": float(np.nanmax(gaps, initial=0)),
+    }
+
+
+def measure(job, names, rounds, check):
+    """Load, check and time each engine. One that refuses the model is reported and left out."""
+    report, calls, firsts = {name: {} for name in names}, {}, {}
+    for name in names:
+        try:
+            call, report[name]["load_ms"] = load(name, job)
+            firsts[name], calls[name] = as_list(call()), call
+        except Exception as error:
+            report[name] = {"error": f"{type(error).__name__}: {error}"}
+    for name, found in compare(job, firsts).items() if check else ():
+        report[name] |= found
+    calls = {name: call for name, call in calls.items() if "error" not in report[name]}
+    times = method.alternate(calls, rounds, job.threads)
+    for name in calls:
+        report[name]["ms"] = float(np.median(times[name]))
+        if "qnn" in calls and name != "qnn":
+            report[name]["ratio"] = method.ratio(times, name, "qnn")
+    return report
+
+
+def compare(job, outputs):
+    try:
+        reference = engines.reference_engine(job)()
+    except Exception as error:
+        print(f"{job.path.name} has no reference: {error}")
+        return {}
+    found = {}
+    for name, arrays in outputs.items():
+        try:
+            found[name] = differences(arrays, reference)
+        except ValueError as error:
+            found[name] = {"error": str(error)}
+    return found
+
+
+def benchmark(path, args):
+    shapes = dict(args.shape or ())
+    options = {"threads": args.threads, "target": args.target}
+    job = engines.make_job(path, batch=args.batch, length=args.length, shapes=shapes, **options)
+    names = [name for name in engines.engines_for(job) if name in ("qnn", *args.peers)]
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["QNN_CACHE_DIR"] = cache
+        report = method.in_new_process(measure, job, names, args.rounds, not args.quick)
+        if "ms" in report["qnn"] and not args.quick:
+            report["qnn"]["cached_load_ms"] = method.in_new_process(cached_load, job)
+    ratios = [each["ratio"] for each in report.values() if "ratio" in each]
+    return {
+        "model": path.stem,
+        "shapes": job.shapes,
+        "ratio": min(ratios, default=None),
+        "engines": report,
+    }
+
+
+def rows(result):
+    for name, found in result["engines"].items():
+        if "error" in found:
+            yield [name, "-", "-", "-", "-", found["error"][:100]]
+            continue
+        ratio = f"{found['ratio']:.2f}" if "ratio" in found else ""
+        cached = f"{found['cached_load_ms']:.0f}" if "cached_load_ms" in found else ""
+        differ = f"{found['differ']} of {found['values']}" if "differ" in found else ""
+        if found.get("differ"):
+            differ += f", by up to {found['largest_difference']:.3g}"
+        yield [name, f"{found['ms']:.4f}", ratio, f"{found['load_ms']:.0f}", cached, differ]
+
+
+def summarize(results):
+    def over_openvino(key):
+        pairs = [(r["engines"]["qnn"], r["engines"].get("openvino", {})) for r in results]
+        return [
+            ours[key] / theirs["load_ms"]
+            for ours, theirs in pairs
+            if key in ours and "ms" in theirs
+        ]
+
+    ratios = [result["ratio"] for result in results if result["ratio"]]
+    return {
+        "models_with_a_ratio": len(ratios),
+        "geometric_mean_ratio": method.geometric_mean(ratios),
+        "least_ratio": min(ratios, default=None),
+        "first_compile_over_openvino_load": method.geometric_mean(over_openvino("load_ms")),
+        "cached_compile_over_openvino_load": method.geometric_mean(over_openvino("cached_load_ms")),
+    }
+
+
+def parse_arguments(argv):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, peers = parser.add_argument, [name for name in engines.ENGINES if name != "qnn"]
+    add("models", nargs="+", type=Path, metavar="MODEL", help=".tflite or .onnx files")
+    add("--threads", type=positive, default=1, help="for every engine (default: 1)")
+    add("--target", default="native", help="qnn's target")
+    add("--batch", type=positive, help="the first axis of every input (default: the file's, or 1)")
+    add("--length", type=positive, default=128, help="any other open axis (default: 128)")
+    add("--shape", type=named_shape, action="append", metavar="NAME=N,N...", help="one input's")
+    add("--rounds", type=positive, default=method.ROUNDS)
+    add("--peers", nargs="*", choices=peers, default=peers)
+    add("--quick", action="store_true", help="skip the reference and the cached compile")
+    add("--json", type=Path, metavar="OUT.json", help="write every figure")
+    add("--chart", type=Path, metavar="OUT.svg", help="draw the ratios")
+    return parser.parse_args(argv)
+
+
+def main(argv=None):
+    args = parse_arguments(argv)
+    target = qnn.targets()[0] if args.target == "native" else args.target
+    report = {"cpu": method.cpu_name(), "target": target, "threads": args.threads, "models": []}
+    print(f"{report['cpu']}, target {target}, threads {args.threads}")
+    for path in args.models:
+        try:
+            result = benchmark(path, args)
+        except (qnn.QnnError, BrokenProcessPool) as error:
+            result = {"model": path.stem, "ratio": None, "engines": {"qnn": {"error": str(error)}}}
+        report["models"].append(result)
+        header = [f"{path.stem:40}", "ms", "ratio", "load ms", "cached", "differ"]
+        print(f"\n{table(header, rows(result))}", flush=True)
+    report["summary"] = summary = summarize(report["models"])
+    lines = [(r["model"], f"{r['ratio']:.2f}" if r["ratio"] else "-") for r in report["models"]]
+    lines += [(key.replace("_", " "), f"{value:.3g}") for key, value in summary.items() if value]
+    print(f"\n{table(['model', 'ratio'], lines)}")
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+    if args.chart:
+        args.chart.write_text(chart.draw([report]))
+    return int(any("error" in result["engines"]["qnn"] for result in report["models"]))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
