@@ -1,6 +1,6 @@
 """The ops. Each function adds one node to a graph and returns its result."""
 
-from qnn.op import nn
+from qnn.op import hybrid, lstm, nn, svdf  # noqa: F401 (registers their ops)
 from qnn.op import ort as ort  # registers its lowerings
 from qnn.op.arithmetic import add, mul, sub
 from qnn.op.arrangement import concatenate, pad, reshape, transpose
@@ -11,6 +11,7 @@ from qnn.op.matmul import batch_matmul
 from qnn.op.pooling import avg_pool2d, max_pool2d, mean
 from qnn.op.probability import softmax
 from qnn.op.quantization import dequantize, quantize, requantize
+from qnn.op.sigmoids import logistic, tanh
 from qnn.op.simulation import simulated_dequantize, simulated_quantize
 from qnn.op.table import lookup, unary
 
@@ -24,6 +25,7 @@ __all__ = [
     "conv2d_transpose",
     "dense",
     "dequantize",
+    "logistic",
     "lookup",
     "max_pool2d",
     "mean",
@@ -39,6 +41,7 @@ __all__ = [
     "simulated_quantize",
     "softmax",
     "sub",
+    "tanh",
     "transpose",
     "unary",
 ]

@@ -40,15 +40,17 @@ def _exp_of_quarter(x: Value) -> Value:
 
 
 def exp_of_negative(x: Value, integer_bits: int) -> Value:
-    """exp(x) as Q0, for x <= 0 with at most five integer bits."""
+    """exp(x) as Q0, for x <= 0."""
     point = 8 * x.dtype.itemsize - 1 - integer_bits
     quarter = 1 << (point - 2)
     fraction = (x & (quarter - 1)) - quarter
     result = _exp_of_quarter(fraction << integer_bits)
     quarters = fraction - x
-    for power in range(-2, integer_bits):
+    for power in range(-2, min(integer_bits, 5)):
         scaled = _b.mulh_round(result, _constant(x, math.exp(-(2.0**power))))
         result = _b.select(_b.ne(quarters & (1 << (point + power)), 0), scaled, result)
+    if integer_bits > 5:
+        result = _b.select(_b.lt(x, -32 << point), 0, result)
     return _b.select(_b.eq(x, 0), dtypes.qmax(x.dtype), result)
 
 
@@ -79,3 +81,17 @@ def tanh(x: Value, integer_bits: int) -> Value:
     ratio = _two_over_one_plus(exp_of_negative(-_b.abs(x), integer_bits + 1))
     upper = _shift_up(ratio - _constant(x, 1, 2), 2)
     return _b.select(_b.eq(x, 0), 0, _b.select(_b.lt(x, 0), -upper, upper))
+
+
+def inverse_sqrt(x: Value) -> tuple[Value, Value]:
+    """Return (m, n) with 1 / sqrt(x) = m * 2^(-31 - n), for int32 x >= 1: five Newton steps."""
+    pairs = ((_b.clz(x) - 1) >> 1) - 1
+    scaled = (x << 2 * _b.max(pairs, 0)) >> 2 * _b.max(-pairs, 0)
+    half = _b.shr_round(scaled >> 1, 1)
+    estimate = _b.const(_constant(x, 1, 3), x.dtype)
+    for _ in range(5):
+        cube = _shift_up(_b.mulh_round(_b.mulh_round(estimate, estimate), estimate), 6)
+        step = _b.mulh_round(estimate, _constant(x, 3 / 2, 3)) - _b.mulh_round(half, cube)
+        estimate = _shift_up(step, 3)
+    multiplier = _b.mulh_round(estimate, _constant(x, math.sqrt(1 / 2))) << _b.max(pairs - 11, 0)
+    return _b.select(_b.le(x, 1), dtypes.qmax(x.dtype), multiplier), _b.max(11 - pairs, 0)

@@ -5,16 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import attrs
+import numpy as np
 import tflite
 
-from qnn.dtypes import Array, DType
+from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.tflite.model import Operator, TensorInfo
 from qnn.frontend.tflite.state import Variables
-from qnn.ir import QType, Shape, Size, Tensor, Value
-from qnn.op import window
+from qnn.ir import QType, Shape, Size, Tensor, Value, const, dims, retype
+from qnn.op import nn, window
 from qnn.op.builder import Builder
 from qnn.op.clipping import Clip
+from qnn.op.sigmoids import Kernel
 from qnn.transform.canonicalization import constant_value
 
 #: The real range of each fused activation that clamps.
@@ -48,6 +50,8 @@ class Call:
     reference: str
     value_of: Callable[[TensorInfo], Value]
     variables: Variables
+    #: Runs the subgraph of that index, to give variables their first values.
+    initialize: Callable[[int], None]
 
     @property
     def name(self) -> str:
@@ -56,6 +60,10 @@ class Call:
     @property
     def micro(self) -> bool:
         return self.reference == "tflite-micro"
+
+    @property
+    def kernel(self) -> Kernel:
+        return "tflite-micro" if self.micro else "litert"
 
     def tensor(self, index: int) -> TensorInfo:
         """What the file declares of an input."""
@@ -88,6 +96,20 @@ class Call:
         data = self.constant(index)
         self.require(data.dtype.kind in "iu", f"input {index} is {data.dtype}; expected integers")
         return tuple(data.ravel().tolist())
+
+    def state(self, index: int, shape: Shape) -> Value:
+        """A variable input, in the shape that the operator needs. The first size is the batch."""
+        tensor = self.tensor(index)
+        self.require(tensor.is_variable, f"input {index} is not a variable tensor")
+        size = math.prod(tensor.shape)
+        each = math.prod(dims.static(shape[1:]))
+        fits = size > 0 and each > 0 and size % each == 0
+        self.require(fits, f"input {index} has the shape {tensor.shape}; expected {shape}")
+        return b.reshape(self.variables.read(tensor.name, type_of(tensor, shape)), shape)
+
+    def update(self, index: int, value: Value) -> None:
+        """Give a variable input its value for the next call."""
+        self.variables.write(self.tensor(index).name, value)
 
     def output(self, index: int = 0) -> TensorInfo:
         """What the file declares of an output."""
@@ -140,10 +162,26 @@ class Call:
         raise UnsupportedError(what)
 
 
+def symmetric(w: Value) -> Value:
+    """Weights, for a kernel that ignores their zero points."""
+    if w.qtype is None or not np.any(w.qtype.zero_point):
+        return w
+    return retype(w, attrs.evolve(w.qtype, zero_point=0)).named(w.name)
+
+
+def hybrid_weights(w: Value) -> Value:
+    """The 8-bit weights of a float layer. Early converters declared their int8 as uint8."""
+    if w.qtype is None or w.data is None or w.dtype != UINT8:
+        return symmetric(w)
+    return const(w.data.view(INT8), attrs.evolve(w.qtype, dtype=INT8, zero_point=0), name=w.name)
+
+
 def clamp(x: Value, low: float, high: float) -> Value:
     """Hold any tensor between two real numbers, adding no node if it is so already."""
     if (low, high) == (-math.inf, math.inf):
         return x
+    if x.dtype.kind == "f":
+        return (nn.Relu() if (low, high) == (0, math.inf) else nn.Clip(low, high))(x)
     if x.qtype is None:
         x = b.max(x, low)
         return x if high == math.inf else b.min(x, high)

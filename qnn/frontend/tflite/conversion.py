@@ -12,6 +12,7 @@ from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import Graph, Shape, Value, const, retype
 from qnn.ir.rewrite import as_tuple
+from qnn.op import prim
 
 
 @attrs.define
@@ -38,7 +39,7 @@ class Conversion:
         if tensor not in self.values:
             type_ = type_of(tensor)
             if tensor.is_variable:
-                return self.variables.read(tensor.name, type_)
+                return prim.Reshape(tensor.shape)(self.variables.read(tensor.name, type_))
             if tensor.data is None and 0 not in tensor.shape:
                 raise ModelError(f"tensor {tensor.name!r} is read before anything computes it")
             data = np.zeros(tensor.shape, type_.dtype) if tensor.data is None else tensor.data
@@ -47,10 +48,13 @@ class Conversion:
 
     def add(self, operator: Operator) -> None:
         try:
-            results = self.convert(Call(operator, self.reference, self.value_of, self.variables))
-            if len(results) != len(operator.outputs):
-                raise ModelError(f"has {len(operator.outputs)} outputs; expected {len(results)}")
-            for tensor, value in zip(operator.outputs, results, strict=True):
+            call = Call(operator, self.reference, self.value_of, self.variables, self.initialize)
+            results = self.convert(call)
+            # A resource is only a name for a variable.
+            outputs = [tensor for tensor in operator.outputs if tensor.type_name != "RESOURCE"]
+            if len(results) != len(outputs):
+                raise ModelError(f"has {len(outputs)} outputs; expected {len(results)}")
+            for tensor, value in zip(outputs, results, strict=True):
                 self.define(tensor, value)
         except UnsupportedError as error:
             raise UnsupportedError(f"{operator.label}: {error}") from None
@@ -59,6 +63,15 @@ class Conversion:
 
     def convert(self, call: Call) -> tuple[Value, ...]:
         return as_tuple(CONVERTERS[call.name](call))
+
+    def initialize(self, index: int) -> None:
+        if not 0 < index < len(self.subgraphs) or self.subgraphs[index].inputs:
+            raise ModelError(f"there is no subgraph {index} without inputs")
+        # It sees no other subgraph, so calls cannot nest.
+        inner = Conversion([self.subgraphs[index]], self.reference)
+        for operator in self.subgraphs[index].operators:
+            inner.add(operator)
+        self.variables.start_from(inner.variables)
 
     def define(self, tensor: TensorInfo, value: Value) -> None:
         if tensor in self.values or tensor.data is not None:

@@ -5,6 +5,9 @@ from qnn.frontend.tflite.converters import (  # noqa: F401
     arithmetic,
     arrangement,
     linear,
+    lstm,
     pooling,
     quantization,
+    svdf,
+    variables,
 )

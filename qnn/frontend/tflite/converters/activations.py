@@ -2,13 +2,15 @@
 
 import math
 
-from qnn.dtypes import INT16
+from qnn.dtypes import INT8, INT16
 from qnn.frontend.tflite.call import Call, clamp
 from qnn.frontend.tflite.registry import converts
-from qnn.ir import Value
+from qnn.ir import QType, Value, const
+from qnn.op import nn
 from qnn.op.probability import INT16_PROBABILITIES, Softmax, probabilities
 from qnn.op.quantization import Requantize
 from qnn.op.rounding import Rounding
+from qnn.op.sigmoids import Logistic, Tanh
 
 _RANGES = {
     "RELU": (0.0, math.inf),
@@ -29,6 +31,22 @@ def relu(call: Call) -> Value:
 @converts("SOFTMAX")
 def softmax(call: Call) -> Value:
     x, beta = call.input(), call.option("beta")
+    if x.dtype.kind == "f":
+        return nn.Softmax()(x if beta == 1 else nn.Mul()(x, const(beta, x.dtype)))
     # The kernels have one output type each, whatever the file declares.
     out = INT16_PROBABILITIES if x.dtype == INT16 else probabilities(call.out_dtype())
     return Softmax(out, -1, beta, Rounding.TFLITE_DOUBLE, call.micro and x.dtype == INT16)(x)
+
+
+@converts("LOGISTIC", "TANH")
+def sigmoid(call: Call) -> Value:
+    x, is_tanh = call.input(), call.name == "TANH"
+    if x.dtype.kind == "f":
+        return (nn.Tanh() if is_tanh else nn.Sigmoid())(x)
+    out = call.out_qtype()
+    # The fixed-point kernels have one output type each, whatever the file declares.
+    if x.dtype == INT16:
+        out = QType(INT16, 2.0**-15)
+    elif call.micro and x.dtype == INT8:
+        out = QType(INT8, 2.0**-7) if is_tanh else probabilities(INT8)
+    return (Tanh if is_tanh else Logistic)(out, call.kernel)(x)

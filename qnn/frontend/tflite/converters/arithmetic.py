@@ -1,17 +1,19 @@
 """ADD, SUB and MUL."""
 
-import math
 import operator
 
 from qnn.dtypes import INT16
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import QType, Value, retype
+from qnn.op import nn
 from qnn.op.arithmetic import Add, Mul, Sub
 from qnn.op.quantization import Requantize
 from qnn.op.rounding import Rounding
+from qnn.op.sigmoids import exponent_of
 
 _QUANTIZED = {"ADD": Add, "SUB": Sub, "MUL": Mul}
+_FLOAT = {"ADD": nn.Add, "SUB": nn.Sub, "MUL": nn.Mul}
 _PLAIN = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul}
 
 
@@ -19,8 +21,8 @@ def _power_of_two(qtype: QType | None) -> QType | None:
     """An int16 type, if LiteRT finds its scale close enough to a power of two, with that scale."""
     if qtype is None or qtype.dtype != INT16 or qtype.channels or qtype.zero_point:
         return None
-    power = math.log2(qtype.scale)
-    return QType(INT16, 2.0 ** round(power)) if abs(power - round(power)) < 1e-3 else None
+    exponent = exponent_of(qtype.scale)
+    return None if exponent is None else QType(INT16, 2.0**exponent)
 
 
 def _shifted_sum(call: Call, x: Value, y: Value) -> Value | None:
@@ -39,6 +41,8 @@ def _shifted_sum(call: Call, x: Value, y: Value) -> Value | None:
 @converts("ADD", "SUB", "MUL")
 def arithmetic(call: Call) -> Value:
     x, y = call.input(0), call.input(1)
+    if x.dtype.kind == "f":
+        return call.activate(_FLOAT[call.name]()(x, y))
     if x.dtype.itemsize > 2 or (x.qtype is None and y.qtype is None):
         return call.activate(_PLAIN[call.name](b.raw(x), b.raw(y)))
     result = _shifted_sum(call, x, y)

@@ -4,7 +4,7 @@ from qnn.dtypes import UINT8
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims, retype
-from qnn.op import prim
+from qnn.op import nn, prim
 from qnn.op.arrangement import Concatenate, Pad
 from qnn.op.rounding import Rounding
 
@@ -34,6 +34,8 @@ def pad(call: Call) -> Value:
     widths = list(zip(flat[::2], flat[1::2], strict=True))
     if fill is not None:
         return prim.Pad(widths)(x, b.reshape(fill, ()))
+    if x.dtype.kind == "f":
+        return nn.Pad(widths)(x)
     if x.qtype is None:
         return b.pad(x, widths, 0)
     return Pad(widths)(x if x.qtype == call.out_qtype() else retype(x, call.out_qtype()))

@@ -4,10 +4,12 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import INT8, INT32
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
 from qnn.frontend.tflite.registry import converts
-from qnn.ir import Value, const, dims, retype
+from qnn.ir import Value, const, dims
+from qnn.op import nn
 from qnn.op.checks import require_rank
+from qnn.op.hybrid import HybridConv2d, HybridDense
 from qnn.op.linear import Conv2d, Dense, Linear
 from qnn.op.quantization import Requantize
 from qnn.op.rounding import Rounding
@@ -38,8 +40,14 @@ def _convolution(call: Call, w: Value, groups: int) -> Value:
     strides = (call.option("stride_h"), call.option("stride_w"))
     dilation = (call.option("dilation_h_factor", 1), call.option("dilation_w_factor", 1))
     padding = call.padding(x.shape[1:3], dims.static(w.shape[1:3]), strides, dilation)
-    layer = Conv2d(strides, padding, dilation, groups)
-    return call.activate(_integer_layer(call, layer, x, w, Rounding.TFLITE_DOUBLE))
+    geometry = (strides, padding, dilation, groups)
+    if x.dtype.kind != "f":
+        return call.activate(_integer_layer(call, Conv2d(*geometry), x, w, Rounding.TFLITE_DOUBLE))
+    if w.qtype is None:
+        return call.activate(nn.Conv2d(*geometry)(x, w, *_bias(call)))
+    asymmetric = call.name == "DEPTHWISE_CONV_2D" or len(np.unique(w.qtype.scale)) > 1
+    layer = HybridConv2d(*geometry, asymmetric)
+    return call.activate(layer(x, hybrid_weights(w), *_bias(call)))
 
 
 def _channels(call: Call) -> tuple[int, ...]:
@@ -61,9 +69,7 @@ def conv(call: Call) -> Value:
 def depthwise_conv(call: Call) -> Value:
     channels, _ = _channels(call)
     w = call.input(1)
-    if w.qtype is not None and w.dtype == INT8 and np.any(w.qtype.zero_point):
-        # The kernel takes int8 weights to be symmetric.
-        w = retype(w, attrs.evolve(w.qtype, zero_point=0))
+    w = symmetric(w) if w.dtype == INT8 else w
     filters = b.transpose(w, (3, 1, 2, 0))
     if w.data is not None:
         filters = const(w.data.transpose(3, 1, 2, 0), filters.type.element, name=w.name)
@@ -79,5 +85,9 @@ def fully_connected(call: Call) -> Value:
     call.require(0 not in w.shape, "the weights are empty")
     if not call.option("keep_num_dims"):
         x = b.reshape(x, (dims.product(x.shape) // w.shape[1], w.shape[1]))
+    if x.dtype.kind == "f":
+        asymmetric = bool(call.option("asymmetric_quantize_inputs"))
+        layer = nn.Dense() if w.qtype is None else HybridDense(asymmetric)
+        return call.activate(layer(x, hybrid_weights(w), *_bias(call)))
     rounding = Rounding.TFLITE_DOUBLE if call.micro else Rounding.FLOAT64_AWAY
     return call.activate(_integer_layer(call, Dense(), x, w, rounding))

@@ -3,9 +3,10 @@
 from qnn.dtypes import FLOAT32
 from qnn.frontend.tflite.call import Call
 from qnn.frontend.tflite.registry import converts
-from qnn.ir import Value
+from qnn.ir import Value, const
 from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.rounding import Rounding
+from qnn.transform.canonicalization import constant_value
 
 
 @converts("QUANTIZE")
@@ -22,4 +23,7 @@ def dequantize(call: Call) -> Value:
     if x.data is not None and x.dtype == FLOAT32:
         # float16 weights, which the reader has widened.
         return x
-    return Dequantize()(x)
+    y = Dequantize()(x)
+    # Weights stored as integers make a float layer.
+    data = None if x.data is None else constant_value(y)
+    return y if data is None else const(data)

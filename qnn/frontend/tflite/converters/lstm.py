@@ -1,0 +1,152 @@
+"""UNIDIRECTIONAL_SEQUENCE_LSTM and LSTM: float, hybrid and integer."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+import tflite
+
+from qnn.dtypes import FLOAT32, INT8
+from qnn.frontend.tflite.call import ACTIVATION_RANGES, Call, b, hybrid_weights
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Op, QType, Value, const, dims
+from qnn.op import nn
+from qnn.op.builder import qtype_of
+from qnn.op.checks import require_rank
+from qnn.op.hybrid import HybridLstm
+from qnn.op.lstm import Lstm
+from qnn.op.nn.recurrent import SIGMOID, TANH, Activation
+from qnn.op.quantization import Dequantize
+
+#: Where each operand's parts are among the inputs, for the gates input, forget, candidate, output.
+_BY_GATE = {
+    "w": (1, 2, 3, 4),
+    "r": (5, 6, 7, 8),
+    "bias": (12, 13, 14, 15),
+    "peephole": (9, 10, 10, 11),  # The candidate has none, and its rows go unused.
+    "norm_scale": (20, 21, 22, 23),
+}
+_WHOLE = {"projection": 16, "projection_bias": 17}
+_HIDDEN, _CELL = 18, 19
+
+
+def _stacked(call: Call, role: str, indices: Sequence[int]) -> Value:
+    """The gates' tensors as one constant, with each gate's scale on its rows."""
+    parts, arrays = [call.input(i) for i in indices], [call.constant(i) for i in indices]
+    alike = len({(part.shape, part.dtype, part.qtype is None) for part in parts}) == 1
+    call.require(alike and parts[0].rank in (1, 2), f"the gates' {role} differ in shape or type")
+    if role == "r" and parts[0].rank == 1:
+        arrays = [np.diag(array) for array in arrays]
+    data, name = np.concatenate(arrays), f"{call.output().name}/{role}"
+    if role == "bias" or parts[0].qtype is None:
+        return const(data, name=name)
+    call.require(all(p.type.channel_axis in (None, 0) for p in parts), f"{role} has column scales")
+    scales = [np.broadcast_to(qtype_of(part).scale, len(arrays[0])) for part in parts]
+    return const(data, QType(data.dtype, np.concatenate(scales), 0, 0), name=name)
+
+
+def _weights(call: Call, coupled: bool) -> dict[str, Value]:
+    """The constant operands by name: w, r, bias, and then the extras."""
+    given = {
+        role: _stacked(call, role, indices[coupled:])
+        for role, indices in _BY_GATE.items()
+        if role in ("w", "r", "bias") or call.has_input(indices[1])
+    }
+    given |= {role: call.input(index) for role, index in _WHOLE.items() if call.has_input(index)}
+    call.require(
+        "projection" in given or "projection_bias" not in given, "a bias has no projection"
+    )
+    return given
+
+
+def _activation(call: Call) -> Activation:
+    code = call.option("fused_activation_function")
+    if code == tflite.ActivationFunctionType.TANH:
+        return TANH
+    if code not in ACTIVATION_RANGES:
+        call.unsupported(f"the activation {code} is neither tanh nor a clamp")
+    return ("clip", *ACTIVATION_RANGES[code])
+
+
+def _clip(call: Call, option: str) -> float | None:
+    limit: float = call.option(option)
+    call.require(limit >= 0, f"{option} is {limit}")
+    return limit if 0 < limit < math.inf else None
+
+
+def _intermediate(call: Call, index: int) -> QType:
+    tensors = call.operator.intermediates
+    qtype = tensors[index].qtype if index < len(tensors) else None
+    call.require(qtype is not None and not qtype.channels, f"intermediate {index} needs one scale")
+    assert qtype is not None
+    return qtype
+
+
+def _peephole_as_litert_reads(peephole: Value, gates: int, outputs: int) -> Value:
+    """LiteRT's integer kernel applies only as many weights of each gate as there are outputs."""
+    if peephole.data is None or peephole.rank != 1:
+        return peephole
+    used = np.tile(np.arange(len(peephole.data) // gates) < outputs, gates)
+    return const(peephole.data * used, peephole.type.element, name=peephole.name)
+
+
+@converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
+def lstm(call: Call) -> Value:
+    x, coupled, single = call.input(), not call.has_input(1), call.name == "LSTM"
+    if single and (call.option("kernel_type") or len(call.operator.intermediates) > 5):
+        call.unsupported("the basic kernel, and the one with 8-bit gates, are not supported")
+    require_rank("the input", x.type, 2 if single else 3)
+    time_major = single or call.option("time_major")
+    x = b.reshape(x, (1, *x.shape)) if single else x if time_major else b.transpose(x, (1, 0, 2))
+    given = _weights(call, coupled)
+    require_rank("r", given["r"].type, 2)
+    rows, outputs = dims.static(given["r"].shape)
+    units = rows // (4 - coupled)
+    states = [call.state(_HIDDEN, (x.shape[1], outputs)), call.state(_CELL, (x.shape[1], units))]
+    form = nn.Lstm(
+        extras=tuple(given)[3:],
+        coupled=coupled,
+        cell_clip=_clip(call, "cell_clip"),
+        projection_clip=_clip(call, "proj_clip"),
+    )
+    op = _float_op(call, form, given) if x.dtype == FLOAT32 else _integer_op(call, form, given)
+    w, r, bias, *extras = given.values()
+    y, hidden, cell = op.apply(x, w, r, bias, *states, *extras)
+    call.update(_HIDDEN, hidden)
+    call.update(_CELL, cell)
+    if single:
+        return b.reshape(y, y.shape[1:])
+    return y if time_major else b.transpose(y.named(f"{call.output().name}/lstm"), (1, 0, 2))
+
+
+def _float_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
+    """The op for float data. Hybrid weights in `given` are adapted to it."""
+    op = attrs.evolve(form, activations=(SIGMOID, _activation(call), _activation(call)))
+    if given["w"].qtype is None:
+        return op
+    given.update({role: hybrid_weights(value) for role, value in given.items()})
+    if "peephole" in given:
+        given["peephole"] = Dequantize()(given["peephole"])
+    asymmetric = bool(call.option("asymmetric_quantize_inputs"))
+    return HybridLstm(**attrs.asdict(op, recurse=False), asymmetric=asymmetric)
+
+
+def _integer_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
+    """The op for integer data. The weights in `given` are adapted to it."""
+    gates = range(form.coupled, 4) if "norm_scale" in given else ()
+    if "peephole" in given:
+        (outputs,) = dims.static(given["r"].shape[1:])
+        given["peephole"] = _peephole_as_litert_reads(given["peephole"], form.gates, outputs)
+    # tflite-micro has only the plain form, and LiteRT only int8.
+    plain = not (form.coupled or form.extras)
+    micro = plain and (call.micro or call.input().dtype != INT8)
+    return Lstm(
+        extras=form.extras,
+        coupled=form.coupled,
+        cell_clip=form.cell_clip,
+        projection_clip=form.projection_clip,
+        gate_scales=[_intermediate(call, gate).scale for gate in gates],
+        unprojected=None if micro else _intermediate(call, 4),
+        kernel="tflite-micro" if micro else "litert",
+    )
