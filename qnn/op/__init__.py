@@ -1,7 +1,6 @@
 """The ops. Each function adds one node to a graph and returns its result."""
 
-from qnn.op import hybrid, lstm, nn, svdf  # noqa: F401 (registers their ops)
-from qnn.op import ort as ort  # registers its lowerings
+from qnn.op import hybrid, lstm, nn, ort, svdf  # noqa: F401 (registers their ops and lowerings)
 from qnn.op.arithmetic import add, mul, sub
 from qnn.op.arrangement import concatenate, pad, reshape, transpose
 from qnn.op.clipping import clip, relu, relu6

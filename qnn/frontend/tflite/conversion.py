@@ -26,6 +26,8 @@ class Conversion:
         """Convert the first subgraph, for inputs of these shapes."""
         main = self.subgraphs[0]
         for tensor, shape in zip(main.inputs, shapes, strict=True):
+            if tensor in self.values:
+                raise ModelError(f"tensor {tensor.name!r} is among the inputs twice")
             self.values[tensor] = Value(type_of(tensor, shape), tensor.name)
         inputs = [self.values[tensor] for tensor in main.inputs]
         for operator in main.operators:

@@ -23,7 +23,8 @@ _RANGES = {
 @converts(*_RANGES)
 def relu(call: Call) -> Value:
     x = call.input()
-    if x.qtype is not None and call.name != "RELU6" and x.qtype != call.out_qtype():
+    rescales = not (call.micro and call.name == "RELU6")
+    if x.qtype is not None and rescales and x.qtype != call.out_qtype():
         x = Requantize(call.out_qtype(), Rounding.TFLITE_DOUBLE)(x)
     return clamp(x, *_RANGES[call.name])
 
