@@ -1,9 +1,10 @@
 """Measure a model's latency, compile time and memory, on random input."""
 
 import argparse
-import sys
+import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,12 +69,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _peak_memory() -> int | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    """From Linux's own count, since `getrusage` starts at the parent process's peak."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else None
 
 
 def _per_layer(

@@ -1,0 +1,52 @@
+"""Show how compile time grows with depth, with the cache off.
+
+    python -m benchmarks.depth [LAYERS...]
+
+Equal kernels are compiled once. So one network repeats a layer's shape, and in the other the
+channel counts are random, and few layers are alike.
+"""
+
+import argparse
+import os
+
+import numpy as np
+
+import qnn
+from benchmarks import method
+from qnn.cli.arguments import positive
+from qnn.cli.output import table
+
+
+def network(layers, varied):
+    """A chain of int8 convolutions, 3x3 and 1x1 by turns, each with its own weights and scales."""
+    random = np.random.default_rng(0)
+    y = x = qnn.input("x", (1, 14, 14, 32), qnn.QType("int8", 0.05))
+    for index in range(layers):
+        filters = int(random.integers(16, 64)) if varied else 32
+        side = 1 if index % 2 else 3
+        scales = random.uniform(0.5, 1.5, filters) / 1000
+        w = random.integers(-127, 128, (filters, side, side, y.shape[-1]))
+        bias = qnn.const(random.integers(-1000, 1000, filters), "int32")
+        weights = qnn.const(w, qnn.QType("int8", scales, axis=0))
+        total = qnn.op.conv2d(y, weights, bias, padding=[side // 2] * 4)
+        out = qnn.QType("int8", random.uniform(0.04, 0.06), random.integers(-20, 20))
+        y = qnn.op.requantize(total, out, rounding=qnn.Rounding.TFLITE_DOUBLE)
+    return qnn.Graph([x], [y])
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layers", nargs="*", type=positive, default=[100, 1000])
+    args = parser.parse_args(argv)
+    os.environ["QNN_CACHE"] = "off"
+    qnn.compile(network(2, varied=False))  # LLVM's start-up is no part of the growth
+    rows = []
+    for shapes in ("repeated", "varied"):
+        for layers in args.layers:
+            _, ms = method.timed(qnn.compile, network(layers, shapes == "varied"))
+            rows.append([shapes, layers, f"{ms / 1e3:.2f}", f"{ms / layers:.1f}"])
+    print(table(["shapes", "layers", "seconds", "ms a layer"], rows))
+
+
+if __name__ == "__main__":
+    main()
