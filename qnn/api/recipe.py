@@ -8,6 +8,7 @@ import numpy as np
 
 from qnn.api.loading import ModelFile
 from qnn.codegen import host, llvm
+from qnn.codegen.generate import generate
 from qnn.codegen.jit import cache, memory
 from qnn.codegen.jit.call import Binary
 from qnn.codegen.program import Program
@@ -97,10 +98,8 @@ class Recipe:
 
 def program_for(graph: Graph, target: Target, *, timed: bool = False) -> Program:
     """Generate code for a static graph that is within the limits."""
-    from qnn.codegen.generate import generate  # type: ignore
-
     check_limits(graph)
-    program: Program = generate(graph, target, timed=timed)
+    program = generate(graph, target, timed=timed)
     limits.check("arena_bytes", program.arena_bytes(1), "the model's arena")
     return program
 

@@ -1,0 +1,1 @@
+"""Schedules: how the loops of each kind of kernel are arranged."""

@@ -17,8 +17,8 @@ Reduction: TypeAlias = Literal["sum", "prod", "max", "min"]
 _COMBINE: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
+    "max": np.fmax,
+    "min": np.fmin,
 }
 
 
@@ -165,7 +165,7 @@ def _check_reduction(kind: str, dtype: DType, x: Tensor) -> None:
 class Reduce(Primitive):
     """Combine along `axes`, which stay with size 1, after widening to `dtype`.
 
-    A NaN makes a float result NaN.
+    `max` and `min` skip NaNs. The order of a float sum or product is not defined.
     """
 
     kind: Reduction
@@ -203,4 +203,5 @@ class ReduceWindow(Primitive):
 
     def evaluate(self, x: Array) -> Array:
         taps = window.taps(x.astype(self.dtype), self.size, self.strides, self.dilation)
-        return functools.reduce(_COMBINE[self.kind], (seen for _, _, seen in taps))
+        start = np.asarray(neutral(self.kind, self.dtype), self.dtype)
+        return functools.reduce(_COMBINE[self.kind], (seen for _, _, seen in taps), start)

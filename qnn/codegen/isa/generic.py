@@ -1,0 +1,152 @@
+"""What kernels ask of an instruction set, in portable IR.
+
+A target overrides the methods that it has instructions for. Its portable twin keeps its geometry
+and its dot steps, and overrides nothing.
+"""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from qnn import dtypes
+from qnn.codegen.llvm_text import Function, Pointer, Vec, like, scalar_type, splat
+from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
+from qnn.target import Target
+
+
+@attrs.frozen
+class DotStep:
+    """Adds to each lane of an accumulator the products of `depth` neighbouring elements."""
+
+    x: DType
+    w: DType
+    total: DType
+    depth: int
+    emit: Callable[[Function, Vec, Vec, Vec], Vec]
+    #: Vector instructions per step, and the registers that they need besides their operands.
+    cost: int = 1
+    temporaries: int = 0
+
+
+def portable_dot(fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
+    if total.dtype.kind == "f":
+        return fn.binary("fadd", total, fn.binary("fmul", x, w))
+    products = fn.binary("mul", fn.resize(x, total.dtype), fn.resize(w, total.dtype))
+    depth = x.lanes // total.lanes
+    sums = fn.shuffle(products, range(0, x.lanes, depth))
+    for first in range(1, depth):
+        sums = fn.binary("add", sums, fn.shuffle(products, range(first, x.lanes, depth)))
+    return fn.binary("add", total, sums)
+
+
+class Isa:
+    #: Whether `fma_toward_zero` is one instruction, which makes float rescales worth proving.
+    directed_rounding = False
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lanes = target.lanes
+        #: Sums four 8-bit products a lane without saturating, if the target can.
+        self.byte_step: DotStep | None = None
+        self.word_step = DotStep(INT16, INT16, INT32, 2, portable_dot, 2, 1)
+        self.float_step = DotStep(FLOAT32, FLOAT32, FLOAT32, 1, portable_dot, 2, 1)
+
+    def twin(self) -> "Isa":
+        def portable(step: DotStep) -> DotStep:
+            return attrs.evolve(step, emit=portable_dot)
+
+        twin = Isa(self.target)
+        twin.directed_rounding = self.directed_rounding
+        twin.byte_step = self.byte_step and portable(self.byte_step)
+        twin.word_step, twin.float_step = portable(self.word_step), portable(self.float_step)
+        return twin
+
+    def step_for(self, weights: DType) -> DotStep:
+        """The step that multiplies by legalized weights of this dtype."""
+        if weights == INT8 and self.byte_step:
+            return self.byte_step
+        if weights in (INT16, FLOAT32):
+            return self.word_step if weights == INT16 else self.float_step
+        return DotStep(weights, weights, weights, 1, portable_dot, 3, 1)
+
+    def dot_pair(self, fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
+        """Add to each int32 lane the products of two neighbouring int16."""
+        native = total.lanes == self.lanes and self.word_step.depth == 2
+        return (self.word_step.emit if native else portable_dot)(fn, total, x, w)
+
+    def multiply_high(self, fn: Function, x: Vec, y: Vec, addend: Vec, shift: int) -> Vec:
+        """The low word of (x * y + addend) >> shift: int32 x and y, int64 addend, shift <= 32."""
+        total = fn.binary("add", fn.binary("mul", fn.resize(x, INT64), fn.resize(y, INT64)), addend)
+        return fn.resize(fn.binary("lshr", total, shift), INT32)
+
+    def narrow(self, fn: Function, parts: Sequence[Vec], dtype: DType) -> Vec:
+        """Saturate up to a register's worth of int32 vectors to `dtype`, end to end."""
+        return fn.resize(fn.clamp(fn.concat(parts), *dtypes.int_range(dtype)), dtype)
+
+    def interleave(self, fn: Function, rows: Sequence[Vec]) -> list[Vec]:
+        """Zip the rows' elements, and return the result in as many vectors."""
+        joined, count, length = fn.concat(rows), len(rows), rows[0].lanes
+        order = [row * length + lane for lane in range(length) for row in range(count)]
+        return [fn.shuffle(joined, order[at * length : (at + 1) * length]) for at in range(count)]
+
+    def round(self, fn: Function, x: Vec, mode: str) -> Vec:
+        """Round to `even`, `floor`, `ceil` or `trunc`, without the C library."""
+        size = fn.intrinsic("fabs", x)
+        whole = 2.0 ** (23 if x.dtype == FLOAT32 else 52)
+        nearest = fn.binary("fsub", fn.binary("fadd", size, whole), whole)
+        nearest = fn.select(fn.compare("olt", size, whole), nearest, size)
+        if mode == "trunc":
+            above = fn.compare("ogt", nearest, size)
+            nearest = fn.select(above, fn.binary("fsub", nearest, 1), nearest)
+        elif mode != "even":
+            nearest = fn.intrinsic("copysign", nearest, x)
+            past = fn.compare("ogt" if mode == "floor" else "olt", nearest, x)
+            stepped = fn.binary("fsub" if mode == "floor" else "fadd", nearest, 1)
+            nearest = fn.select(past, stepped, nearest)
+        return fn.intrinsic("copysign", nearest, x)
+
+    def nearest_int(self, fn: Function, x: Vec) -> Vec:
+        """Round floats that int32 holds, ties to even."""
+        return fn.convert("fptosi", self.round(fn, x, "even"), INT32)
+
+    def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+        return fn.convert("fptrunc", _sum_rounded_to_odd(fn, x, y, z), FLOAT32)
+
+    def truncated_fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+        """The integer part of the exact x * y + z, for float32 operands, wherever under 2^24."""
+        return fn.convert("fptosi", _sum_rounded_to_odd(fn, x, y, z), INT32)
+
+    def gather(self, fn: Function, base: Pointer, offsets: Vec, dtype: DType) -> Vec:
+        """Load one element from each of the given byte offsets."""
+        result = Vec("poison", dtype, offsets.lanes)
+        wide = fn.resize(offsets, INT64)
+        for lane in range(offsets.lanes):
+            element = fn.load_scalar(
+                fn.advance(base, fn.extract(wide, lane), 1), scalar_type(dtype)
+            )
+            result = fn.insert(result, element, lane)
+        return result
+
+    def look_up(self, fn: Function, table: Pointer, size: int, index: Vec, dtype: DType) -> Vec:
+        """Index a constant table, past whose end it is safe to read, by int32 lanes."""
+        return self.gather(fn, table, fn.binary("mul", index, dtype.itemsize), dtype)
+
+
+def byte_step(
+    emit: Callable[[Function, Vec, Vec, Vec], Vec], x: DType = UINT8, cost: int = 1
+) -> DotStep:
+    return DotStep(x, INT8, INT32, 4, emit, cost, 0 if cost == 1 else 2)
+
+
+def _sum_rounded_to_odd(fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+    """x * y + z in float64 with a sticky last bit, so that a further rounding is the only one."""
+    x, y, z = (fn.convert("fpext", each, FLOAT64) for each in (x, y, z))
+    product = fn.binary("fmul", x, y)
+    total = fn.binary("fadd", product, z)
+    part = fn.binary("fsub", total, product)
+    lost = fn.binary("fsub", product, fn.binary("fsub", total, part))
+    error = fn.binary("fadd", lost, fn.binary("fsub", z, part))
+    bits = fn.bitcast(total, INT64)
+    overshot = fn.binary("lshr", fn.binary("xor", bits, fn.bitcast(error, INT64)), 63)
+    odd = fn.binary("or", fn.binary("sub", bits, overshot), splat(1, INT64, x.lanes))
+    return fn.select(fn.compare("one", error, like(error, 0)), fn.bitcast(odd, FLOAT64), total)

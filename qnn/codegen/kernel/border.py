@@ -1,0 +1,51 @@
+"""Fills the border of a padded buffer, whose inside its producer writes."""
+
+import math
+from collections.abc import Sequence
+
+from qnn.codegen.kernel import access
+from qnn.codegen.kernel.frame import Frame, Kernel, Tiling
+from qnn.codegen.llvm_text import Index, Pointer, Vec
+from qnn.codegen.views import View, merge_axes
+from qnn.dtypes import BOOL, UINT8
+
+_UNROLLED = 4
+
+
+def emit_border(frame: Frame, whole: View, widths: Sequence[Sequence[int]], fill: View) -> Kernel:
+    lanes = frame.isa.target.vector_bytes // whole.dtype.itemsize
+    value = access.load(frame.fn, fill.broadcast((1,)), frame.pointer(fill), 1, lanes)
+    value = frame.fn.resize(value, UINT8) if value.dtype == BOOL else value
+    rest = whole
+    for axis, (before, after) in enumerate(widths):
+        size = whole.shape[axis]
+        for start, count in ((0, before), (size - after, after)):
+            if count:
+                slab = rest.along(axis, start, count)
+                (slab,) = merge_axes([slab], len(slab.shape))
+                if not slab.shape or not slab.has_dense_rows:
+                    slab = slab.split((*slab.shape, 1))
+                shift = (slab.offset - whole.offset) * whole.dtype.itemsize
+                _fill(frame, slab, 0, frame.pointer(whole).plus(shift), value)
+        rest = rest.along(axis, before, size - before - after)
+    return frame.finish("border", math.prod(whole.shape) - math.prod(rest.shape), 0)
+
+
+def _fill(frame: Frame, slab: View, axis: int, base: Pointer, value: Vec) -> None:
+    fn, size, stride = frame.fn, slab.shape[axis], slab.strides[axis] * slab.dtype.itemsize
+    if axis < len(slab.shape) - 1:
+        with fn.loop(size) as loop:
+            _fill(frame, slab, axis + 1, fn.advance(base, loop.index, stride), value)
+        return
+    tiling = Tiling(size, min(value.lanes, 1 << size.bit_length() - 1))
+    piece = fn.shuffle(value, range(tiling.tile))
+
+    def put(index: Index) -> None:
+        fn.store(fn.advance(base, tiling.start(fn, index), stride), piece)
+
+    if tiling.count <= _UNROLLED:
+        for index in range(tiling.count):
+            put(index)
+        return
+    with fn.loop(tiling.count) as loop:
+        put(loop.index)

@@ -1,0 +1,138 @@
+"""Puts convolutions and matmuls into the one form that the matrix kernel takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from qnn.codegen.isa import DotStep
+from qnn.codegen.kernel.expression import Expression, fold_pixels
+from qnn.codegen.kernel.frame import ceil_div
+from qnn.codegen.views import View, merge_axes
+from qnn.op import prim
+
+#: Returns a dense copy of a view, in the arena.
+Copy = Callable[[View], View]
+
+
+@attrs.frozen
+class Product:
+    """For each pixel, filters times the runs of x that start at each tap."""
+
+    #: Over (*pixel axes, filters).
+    expression: Expression
+    #: Each pixel's first element, in the expression's shape.
+    x: View
+    #: The count and the stride in x of each loop around a run.
+    taps: tuple[tuple[int, int], ...]
+    run: int
+    #: Shaped (*pixel axes, *taps, run, filters). Groups and batches are pixel axes with a stride.
+    w: View
+
+    @property
+    def filters(self) -> int:
+        return self.expression.shape[-1]
+
+    @property
+    def axes(self) -> int:
+        return len(self.expression.shape) - 1
+
+    def steps(self, step: DotStep) -> int:
+        return math.prod(count for count, _ in self.taps) * ceil_div(self.run, step.depth)
+
+
+def _usable(x: View, run: int, step: DotStep, copy: Copy) -> View:
+    """A last step reads past a ragged run, into elements whose weights are zero."""
+    return x if x.has_dense_rows and (x.may_overread or run % step.depth == 0) else copy(x)
+
+
+def from_matmul(expression: Expression, x: View, w: View, step: DotStep, copy: Copy) -> Product:
+    shape, run = expression.shape, x.shape[-1]
+    x = _usable(x, run, step, copy).broadcast((*shape[:-1], run))
+    w = w.split((*w.shape[:-2], 1, *w.shape[-2:]))
+    return _finished(expression, x.restride(shape, (*x.strides[:-1], 0)), (), run, w, step, copy)
+
+
+def from_conv(
+    expression: Expression, op: prim.Conv, x: View, w: View, step: DotStep, copy: Copy, lanes: int
+) -> Product:
+    _, height, width, depth = w.shape
+    x = _usable(x, depth, step, copy)
+    batch, down, across, _ = x.strides
+    stride = op.strides[1]
+    constant = w.buffer.data is not None
+    joined = constant and (width == 1 or across * op.dilation[1] == depth)
+    if joined and op.groups == 1 and across == depth and (factor := lanes // w.shape[0]) > 1:
+        expression, w, factor = _folded(expression, w, stride, factor)
+        width, stride = w.shape[2], stride * factor
+    taps = ((height, down * op.dilation[0]), (width, across * op.dilation[1]))
+    run, filters = depth, w.shape[0] // op.groups
+    if joined:
+        taps, run = (taps[0], (1, 0)), width * depth
+        w = w.reshape((w.shape[0], height, 1, run)) or View.of(
+            w.array().reshape(-1, height, 1, run)
+        )
+    w = w.split((op.groups, filters, 1, 1, 1, *w.shape[1:])).transpose((0, 2, 3, 4, 5, 6, 7, 1))
+    pixels = expression.shape[:3]
+    expression = expression.map_views(
+        lambda view: view.split((*pixels, op.groups, filters)).transpose((3, 0, 1, 2, 4))
+    )
+    x = x.restride(expression.shape, (depth, batch, down * op.strides[0], across * stride, 0))
+    return _finished(expression, x, taps, run, w, step, copy)
+
+
+def _folded(
+    expression: Expression, w: View, stride: int, most: int
+) -> tuple[Expression, View, int]:
+    """Fill the lanes of a layer with few filters by computing neighbouring pixels as one."""
+    filters, height, width, depth = w.shape
+    # Zero weights would turn a neighbour's infinity into this pixel's NaN.
+    for factor in range(1 if w.dtype.kind == "f" else most, 1, -1):
+        if (folded := fold_pixels(expression, factor)) is not None:
+            spread = np.zeros(
+                (factor, filters, height, width + (factor - 1) * stride, depth), w.dtype
+            )
+            for pixel in range(factor):
+                spread[pixel, :, :, pixel * stride : pixel * stride + width] = w.array()
+            return folded, View.of(spread.reshape(-1, *spread.shape[2:])), factor
+    return expression, w, 1
+
+
+def _finished(
+    expression: Expression,
+    x: View,
+    taps: tuple[tuple[int, int], ...],
+    run: int,
+    w: View,
+    step: DotStep,
+    copy: Copy,
+) -> Product:
+    """Merge pixel axes, and end them with two along which the weights stay the same."""
+    shape, inner = expression.shape, w.shape[-len(taps) - 2 :]
+    if w.buffer.data is None:
+        w = _packed_at_run_time(w, step, copy)
+    w = w.broadcast((*shape[:-1], *w.shape[-len(inner) - (w.buffer.data is None) :]))
+    inner, inner_strides = w.shape[len(shape) - 1 :], w.strides[len(shape) - 1 :]
+    starts = w.restride(shape, (*w.strides[: len(shape) - 1], 0))
+    x, starts, *views = merge_axes([x, starts, *expression.views], len(shape) - 1)
+    *pixels, filters = x.shape
+    shared = len(pixels)
+    while shared and starts.strides[shared - 1] == 0:
+        shared -= 1
+    pixels[shared:shared] = [1] * max(2 - (len(pixels) - shared), 0)
+    x, starts, *views = (view.split((*pixels, filters)) for view in (x, starts, *views))
+    w = starts.restride((*pixels, *inner), (*starts.strides[:-1], *inner_strides))
+    return Product(expression.over(views), x, taps, run, w)
+
+
+def _packed_at_run_time(w: View, step: DotStep, copy: Copy) -> View:
+    """Weights that are no constants become (..., steps, filters, depth), dense in the last two."""
+    *outer, run, filters = w.shape
+    rank = len(outer)
+    w = w.split((*outer, run // step.depth, step.depth, filters))
+    w = w.transpose((*range(rank + 1), rank + 2, rank + 1))
+    rows = w.reshape((*w.shape[:-2], filters * step.depth))
+    return w if rows is not None and rows.has_dense_rows and w.may_overread else copy(w)

@@ -1,0 +1,173 @@
+"""The kernel for reductions along the last axis, with the work around them: softmax, layer norm.
+
+Each reduction is one sweep of the row. A value that a later sweep needs again waits in scratch
+memory, so the row is read from its tensor about once, and stays in the first-level cache.
+"""
+
+import math
+from collections.abc import Callable
+
+from qnn.codegen.fusion import is_row_reduction
+from qnn.codegen.kernel import access
+from qnn.codegen.kernel.access import Point, row_points
+from qnn.codegen.kernel.arithmetic import combine, widen
+from qnn.codegen.kernel.cursor import Cursor
+from qnn.codegen.kernel.expression import Expression
+from qnn.codegen.kernel.frame import Frame, Kernel, aligned
+from qnn.codegen.llvm_text import Index, Pointer, Vec, splat
+from qnn.codegen.views import merge_axes
+from qnn.dtypes import BOOL
+from qnn.ir import Node, Value
+from qnn.op import prim
+from qnn.op.prim.anchor import neutral
+
+Known = dict[Value, list[Vec]]
+Body = Callable[[Cursor, list[Point], Known, list[Vec]], list[Vec]]
+
+#: Longer rows would not stay in cache, so they are recomputed rather than kept.
+_MAX_KEPT = 1 << 16
+_LONG_SWEEP = 24
+
+
+def emit_rows(frame: Frame, expression: Expression) -> Kernel:
+    expression = expression.over(merge_axes(expression.views, len(expression.shape) - 1))
+    with frame.items(expression.shape[:-1]) as indices:
+        _Row(frame, expression, indices).emit()
+    elements = math.prod(expression.shape)
+    rows = elements // expression.shape[-1]
+    return frame.finish(
+        "rows", elements, elements / frame.isa.lanes * expression.cost / 2 + 30 * rows
+    )
+
+
+class _Row:
+    def __init__(self, frame: Frame, expression: Expression, indices: list[Index]) -> None:
+        self.frame, self.fn, self.expression, self.indices = frame, frame.fn, expression, indices
+        self.lanes, self.length = frame.isa.lanes, expression.shape[-1]
+        #: Values with one element a row, in every lane.
+        self.uniform: dict[Value, Vec] = {}
+        self.kept: dict[Value, Pointer] = {}
+        self.results = {node.outputs[0] for node in expression.nodes}
+
+    def emit(self) -> None:
+        root, nodes = self.expression.root, self.expression.nodes
+        reductions = [node for node in nodes if is_row_reduction(node)]
+        sweeps = [*(node.inputs[0] for node in reductions), root]
+        first = [Point((0,) * len(self.expression.shape), 1)]
+        start = Cursor(self.frame, self.expression, self.indices)
+        for node in nodes:
+            value = node.outputs[0]
+            if node in reductions:
+                self.uniform[value] = self._reduce(node, sweeps[reductions.index(node) + 1 :])
+            elif value.shape[-1:] in ((), (1,)):
+                (self.uniform[value],) = start.evaluate(value, first, self._uniforms(1))
+        if root in self.uniform:
+            view = self.expression.views[0]
+            base = self.frame.pointer(view, self.indices)
+            access.store(self.fn, view, base, first, self.uniform[root], self.lanes)
+            return
+
+        def store(cursor: Cursor, points: list[Point], known: Known, _: list[Vec]) -> list[Vec]:
+            cursor.store(points, known)
+            return []
+
+        self._sweep(root, [], store, None)
+
+    def _uniforms(self, count: int) -> Known:
+        return {value: [vector] * count for value, vector in self.uniform.items()}
+
+    def _behind(self, value: Value, stops: set[Value]) -> set[Value]:
+        """The full-length computed values that `value` needs, up to and including `stops`."""
+        found: set[Value] = set()
+        pending = [value]
+        while pending:
+            each = pending.pop()
+            if each in self.results and each not in found and each.shape[-1:] == (self.length,):
+                found.add(each)
+                if each not in stops and each.node is not None:
+                    pending.extend(each.node.inputs)
+        return found
+
+    def _to_keep(self, now: set[Value], later: list[Value]) -> list[Value]:
+        """What this sweep computes that later ones start from, unless it is one cheap step."""
+        wanted: set[Value] = set()
+        pending = list(later)
+        seen: set[Value] = set()
+        while pending:
+            value = pending.pop()
+            if value in now:
+                wanted.add(value)
+            elif value not in seen and value.node is not None and not is_row_reduction(value.node):
+                seen.add(value)
+                pending.extend(value.node.inputs)
+        worthwhile = [
+            value
+            for value in wanted - set(self.kept)
+            if value.dtype != BOOL and len(self._behind(value, set(self.kept))) > 1
+        ]
+        return (
+            sorted(worthwhile, key=lambda value: value.serial) if self.length <= _MAX_KEPT else []
+        )
+
+    def _reduce(self, node: Node, later: list[Value]) -> Vec:
+        fn, op, source = self.fn, node.op, node.inputs[0]
+        assert isinstance(op, prim.Reduce)
+        empty = splat(neutral(op.kind, op.dtype), op.dtype, self.lanes)
+
+        def add(cursor: Cursor, points: list[Point], known: Known, totals: list[Vec]) -> list[Vec]:
+            totals = list(totals)
+            for at, x in enumerate(cursor.evaluate(source, points, known)):
+                count = points[at].valid
+                lanes = [lane if lane < count else self.lanes + lane for lane in range(self.lanes)]
+                x = fn.shuffle(widen(fn, x, op.dtype), lanes, empty)
+                totals[at] = combine(fn, op.kind, totals[at], x)
+            return totals
+
+        totals = self._sweep(source, later, add, empty)
+        total = totals[0]
+        for other in totals[1:]:
+            total = combine(fn, op.kind, total, other)
+        distance = self.lanes // 2
+        while distance:
+            if distance < self.length:
+                swapped = fn.shuffle(total, [lane ^ distance for lane in range(self.lanes)])
+                total = combine(fn, op.kind, total, swapped)
+            distance //= 2
+        return total if self.length > self.lanes // 2 else fn.shuffle(total, [0] * self.lanes)
+
+    def _sweep(self, value: Value, later: list[Value], body: Body, empty: Vec | None) -> list[Vec]:
+        fn, lanes = self.fn, self.lanes
+        computed = self._behind(value, set(self.kept))
+        reread = sorted(computed & set(self.kept), key=lambda each: each.serial)
+        keep = self._to_keep(computed, later)
+        for each in keep:
+            self.kept[each] = self.frame.scratch(aligned(self.length, lanes) * each.dtype.itemsize)
+
+        def visit(column: Index, width: int, totals: list[Vec]) -> list[Vec]:
+            cursor = Cursor(self.frame, self.expression, [*self.indices, column])
+            pieces = row_points(width, lanes)
+            points = [Point((*[0] * len(self.indices), start), count) for start, count in pieces]
+            known = self._uniforms(len(points))
+
+            def slots(each: Value) -> list[Pointer]:
+                base = fn.advance(self.kept[each], column, each.dtype.itemsize)
+                return [base.plus(start * each.dtype.itemsize) for start, _ in pieces]
+
+            for each in reread:
+                known[each] = [fn.load(slot, each.dtype, lanes, False) for slot in slots(each)]
+            for each in keep:
+                known[each] = cursor.evaluate(each, points, known)
+                for slot, vector in zip(slots(each), known[each], strict=True):
+                    fn.store(slot, vector)
+            return body(cursor, points, known, totals)
+
+        vectors = min(2 if len(computed) > _LONG_SWEEP else 4, -(-self.length // lanes))
+        trips, rest = divmod(self.length, vectors * lanes)
+        totals = [] if empty is None else [empty] * vectors
+        if trips:
+            with fn.loop(trips, totals) as loop:
+                loop.values = visit(
+                    fn.times(loop.index, vectors * lanes), vectors * lanes, loop.values
+                )
+            totals = loop.values
+        return visit(self.length - rest, rest, totals) if rest else totals

@@ -1,0 +1,198 @@
+"""Rewrites anchors into the forms that the kernels take.
+
+Afterwards a convolution or matmul has no padding and no zero points, and the dtype of its weights
+names its dot step. A reduction is along the last axis alone, or leaves that axis be.
+"""
+
+import attrs
+import numpy as np
+
+from qnn import dtypes
+from qnn.codegen.isa import Isa
+from qnn.codegen.ranges import Bounds, sum_bounds
+from qnn.codegen.signs import flip
+from qnn.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
+from qnn.ir import Graph, Node, Value, const, dims
+from qnn.ir.rewrite import rewrite
+from qnn.op import prim, window
+from qnn.op.builder import Builder
+from qnn.transform.simplification import shared_const
+
+_b = Builder()
+
+
+def legalize(graph: Graph, isa: Isa) -> Graph:
+    def rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
+        if isinstance(node.op, prim.Conv | prim.MatMul):
+            return _Product(node.op, isa).legalize(*operands)
+        if isinstance(node.op, prim.Reduce):
+            return _reduce(node.op, operands[0])
+        return None
+
+    return rewrite(graph, rule)
+
+
+def is_depthwise(op: object, w: Value) -> bool:
+    """Whether a legalized anchor runs on the depthwise kernel."""
+    grouped = isinstance(op, prim.Conv) and op.groups > 1 and op.groups == w.shape[0]
+    return grouped and w.shape[3] == 1 and w.data is not None and w.dtype.itemsize <= 4
+
+
+def _reduce(op: prim.Reduce, x: Value) -> Value:
+    shape = dims.static(x.shape)
+    axes = [axis for axis in op.axes if shape[axis] != 1]
+    if not axes:
+        return _b.cast(x, op.dtype)
+    result = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    last = max(axis for axis, size in enumerate(shape) if size != 1)
+    if last not in axes:
+        return _b.reduce(op.kind, x, axes, op.dtype)
+    first = last
+    while first > 0 and result[first - 1] == 1:
+        first -= 1
+    if shape[first:] != (*[1] * (len(shape) - first - 1), shape[-1]):
+        x = _b.reshape(x, (*shape[:first], dims.product(shape[first:])))
+    rows = _b.reshape(_b.reduce(op.kind, x, [-1], op.dtype), (*shape[:first], *result[first:]))
+    rest = [axis for axis in axes if axis < first]
+    return _b.reduce(op.kind, rows, rest) if rest else rows
+
+
+def _fits(values: Array, dtype: DType) -> bool:
+    return values.dtype == dtype or Bounds(values.min(), values.max()).fit(dtype)
+
+
+@attrs.frozen
+class _Product:
+    op: prim.Conv | prim.MatMul
+    isa: Isa
+
+    def legalize(self, x: Value, w: Value, x_zero: Value, w_zero: Value) -> Value:
+        op = self.op
+        if isinstance(op, prim.Conv):
+            w_zero = _b.reshape(w_zero, (-1, 1, 1, 1)) if w_zero.data is None else w_zero
+            if w_zero.data is not None:
+                w_zero = const(w_zero.data.reshape(-1, 1, 1, 1))
+            if op.groups > 1 and w.shape[3] == 1 and w.shape[0] != op.groups:
+                return self._without_multiplier(op, x, w, x_zero, w_zero)
+        narrow = max(x.dtype.itemsize, w.dtype.itemsize) <= 2
+        if narrow and w.data is not None and w_zero.data is not None:
+            weights = w.data
+            if w_zero.data.any() or w.dtype.kind == "u":
+                weights = weights.astype(INT16 if w.dtype.itemsize == 1 else INT32) - w_zero.data
+            total = self._with_constant_weights(x, x_zero, weights)
+            if total is not None:
+                return total
+        bytes_only = x.dtype.itemsize == w.dtype.itemsize == 1 and op.dtype == INT32
+        dtype = INT16 if bytes_only else op.dtype
+        x, w = _centered(x, x_zero, dtype), _centered(w, w_zero, dtype)
+        if bytes_only and (depth := x.shape[-1] // getattr(op, "groups", 1)) % 2:
+            x, w = self._with_even_depth(x, w, dims.static([depth])[0])
+        return self._plain(x, const(0, dtype), w, op.dtype)
+
+    def _without_multiplier(
+        self, op: prim.Conv, x: Value, w: Value, x_zero: Value, w_zero: Value
+    ) -> Value:
+        """Repeat each channel once for every filter that reads it."""
+        (filters,) = dims.static(w.shape[:1])
+        repeated = _b.broadcast(_b.reshape(x, (*x.shape, 1)), (*x.shape, filters // op.groups))
+        x = _b.reshape(repeated, (*x.shape[:3], filters))
+        return _Product(attrs.evolve(op, groups=filters), self.isa).legalize(x, w, x_zero, w_zero)
+
+    def _with_even_depth(self, x: Value, w: Value, depth: int) -> tuple[Value, Value]:
+        """Add a zero term, since weights that are packed at run time come in whole pairs."""
+
+        def longer(value: Value, axis: int) -> Value:
+            return _b.pad(value, [(0, int(at == axis)) for at in range(value.rank)], 0)
+
+        groups = _b.reshape(x, (*x.shape[:-1], x.shape[-1] // depth, depth))
+        x = _b.reshape(longer(groups, x.rank), (*x.shape[:-1], -1))
+        return x, longer(w, 3 if isinstance(self.op, prim.Conv) else w.rank - 2)
+
+    def _with_constant_weights(self, x: Value, x_zero: Value, weights: Array) -> Value | None:
+        """`weights` are already less their zero point. None if only 64-bit products will do."""
+        if not _fits(weights, INT16):
+            return None
+        if x.dtype == UINT16:
+            x, x_zero = (_b.bitcast(value ^ 0x8000, INT16) for value in (x, x_zero))
+        if self.op.dtype == INT32:
+            return self._in_32_bits(x, x_zero, weights)
+        if self._sums_fit(weights, x.dtype, x_zero):
+            return _b.cast(self._in_32_bits(x, x_zero, weights), INT64)
+        if x.dtype != INT16 or not self._sums_fit(weights, UINT8, None):
+            return None
+        high, low = (
+            self._in_32_bits(_b.cast(x >> shift, dtype), _b.cast(x_zero >> shift, dtype), weights)
+            for shift, dtype in ((8, INT8), (0, UINT8))
+        )
+        return (_b.cast(high, INT64) << 8) + _b.cast(low, INT64)
+
+    def _sums_fit(self, weights: Array, x: DType, x_zero: Value | None) -> bool:
+        low, high = dtypes.int_range(x)
+        known = None if x_zero is None else x_zero.data
+        zeros = (low, high) if known is None else (int(known.min()), int(known.max()))
+        centered = Bounds(np.array(low - zeros[1], float), np.array(high - zeros[0], float))
+        if isinstance(self.op, prim.Conv):
+            columns = weights.reshape(len(weights), -1).T
+        else:
+            columns = np.moveaxis(weights, -2, 0).reshape(weights.shape[-2], -1)
+        return sum_bounds(columns, centered).fit(INT32)
+
+    def _in_32_bits(self, x: Value, x_zero: Value, weights: Array) -> Value:
+        step = self.isa.byte_step
+        if step is not None and x.dtype.itemsize == 1:
+            stored = (x, x_zero) if x.dtype == step.x else (flip(x), flip(x_zero))
+            if _fits(weights, INT8):
+                return self._corrected(*stored, weights.astype(INT8, copy=False))
+            total = self._with_weight_offset(*stored, weights)
+            if total is not None:
+                return total
+        weights = weights.astype(INT16, copy=False)
+        if not is_depthwise(self.op, shared_const(weights)):
+            x, x_zero = _b.cast(x, INT16), _b.cast(x_zero, INT16)
+        return self._corrected(x, x_zero, weights)
+
+    def _with_weight_offset(self, x: Value, x_zero: Value, weights: Array) -> Value | None:
+        """Shift 9-bit weights into 8 bits, and add the shift times the sum of each window."""
+        conv = isinstance(self.op, prim.Conv)
+        filters = weights.shape[0 if conv else -1]
+        if (
+            getattr(self.op, "groups", 1) > 1
+            or filters <= self.isa.lanes
+            or weights.ndim > 2 + 2 * conv
+        ):
+            return None
+        axes = (1, 2, 3) if conv else (0,)
+        offsets = weights.max(axes, keepdims=True).astype(INT32) - 127
+        if _fits(weights - offsets.max(), INT8):
+            offsets = offsets.max(keepdims=True)
+        shifted = weights - offsets
+        if not _fits(shifted, INT8):
+            return None
+        ones = np.ones((1, *weights.shape[1:]) if conv else (len(weights), 1), INT8)
+        sums = self._corrected(x, x_zero, ones)
+        return self._corrected(x, x_zero, shifted.astype(INT8)) + sums * const(offsets.reshape(-1))
+
+    def _corrected(self, x: Value, x_zero: Value, weights: Array) -> Value:
+        """Sum x * w, then take off x_zero times the sum of the weights."""
+        total = self._plain(x, x_zero, shared_const(weights), INT32)
+        if x_zero.data is not None and not x_zero.data.any():
+            return total
+        if isinstance(self.op, prim.Conv):
+            sums = weights.sum((1, 2, 3), dtype=INT32)
+        else:
+            sums = weights.sum(-2, dtype=INT32, keepdims=True)
+        return total - _b.cast(x_zero, INT32) * const(sums)
+
+    def _plain(self, x: Value, fill: Value, w: Value, dtype: DType) -> Value:
+        op = self.op
+        if isinstance(op, prim.MatMul):
+            return _b.matmul(x, w, dtype=dtype)
+        x = _b.pad(x, window.pad_widths(op.padding), fill)
+        return _b.conv(
+            x, w, strides=op.strides, dilation=op.dilation, groups=op.groups, dtype=dtype
+        )
+
+
+def _centered(x: Value, zero: Value, dtype: DType) -> Value:
+    x = _b.cast(x, dtype)
+    return x if zero.data is not None and not zero.data.any() else x - _b.cast(zero, dtype)

@@ -1,0 +1,329 @@
+"""Writes LLVM IR as text.
+
+llvmlite.ir takes as long to build and print a kernel as LLVM takes to compile it, so this small
+writer stands in for it. No IR pass runs afterwards: the writer itself reuses equal instructions.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+import attrs
+
+from qnn.dtypes import BOOL, DType
+
+#: A constant, or the name of an i64.
+Index: TypeAlias = int | str
+
+
+def scalar_type(dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
+
+
+def vector_type(dtype: DType, lanes: int) -> str:
+    return f"<{lanes} x {scalar_type(dtype)}>"
+
+
+class Vec(NamedTuple):
+    """A vector in a register. It formats as a typed operand."""
+
+    ref: str
+    dtype: DType
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.dtype, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """The type, as the name of an overloaded intrinsic spells it."""
+        return f"v{self.lanes}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+
+class Pointer(NamedTuple):
+    """An address whose constant part stays apart, so that it ends up in the addressing mode."""
+
+    ref: str
+    offset: int = 0
+
+    def plus(self, bytes_: int) -> Pointer:
+        return Pointer(self.ref, self.offset + bytes_)
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "0x" + struct.pack(">d", float(dtype.type(value))).hex().upper()
+    if dtype.kind == "b":
+        return "true" if value else "false"
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(value) + half) % (2 * half) - half)
+
+
+def splat(value: float, dtype: DType, lanes: int) -> Vec:
+    return Vec(f"splat ({scalar_type(dtype)} {literal(value, dtype)})", dtype, lanes)
+
+
+def like(x: Vec, value: float) -> Vec:
+    return splat(value, x.dtype, x.lanes)
+
+
+@attrs.define
+class Loop:
+    """Inside the loop, `values` are this iteration's: replace them. Afterwards, the last ones."""
+
+    index: Index
+    values: list[Vec]
+
+
+class Function:
+    """The body of one function."""
+
+    def __init__(self) -> None:
+        self.declarations: set[str] = set()
+        self._prologue: list[str] = []
+        self._lines: list[str] = []
+        self._block = "entry"
+        self._count = 0
+        self._known: ChainMap[str, str] = ChainMap()
+
+    def body(self) -> str:
+        return "\n".join(["entry:", *self._prologue, *self._lines])
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def emit(self, instruction: str) -> str:
+        name = self._fresh("%v")
+        self._lines.append(f"  {name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        """Emit an instruction without side effects, unless an equal one dominates this point."""
+        name = self._known.get(instruction)
+        if name is None:
+            name = self._known[instruction] = self.emit(instruction)
+        return name
+
+    def at_entry(self, instruction: str) -> str:
+        outermost = self._known.maps[-1]
+        if instruction not in outermost:
+            outermost[instruction] = name = self._fresh("%v")
+            self._prologue.append(f"  {name} = {instruction}")
+        return outermost[instruction]
+
+    def begin_block(self, label: str | None = None) -> None:
+        label = label or self._fresh("b")
+        self.do(f"br label %{label}")
+        self._enter(label)
+
+    def _enter(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    @contextmanager
+    def loop(self, stop: Index, values: Sequence[Vec] = (), start: Index = 0) -> Iterator[Loop]:
+        """Count from `start` to `stop`, which must be greater, carrying `values`."""
+        if isinstance(start, int) and stop == start + 1:
+            yield Loop(start, list(values))
+            return
+        before, header = self._block, self._fresh("b")
+        self.begin_block(header)
+        place = len(self._lines)
+        index = self._fresh("%v")
+        carried = [Vec(self._fresh("%v"), each.dtype, each.lanes) for each in values]
+        loop = Loop(index, list(carried))
+        self._known = self._known.new_child()
+        yield loop
+        self._known = self._known.parents
+        following = self.emit(f"add nuw nsw i64 {index}, 1")
+        edges = [(index, "i64", str(start), following)]
+        for phi, first, last in zip(carried, values, loop.values, strict=True):
+            edges.append((phi.ref, phi.type, first.ref, last.ref))
+        self._lines[place:place] = [
+            f"  {name} = phi {type_} [{first}, %{before}], [{last}, %{self._block}]"
+            for name, type_, first, last in edges
+        ]
+        done, after = self.emit(f"icmp eq i64 {following}, {stop}"), self._fresh("b")
+        self.do(f"br i1 {done}, label %{after}, label %{header}")
+        self._enter(after)
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        then, after = self._fresh("b"), self._fresh("b")
+        self.do(f"br i1 {condition}, label %{then}, label %{after}")
+        self._enter(then)
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.begin_block(after)
+
+    # Indices and addresses
+
+    def add(self, a: Index, b: Index) -> Index:
+        if isinstance(a, int) and isinstance(b, int):
+            return a + b
+        return a if b == 0 else b if a == 0 else self.pure(f"add nsw i64 {a}, {b}")
+
+    def times(self, a: Index, factor: int) -> Index:
+        if isinstance(a, int):
+            return a * factor
+        return a if factor == 1 else 0 if factor == 0 else self.pure(f"mul nsw i64 {a}, {factor}")
+
+    def at_most(self, a: Index, limit: int) -> Index:
+        if isinstance(a, int):
+            return min(a, limit)
+        return self.call_scalar("i64", "llvm.umin.i64", f"i64 {a}", f"i64 {limit}")
+
+    def unravel(self, flat: Index, sizes: Sequence[int]) -> list[Index]:
+        """Split a row-major index that is under 2^31."""
+        indices: list[Index] = []
+        rest = self.pure(f"trunc i64 {flat} to i32")
+        outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
+        for axis, size in reversed(list(enumerate(sizes))):
+            if size == 1:
+                indices.append(0)
+                continue
+            part = rest
+            if axis != outermost:
+                rest = self.pure(f"udiv i32 {part}, {size}")
+                part = self.pure(f"sub i32 {part}, {self.pure(f'mul i32 {rest}, {size}')}")
+            indices.append(self.pure(f"zext i32 {part} to i64"))
+        return indices[::-1]
+
+    def advance(self, pointer: Pointer, index: Index, stride: int) -> Pointer:
+        """`pointer + index * stride`, in bytes."""
+        distance = self.times(index, stride)
+        if isinstance(distance, int):
+            return pointer.plus(distance)
+        moved = self.pure(f"getelementptr i8, ptr {pointer.ref}, i64 {distance}")
+        return Pointer(moved, pointer.offset)
+
+    def address(self, pointer: Pointer) -> str:
+        if pointer.offset == 0:
+            return pointer.ref
+        return self.pure(f"getelementptr i8, ptr {pointer.ref}, i64 {pointer.offset}")
+
+    # Memory
+
+    def load_scalar(self, pointer: Pointer, type_: str, fixed: bool = True) -> str:
+        """Load a value. `fixed` promises that this kernel never writes it."""
+        load = f"load {type_}, ptr {self.address(pointer)}, align 1"
+        return self.pure(f"{load}, !invariant.load !{{}}") if fixed else self.emit(load)
+
+    def load(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
+        return Vec(self.load_scalar(pointer, vector_type(dtype, lanes), fixed), dtype, lanes)
+
+    def load_splat(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
+        return self.spread(self.load_scalar(pointer, scalar_type(dtype), fixed), dtype, lanes)
+
+    def store(self, pointer: Pointer, x: Vec) -> None:
+        self.do(f"store {x}, ptr {self.address(pointer)}, align 1")
+
+    # Vectors
+
+    def spread(self, scalar: str, dtype: DType, lanes: int) -> Vec:
+        return self.shuffle(self.insert(Vec("poison", dtype, lanes), scalar, 0), [0] * lanes)
+
+    def insert(self, x: Vec, scalar: str, lane: int) -> Vec:
+        element = f"{scalar_type(x.dtype)} {scalar}"
+        return Vec(self.pure(f"insertelement {x}, {element}, i32 {lane}"), x.dtype, x.lanes)
+
+    def extract(self, x: Vec, lane: int) -> str:
+        return self.pure(f"extractelement {x}, i32 {lane}")
+
+    def shuffle(self, x: Vec, lanes: Iterable[int], y: Vec | None = None) -> Vec:
+        """Pick lanes of x, or of x followed by y. A lane of -1 may hold anything."""
+        picked = list(lanes)
+        if picked == list(range(x.lanes)):
+            return x
+        entries = ", ".join(f"i32 {lane if lane >= 0 else 'poison'}" for lane in picked)
+        mask = f"<{entries}>" if any(picked) else "zeroinitializer"
+        other = y or Vec("poison", x.dtype, x.lanes)
+        shuffled = self.pure(f"shufflevector {x}, {other}, <{len(picked)} x i32> {mask}")
+        return Vec(shuffled, x.dtype, len(picked))
+
+    def concat(self, parts: Sequence[Vec]) -> Vec:
+        """Join vectors of one length. The last repeats, to make their number a power of two."""
+        level = list(parts)
+        while len(level) & (len(level) - 1):
+            level.append(level[-1])
+        while len(level) > 1:
+            pairs = zip(level[::2], level[1::2], strict=True)
+            level = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+        return level[0]
+
+    def binary(self, opcode: str, x: Vec, y: Vec | float) -> Vec:
+        right = y if isinstance(y, Vec) else like(x, y)
+        return Vec(self.pure(f"{opcode} {x}, {right.ref}"), x.dtype, x.lanes)
+
+    def compare(self, predicate: str, x: Vec, y: Vec | float) -> Vec:
+        opcode = "fcmp" if x.dtype.kind == "f" else "icmp"
+        return Vec(self.binary(f"{opcode} {predicate}", x, y).ref, BOOL, x.lanes)
+
+    def select(self, condition: Vec, x: Vec, y: Vec) -> Vec:
+        return Vec(self.pure(f"select {condition}, {x}, {y}"), x.dtype, x.lanes)
+
+    def convert(self, opcode: str, x: Vec, dtype: DType) -> Vec:
+        return Vec(self.pure(f"{opcode} {x} to {vector_type(dtype, x.lanes)}"), dtype, x.lanes)
+
+    def resize(self, x: Vec, dtype: DType) -> Vec:
+        """Convert between integer types, wrapping."""
+        if x.dtype.itemsize == dtype.itemsize and x.dtype != BOOL:
+            return Vec(x.ref, dtype, x.lanes)
+        if x.dtype.itemsize > dtype.itemsize:
+            return self.convert("trunc", x, dtype)
+        return self.convert("sext" if x.dtype.kind == "i" else "zext", x, dtype)
+
+    def bitcast(self, x: Vec, dtype: DType) -> Vec:
+        result = Vec(x.ref, dtype, x.lanes * x.dtype.itemsize // dtype.itemsize)
+        if result.type == x.type:
+            return result
+        return result._replace(ref=self.pure(f"bitcast {x} to {result.type}"))
+
+    def declare(self, result: str, name: str, operands: Sequence[Vec | str]) -> str:
+        """Declare a function, and return the text of a call. Scalars are given as 'type value'."""
+        types = [x.type if isinstance(x, Vec) else x.split()[0] for x in operands]
+        self.declarations.add(f"declare {result} @{name}({', '.join(types)})")
+        return f"call {result} @{name}({', '.join(map(str, operands))})"
+
+    def call_scalar(self, result: str, name: str, *operands: Vec | str) -> str:
+        return self.pure(self.declare(result, name, operands))
+
+    def call(self, name: str, dtype: DType, lanes: int, *operands: Vec | str) -> Vec:
+        return Vec(self.call_scalar(vector_type(dtype, lanes), name, *operands), dtype, lanes)
+
+    def intrinsic(self, name: str, x: Vec, *others: Vec | str) -> Vec:
+        """Call one of LLVM's own intrinsics whose result has the type of `x`."""
+        return self.call(f"llvm.{name}.{x.suffix}", x.dtype, x.lanes, x, *others)
+
+    def minimum(self, x: Vec, y: Vec) -> Vec:
+        if x.dtype.kind == "f":
+            return self.select(self.compare("olt", y, x), y, x)
+        return self.intrinsic("smin" if x.dtype.kind == "i" else "umin", x, y)
+
+    def maximum(self, x: Vec, y: Vec) -> Vec:
+        if x.dtype.kind == "f":
+            return self.select(self.compare("ogt", y, x), y, x)
+        return self.intrinsic("smax" if x.dtype.kind == "i" else "umax", x, y)
+
+    def clamp(self, x: Vec, low: float, high: float) -> Vec:
+        return self.minimum(self.maximum(x, like(x, low)), like(x, high))
+
+    def prefetch(self, pointer: Pointer) -> None:
+        """Ask for a line to be brought into the second-level cache."""
+        operands = [f"ptr {self.address(pointer)}", "i32 0", "i32 2", "i32 1"]
+        self.do(self.declare("void", "llvm.prefetch.p0", operands))

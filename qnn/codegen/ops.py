@@ -1,0 +1,76 @@
+"""Elementwise ops that only the code generator makes. Each has a cheaper instruction sequence."""
+
+import attrs
+import numpy as np
+
+from qnn.dtypes import INT8, INT32, UINT8, Array
+from qnn.ir import Tensor, broadcast
+from qnn.op import prim
+
+
+class _Int32(prim.Elementwise):
+    __slots__ = ()
+
+    def infer(self, *operands: Tensor) -> Tensor:
+        return Tensor(broadcast(*(operand.shape for operand in operands)), INT32)
+
+
+@attrs.frozen
+class Flip(prim.Elementwise):
+    """int8 plus 128 as uint8, or uint8 less 128 as int8."""
+
+    name = "cpu.flip"
+
+    def infer(self, x: Tensor) -> Tensor:
+        return Tensor(x.shape, UINT8 if x.dtype == INT8 else INT8)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.view(UINT8) ^ np.uint8(128)).view(UINT8 if x.dtype == INT8 else INT8)
+
+
+@attrs.frozen
+class ScaleFloor(_Int32):
+    """(x * multiplier + addend) >> (32 + shift), with an int64 addend.
+
+    If `signed`, x is under 2^30 in size, and the result is
+    (((2x * multiplier + addend) >> 32) - (x < 0)) >> shift.
+    """
+
+    name = "cpu.scale_floor"
+    signed: bool
+
+    def evaluate(self, x: Array, multiplier: Array, addend: Array, shift: Array) -> Array:
+        wide = (x + x if self.signed else x).astype(np.int64)
+        high = ((wide * multiplier + addend) >> 32) - (self.signed & (x < 0))
+        return np.asarray(high >> shift).astype(INT32)
+
+
+@attrs.frozen
+class ScaleTrunc(_Int32):
+    """The integer part of f * high + fma(f, low, offset), where f is float32(x).
+
+    `low` is optional. If `signed`, the offset takes the sign of x.
+    """
+
+    name = "cpu.scale_trunc"
+    signed: bool
+
+    def evaluate(self, x: Array, high: Array, offset: Array, low: Array | None = None) -> Array:
+        f = x.astype(np.float32)
+        small = np.copysign(offset, f) if self.signed else offset
+        small = small if low is None else prim.Fma().evaluate(f, low, small)
+        product = f.astype(np.float64) * high
+        whole = np.trunc(product + small)
+        # The rounded sum may have reached an integer that the exact sum falls short of.
+        rest = (product - whole) + small
+        return np.asarray(whole - np.sign(whole) * (rest * whole < 0)).astype(INT32)
+
+
+@attrs.frozen
+class DotPair(_Int32):
+    """total + the dot product of x and w, each of which packs two int16 into an int32."""
+
+    name = "cpu.dot_pair"
+
+    def evaluate(self, total: Array, x: Array, w: Array) -> Array:
+        return np.asarray(total + (x >> 16) * (w >> 16) + ((x << 16) >> 16) * ((w << 16) >> 16))
