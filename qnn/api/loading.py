@@ -94,10 +94,10 @@ class ModelFile:
         if reference is not None:
             raise InputError(f"reference={reference!r} is for TFLite models, and this is {kind}")
         if kind == "ONNX":
-            from qnn.frontend.onnx import import_onnx  # type: ignore
+            from qnn.frontend.onnx import import_onnx
 
             folder = None if self.path is None else self.path.parent
-            return import_onnx(self.data, folder=folder, shapes=shapes)  # type: ignore
+            return import_onnx(self.data, folder=folder, shapes=shapes)
         from qnn.export import archive
 
         return pin_shapes(archive.from_bytes(self.data), shapes or {})

@@ -10,7 +10,7 @@ CASES = [
     (nn.Dense(), [(5,), (3, 5), (3,)]),
     (nn.MatMul(), [(2, 1, 3, 5), (4, 5, 2)]),
     (nn.Conv2d((2, 1), (1, 0, 2, 1), (1, 2), 2), [IMAGE, (6, 3, 2, 2), (6,)]),
-    (nn.Conv2dTranspose((2, 3), (1, -2, -1, 1), (2, 1), 2), [IMAGE, (6, 3, 2, 2), (6,)]),
+    (nn.Conv2dTranspose((2, 3), (1, 2, -1, 1), (2, 1), 2), [IMAGE, (6, 3, 2, 2), (6,)]),
     (nn.Conv2dTranspose((2, 2)), [IMAGE, (3, 2, 2, 4)]),
     (nn.MaxPool2d((3, 2), (2, 1), (1, 1, 0, 1)), [IMAGE]),
     (nn.AveragePool2d((3, 3), (2, 2), (1, 1, 2, 2), counted=(1, 1, 1, 1)), [IMAGE]),

@@ -1,0 +1,162 @@
+"""One node of the file, as its converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnx import AttributeProto, GraphProto, NodeProto, helper
+
+from qnn.dtypes import Array
+from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.tensors import read_tensor
+from qnn.ir import Shape, Value, dims
+
+if TYPE_CHECKING:
+    from qnn.frontend.onnx.scope import Scope
+
+
+class Call:
+    """Hands out a node's inputs and attributes, checked, and notes which of them were read.
+
+    An attribute without a default is required.
+    """
+
+    def __init__(
+        self, node: NodeProto, attributes: Mapping[str, AttributeProto], opset: int, scope: Scope
+    ) -> None:
+        self.node = node
+        self.attributes = attributes
+        #: The version of the node's own domain.
+        self.opset = opset
+        self.scope = scope
+        self.unread_inputs = {index for index in range(self.count) if self.has(index)}
+        self.unread_attributes = set(attributes)
+
+    @property
+    def op_type(self) -> str:
+        return self.node.op_type
+
+    @property
+    def count(self) -> int:
+        """The number of inputs, those left empty included."""
+        return len(self.node.input)
+
+    def has(self, index: int) -> bool:
+        return index < self.count and bool(self.node.input[index])
+
+    def laid(self, index: int) -> Laid:
+        """An input, in whatever order it is stored."""
+        if not self.has(index):
+            raise ModelError(f"input {index} is missing")
+        self.unread_inputs.discard(index)
+        return self.scope.lookup(self.node.input[index])
+
+    def all_laid(self) -> list[Laid]:
+        return [self.laid(index) for index in range(max(self.count, 1))]
+
+    def value(self, index: int) -> Value:
+        """An input, with its axes in the file's order."""
+        return self.laid(index).plain
+
+    def optional(self, index: int) -> Value | None:
+        return self.value(index) if self.has(index) else None
+
+    def stored_type(self, index: int) -> int:
+        """The ONNX element type of an input that the file stores, or 0 for any other."""
+        return self.scope.stored_type(self.node.input[index]) if self.has(index) else 0
+
+    def array(self, index: int) -> Array:
+        """An input that must be a constant."""
+        data = self.value(index).data
+        if data is None:
+            raise self._not_constant(index)
+        return data
+
+    def scalar(self, index: int, default: float | None = None) -> float:
+        """An input that must be one constant number."""
+        if default is not None and not self.has(index):
+            return default
+        data = self.array(index)
+        if data.size != 1:
+            raise ModelError(f"input {index} has the shape {data.shape}; expected one number")
+        number: float = data.item()
+        return number
+
+    def symbols(self, index: int) -> list[Any]:
+        """The entries of a short input that depends on constants and shapes alone."""
+        entries = self.scope.folder.entries(self.value(index))
+        if entries is None:
+            raise self._not_constant(index)
+        return list(entries.ravel())
+
+    def sizes(self, index: int) -> Shape:
+        """Like `symbols`, for integers."""
+        value = self.value(index)
+        if value.dtype.kind not in "iu":
+            raise ModelError(f"input {index} is {value.type}; expected integers")
+        return dims.as_shape(self.symbols(index))
+
+    def listed(self, name: str, index: int) -> tuple[int, ...] | None:
+        """Integers that older opsets give as an attribute and newer ones as an input."""
+        if self.has(index):
+            return dims.static(self.sizes(index))
+        return self.integers(name) if name in self.attributes else None
+
+    def _not_constant(self, index: int) -> UnsupportedError:
+        return UnsupportedError(
+            f"input {index} ({self.node.input[index]!r}) is known only at run time; it must be "
+            "a constant, or follow from shapes (which load(..., shapes=...) can pin)"
+        )
+
+    def _attribute(self, name: str, kind: int, default: object) -> Any:
+        self.unread_attributes.discard(name)
+        attribute = self.attributes.get(name)
+        if attribute is None:
+            if default is None:
+                raise ModelError(f"the attribute {name!r} is missing")
+            return default
+        if attribute.type != kind:
+            expected = AttributeProto.AttributeType.Name(kind).lower()
+            raise ModelError(f"the attribute {name!r} is not of the type {expected}")
+        return helper.get_attribute_value(attribute)
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        return int(self._attribute(name, AttributeProto.INT, default))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return float(self._attribute(name, AttributeProto.FLOAT, default))
+
+    def integers(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:
+        return tuple(self._attribute(name, AttributeProto.INTS, default))
+
+    def numbers(self, name: str, default: Sequence[float] | None = None) -> tuple[float, ...]:
+        return tuple(self._attribute(name, AttributeProto.FLOATS, default))
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return _decoded(self._attribute(name, AttributeProto.STRING, default))
+
+    def texts(self, name: str, default: Sequence[str] | None = None) -> tuple[str, ...]:
+        return tuple(map(_decoded, self._attribute(name, AttributeProto.STRINGS, default)))
+
+    def choice(self, name: str, *options: str) -> Any:
+        """A string among `options`, of which the first is the default."""
+        chosen = self.text(name, options[0])
+        if chosen not in options:
+            raise UnsupportedError(f"{name} is {chosen!r}; supported are {', '.join(options)}")
+        return chosen
+
+    def tensor(self, name: str) -> Array:
+        return read_tensor(self._attribute(name, AttributeProto.TENSOR, None), self.scope.directory)
+
+    def graph(self, name: str) -> GraphProto:
+        graph: GraphProto = self._attribute(name, AttributeProto.GRAPH, None)
+        return graph
+
+
+def _decoded(text: bytes | str) -> str:
+    return text.decode(errors="replace") if isinstance(text, bytes) else text

@@ -1,0 +1,72 @@
+"""From the bytes of an ONNX file to a graph."""
+
+from collections import Counter
+from pathlib import Path
+
+from onnx import FunctionProto, ModelProto
+
+from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
+from qnn.frontend.onnx import structure
+from qnn.frontend.onnx.batching import check_independent
+from qnn.frontend.onnx.inputs import BATCH, Shapes, declare_inputs
+from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.passes import PASSES
+from qnn.frontend.onnx.registry import converters
+from qnn.frontend.onnx.scope import Scope, Source
+from qnn.ir import Graph, Value
+from qnn.transform.specialization import specialize
+
+
+def import_onnx(data: bytes, *, folder: Path | None = None, shapes: Shapes | None = None) -> Graph:
+    """Import a model. Its external data is read from `folder`, and `shapes` pins its inputs."""
+    model = structure.parse_model(data)
+    missing = [f"{name} (x{count})" for name, count, known in _support(model) if not known]
+    if missing:
+        raise UnsupportedError(f"the model uses unsupported ONNX operators: {', '.join(missing)}")
+    inputs, batch = declare_inputs(model.graph, shapes)
+    if batch is None:
+        return _convert(model, inputs, folder, rebatched=False)
+    try:
+        graph = _convert(model, inputs, folder, rebatched=True)
+        check_independent(graph)
+        return specialize(graph, {str(BATCH): batch})
+    except (GraphError, InputError, ModelError, UnsupportedError) as error:
+        raise UnsupportedError(
+            f"the file fixes its batch at 1, and cannot take {batch}: {error}. "
+            "Run it on one entry at a time, or export it with an open batch dimension"
+        ) from None
+
+
+def operator_support(data: bytes) -> list[tuple[str, int, bool]]:
+    """Each operator that a model uses, how often, and whether it has a converter."""
+    return _support(structure.parse_model(data))
+
+
+def _functions(model: ModelProto) -> dict[tuple[str, str], FunctionProto]:
+    return {(structure.operator_name(f.domain, f.name), f.overload): f for f in model.functions}
+
+
+def _support(model: ModelProto) -> list[tuple[str, int, bool]]:
+    functions = _functions(model)
+    counts: Counter[str] = Counter()
+    bodies = [model.graph.node]
+    local = {name for name, _ in functions}
+    while bodies:
+        for node in structure.all_nodes(bodies.pop()):
+            name = structure.operator_name(node.domain, node.op_type)
+            counts[name] += 1
+            if name not in converters() and (name, node.overload) in functions:
+                bodies.append(functions.pop((name, node.overload)).node)
+    return [(name, counts[name], name in converters() or name in local) for name in sorted(counts)]
+
+
+def _convert(model: ModelProto, inputs: list[Value], folder: Path | None, rebatched: bool) -> Graph:
+    names = [structure.checked_name(entry.name) for entry in model.graph.output]
+    source = Source(folder, _functions(model), frozenset(names), BATCH if rebatched else None)
+    scope = Scope(source, structure.opset_versions(model.opset_import))
+    results = scope.run_graph(model.graph, {value.name: Laid.of(value) for value in inputs})
+    outputs = {name: result.plain.named(name) for name, result in zip(names, results, strict=True)}
+    graph = Graph(inputs, [outputs[name] for name in names])
+    for run in PASSES:
+        graph = run(graph)
+    return graph

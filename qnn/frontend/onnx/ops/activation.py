@@ -1,0 +1,101 @@
+"""Activations and other functions of one tensor."""
+
+import math
+from collections.abc import Callable
+
+from qnn.errors import UnsupportedError
+from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
+from qnn.frontend.onnx.ops.arithmetic import arithmetic, elementwise
+from qnn.frontend.onnx.registry import converter
+from qnn.ir import Op, Value, const
+from qnn.op import nn
+
+_UNARY: dict[str, Callable[[Call], Op]] = {
+    "Ceil": lambda call: nn.Round("ceil"),
+    "Cos": lambda call: nn.Cos(),
+    "Elu": lambda call: nn.Elu(call.number("alpha", 1.0)),
+    "Erf": lambda call: nn.Erf(),
+    "Exp": lambda call: nn.Exp(),
+    "Floor": lambda call: nn.Round("floor"),
+    "Gelu": lambda call: nn.Gelu(call.choice("approximate", "none", "tanh") == "tanh"),
+    "HardSigmoid": lambda call: nn.HardSigmoid(call.number("alpha", 0.2), call.number("beta", 0.5)),
+    "HardSwish": lambda call: nn.HardSwish(),
+    "LeakyRelu": lambda call: nn.LeakyRelu(call.number("alpha", 0.01)),
+    "Log": lambda call: nn.Log(),
+    "Mish": lambda call: nn.Mish(),
+    "Reciprocal": lambda call: nn.Reciprocal(),
+    "Round": lambda call: nn.Round("even"),
+    "Selu": lambda call: nn.Elu(call.number("alpha", 1.6732632), call.number("gamma", 1.050701)),
+    "Sigmoid": lambda call: nn.Sigmoid(),
+    "Sin": lambda call: nn.Sin(),
+    "Softplus": lambda call: nn.Softplus(),
+    "Softsign": lambda call: nn.Softsign(),
+    "Sqrt": lambda call: nn.Sqrt(),
+    "Tanh": lambda call: nn.Tanh(),
+}
+
+
+@converter(*_UNARY, ignores=("consumed_inputs",))
+def unary(call: Call) -> Laid:
+    return elementwise(_UNARY[call.op_type](call), call.laid(0))
+
+
+@converter("Relu", ignores=("consumed_inputs",))
+def relu(call: Call) -> Laid:
+    x = call.laid(0)
+    return x.like(nn.Relu()(x.stored) if x.stored.dtype.kind == "f" else b.max(x.stored, 0))
+
+
+@converter("Tan")
+def tangent(call: Call) -> Laid:
+    return elementwise(lambda x: nn.Div()(nn.Sin()(x), nn.Cos()(x)), call.laid(0))
+
+
+@converter("PRelu", ignores=("consumed_inputs",))
+def prelu(call: Call) -> Laid:
+    x, slope = call.laid(0), call.laid(1)
+    if call.opset < 7 and slope.rank == 1 and x.rank > 2:
+        slope = slope.reshaped((*slope.shape, *[1] * (x.rank - 2)))
+    return x.like(nn.PRelu()(x.stored, spread(slope, x.order)))
+
+
+@converter("Clip", ignores=("consumed_inputs",))
+def clip(call: Call) -> Laid:
+    x = call.laid(0)
+    bounds = {at: reshaped(call.value(at), ()) for at in (1, 2) if call.has(at)}
+    if x.stored.dtype.kind == "f" and all(bound.data is not None for bound in bounds.values()):
+        low = call.scalar(1, call.number("min", -math.inf))
+        high = call.scalar(2, call.number("max", math.inf))
+        return x.like(nn.Clip(low, high)(x.stored))
+    result = x.stored
+    for at, bound in bounds.items():
+        result = arithmetic("Max" if at == 1 else "Min", result, bound)
+    return x.like(result)
+
+
+@converter("Swish")
+def swish(call: Call) -> Laid:
+    x = call.laid(0)
+    return x.like(gated(x.stored, call.number("alpha", 1.0)))
+
+
+def gated(x: Value, alpha: float) -> Value:
+    """x * sigmoid(alpha * x)."""
+    if alpha == 1:
+        return nn.Silu()(x)
+    return nn.Mul()(x, nn.Sigmoid()(nn.Mul()(x, const(alpha, x.dtype))))
+
+
+@converter("Identity")
+def identity(call: Call) -> Laid:
+    return call.laid(0)
+
+
+@converter("Dropout", ignores=("ratio", "seed", "is_test", "consumed_inputs"))
+def dropout(call: Call) -> tuple[Laid, Laid]:
+    x = call.laid(0)
+    if call.scalar(2, 0) and call.scalar(1, 0.5):
+        raise UnsupportedError("training mode is not supported")
+    call.optional(1)
+    return x, x.like(b.broadcast(const(True), x.stored.shape))

@@ -1,0 +1,173 @@
+"""Elementwise arithmetic and logic. Floats become `nn.` ops, and other types primitives."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from qnn.errors import UnsupportedError
+from qnn.frontend.onnx import tensors
+from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.layout import Laid, aligned, b, folded
+from qnn.frontend.onnx.registry import converter
+from qnn.ir import Op, Value, const
+from qnn.op import nn, prim
+
+_ARITHMETIC: dict[str, tuple[Op, Op]] = {
+    "Add": (nn.Add(), prim.Add()),
+    "Sum": (nn.Add(), prim.Add()),
+    "Sub": (nn.Sub(), prim.Sub()),
+    "Mul": (nn.Mul(), prim.Mul()),
+    "Div": (nn.Div(), prim.Div()),
+    "Min": (nn.Minimum(), prim.Min()),
+    "Max": (nn.Maximum(), prim.Max()),
+}
+_LOGIC: dict[str, Callable[[Value, Value], Value]] = {
+    "Equal": b.eq,
+    "Less": b.lt,
+    "LessOrEqual": b.le,
+    "Greater": b.gt,
+    "GreaterOrEqual": b.ge,
+    "And": prim.And(),
+    "Or": prim.Or(),
+    "Xor": prim.Xor(),
+    "BitwiseAnd": prim.And(),
+    "BitwiseOr": prim.Or(),
+    "BitwiseXor": prim.Xor(),
+}
+
+
+def arithmetic(name: str, x: Value, y: Value) -> Value:
+    return _ARITHMETIC[name][x.dtype.kind != "f"](x, y)
+
+
+def elementwise(function: Callable[..., Value], *operands: Laid) -> Laid:
+    """Apply a function to operands that broadcast, without moving the largest."""
+    values, order = aligned(operands)
+    return Laid(function(*values), order)
+
+
+@converter("Add", "Sub", "Mul", "Div", ignores=("broadcast", "consumed_inputs"))
+def binary(call: Call) -> Laid:
+    return elementwise(functools.partial(arithmetic, call.op_type), call.laid(0), call.laid(1))
+
+
+@converter("Sum", "Min", "Max", ignores=("consumed_inputs",))
+def variadic(call: Call) -> Laid:
+    values, order = aligned(call.all_laid())
+    return Laid(functools.reduce(functools.partial(arithmetic, call.op_type), values), order)
+
+
+@converter("Mean")
+def mean(call: Call) -> Laid:
+    values, order = aligned(call.all_laid())
+    total = functools.reduce(nn.Add(), values)
+    return Laid(nn.Div()(total, const(len(values), total.dtype)), order)
+
+
+@converter(*_LOGIC, ignores=("broadcast",))
+def logic(call: Call) -> Laid:
+    return elementwise(_LOGIC[call.op_type], call.laid(0), call.laid(1))
+
+
+@converter("Not", "BitwiseNot")
+def invert(call: Call) -> Laid:
+    x = call.laid(0)
+    dtype = x.stored.dtype
+    return x.like(x.stored ^ (True if dtype == BOOL else np.array(-1).astype(dtype)))
+
+
+@converter("BitShift")
+def shift(call: Call) -> Laid:
+    op = prim.Shl() if call.choice("direction", "LEFT", "RIGHT") == "LEFT" else prim.Shr()
+    return elementwise(op, call.laid(0), call.laid(1))
+
+
+@converter("Where")
+def where(call: Call) -> Laid:
+    return elementwise(b.select, call.laid(0), call.laid(1), call.laid(2))
+
+
+@converter("Mod")
+def modulo(call: Call) -> Laid:
+    def remainder(x: Value, y: Value) -> Value:
+        rest = _float_remainder(x, y) if x.dtype.kind == "f" else x - x / y * y
+        if call.flag("fmod"):
+            return rest
+        return b.select(b.ne(rest, 0) & (b.lt(rest, 0) ^ b.lt(y, 0)), rest + y, rest)
+
+    return elementwise(remainder, call.laid(0), call.laid(1))
+
+
+def _float_remainder(x: Value, y: Value) -> Value:
+    """C's fmod. Each round takes 24 bits off the quotient, and is exact in float64."""
+    if x.dtype != FLOAT32 or y.dtype != FLOAT32:
+        raise UnsupportedError(f"operands of {x.dtype} and {y.dtype} are not supported")
+    rest, divisor = b.cast(x, FLOAT64), b.cast(y, FLOAT64)
+    for bits in range(264, -1, -24):
+        step = divisor * 2.0**bits
+        rest = rest - b.round(rest / step, "trunc") * step
+    return b.select(b.lt(b.abs(x), b.abs(y)), x, b.cast(rest, FLOAT32))
+
+
+@converter("Pow", ignores=("broadcast",))
+def power(call: Call) -> Laid:
+    def raised(x: Value, y: Value) -> Value:
+        if x.dtype.kind != "f" and y.dtype.kind != "f":
+            return _integer_power(x, b.cast(y, INT64))
+        y = b.cast(y, FLOAT32) if y.data is None else const(y.data, FLOAT32)
+        if x.dtype.kind == "f":
+            return nn.Pow()(x, y)
+        return b.cast(nn.Pow()(b.cast(x, FLOAT32), y), x.dtype)
+
+    return elementwise(raised, call.laid(0), call.laid(1))
+
+
+def _integer_power(x: Value, y: Value) -> Value:
+    """Square and multiply. Past an exponent of 63 only 0, 1 and -1 have powers that fit."""
+    result, square = const(1, x.dtype), x
+    exponent = b.select(b.gt(y, 63) | b.lt(y, 0), y & 1 | 62, y)
+    for bit in range(6):
+        result = b.select(b.ne(exponent & 1 << bit, 0), result * square, result)
+        square = square * square
+    return b.select(b.lt(y, 0) & b.gt(b.abs(x), 1), 0, result)
+
+
+@converter("Neg", "Abs", "Sign", ignores=("consumed_inputs",))
+def signed(call: Call) -> Laid:
+    laid = call.laid(0)
+    x = laid.stored
+    if x.dtype.kind == "f":
+        return laid.like({"Neg": nn.Neg(), "Abs": nn.Abs(), "Sign": nn.Sign()}[call.op_type](x))
+    if call.op_type == "Sign":
+        return laid.like(b.cast(b.gt(x, 0), x.dtype) - b.cast(b.lt(x, 0), x.dtype))
+    return laid.like(-x if call.op_type == "Neg" else b.abs(x))
+
+
+@converter("IsNaN")
+def is_nan(call: Call) -> Laid:
+    x = call.laid(0)
+    return x.like(b.ne(x.stored, x.stored))
+
+
+@converter("IsInf")
+def is_infinite(call: Call) -> Laid:
+    x = call.laid(0)
+    low = -math.inf if call.flag("detect_negative", True) else math.nan
+    high = math.inf if call.flag("detect_positive", True) else math.nan
+    return x.like(b.eq(x.stored, low) | b.eq(x.stored, high))
+
+
+@converter("Cast", ignores=("saturate", "round_mode"))
+def cast(call: Call) -> Laid:
+    x = call.laid(0)
+    return x.like(b.cast(x.stored, tensors.element_type(call.integer("to"))))
+
+
+@converter("CastLike", ignores=("saturate", "round_mode"))
+def cast_like(call: Call) -> Laid:
+    x = call.laid(0)
+    cast = b.cast(x.stored, call.laid(1).stored.dtype)
+    return x.like(cast if cast is x.stored else folded(cast))

@@ -1,0 +1,77 @@
+"""Pools."""
+
+from collections.abc import Callable
+
+from qnn.errors import ModelError
+from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.geometry import read_window
+from qnn.frontend.onnx.layout import Laid, b, channels_last
+from qnn.frontend.onnx.registry import converter
+from qnn.ir import Value, const
+from qnn.op import nn
+from qnn.op.prim.anchor import neutral
+from qnn.op.window import pad_widths
+
+
+@converter("MaxPool", ignores=("storage_order",))
+def max_pool(call: Call) -> Laid:
+    x = call.laid(0)
+    window, data = read_window(call, x), x.nhwc
+    if data.dtype.kind == "f":
+        result = nn.MaxPool2d(window.size, window.strides, window.padding, window.dilation)(data)
+    else:
+        padded = b.pad(data, pad_widths(window.padding), neutral("max", data.dtype))
+        result = b.reduce_window("max", padded, window.size, window.strides, window.dilation)
+    return Laid(result, channels_last(x.rank))
+
+
+@converter("AveragePool")
+def average_pool(call: Call) -> Laid:
+    x = call.laid(0)
+    window = read_window(call, x)
+    counted = window.declared if call.flag("count_include_pad") else (0, 0, 0, 0)
+    op = nn.AveragePool2d(window.size, window.strides, window.padding, window.dilation, counted)
+    return Laid(op(x.nhwc), channels_last(x.rank))
+
+
+def spatial_positions(x: Laid) -> list[int]:
+    """Where the axes after batch and channel are stored."""
+    if x.rank < 3:
+        raise ModelError(f"the data has the shape {x.shape}; expected spatial axes")
+    return [at for at, axis in enumerate(x.order) if axis not in (0, 1)]
+
+
+@converter("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(call: Call) -> Laid:
+    x = call.laid(0)
+    reduce = nn.Mean if call.op_type == "GlobalAveragePool" else nn.ReduceMax
+    return x.like(reduce(spatial_positions(x), keepdims=True)(x.stored))
+
+
+def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    """The p-norm, over the elements that `total` sums."""
+    if p < 1:
+        raise ModelError(f"p is {p}; expected 1 or more")
+    if p == 2:
+        return nn.Sqrt()(total(nn.Square()(x)))
+    if p == 1:
+        return total(nn.Abs()(x))
+    return nn.Pow()(total(nn.Pow()(nn.Abs()(x), const(p, x.dtype))), const(1 / p, x.dtype))
+
+
+@converter("LpPool")
+def norm_pool(call: Call) -> Laid:
+    x = call.laid(0)
+    window = read_window(call, x)
+
+    def total(powers: Value) -> Value:
+        padded = b.pad(powers, pad_widths(window.padding), 0)
+        return b.reduce_window("sum", padded, window.size, window.strides, window.dilation)
+
+    return Laid(norm(x.nhwc, call.integer("p", 2), total), channels_last(x.rank))
+
+
+@converter("GlobalLpPool")
+def global_norm_pool(call: Call) -> Laid:
+    x = call.laid(0)
+    return x.like(norm(x.stored, call.integer("p", 2), nn.Sum(spatial_positions(x), keepdims=True)))

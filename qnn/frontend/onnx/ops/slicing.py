@@ -1,0 +1,120 @@
+"""Slices, splits, concatenation and padding."""
+
+from collections.abc import Sequence
+
+from qnn.errors import ModelError
+from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.layout import Laid, b, common_order, reshaped
+from qnn.frontend.onnx.registry import converter
+from qnn.frontend.onnx.symbolic import greatest, is_natural, least, less
+from qnn.ir import Size, Value, const, dims
+from qnn.op import nn
+
+#: Exporters write "to the end" as a number at least this large.
+_ENDLESS = 2**31 - 1
+
+
+def _bound(index: Size, size: Size, low: int, high: Size) -> Size:
+    """An index counted from the front, and clamped."""
+    if isinstance(index, int) and not isinstance(size, int) and abs(index) >= _ENDLESS:
+        return high if index > 0 else low
+    if not is_natural(index):
+        index = greatest(index + size * less(index, 0), low)
+    return high if index == size else least(index, high)
+
+
+def sliced(x: Laid, axis: int, start: Size, end: Size, step: int) -> Laid:
+    at = x.position(axis)
+    size = x.stored.shape[at]
+    if step == 0:
+        raise ModelError("a step is 0")
+    if step > 0:
+        first = _bound(start, size, 0, size)
+        length = _bound(end, size, 0, size) - first
+    else:
+        first = _bound(start, size, 0, size - 1)
+        length = first - _bound(end, size, -1, size - 1)
+    count = (greatest(length, 0) + abs(step) - 1) // abs(step) if size != 0 else 0
+    if count == size and step == 1:
+        return x
+    return x.like(
+        b.slice(x.stored, at, first if count != 0 else 0, count, 1 if count in (0, 1) else step)
+    )
+
+
+@converter("Slice")
+def slice_(call: Call) -> Laid:
+    x = call.laid(0)
+    starts = call.sizes(1) if call.opset >= 10 else call.integers("starts")
+    ends = call.sizes(2) if call.opset >= 10 else call.integers("ends")
+    axes = call.listed("axes", 3) or range(len(starts))
+    steps = call.listed("steps", 4) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) == len(set(map(x.position, axes))):
+        raise ModelError("starts, ends and steps need one entry for each of some distinct axes")
+    for entry in zip(axes, starts, ends, steps, strict=True):
+        x = sliced(x, *entry)
+    return x
+
+
+@converter("Split")
+def split(call: Call) -> list[Laid]:
+    x, count = call.laid(0), len(call.node.output)
+    at = x.position(call.integer("axis", 0))
+    whole = x.stored.shape[at]
+    sizes: Sequence[Size] = call.sizes(1) if call.has(1) else call.integers("split", ())
+    if not sizes:
+        is_even = call.opset < 18
+        each = whole // count if is_even else (whole + count - 1) // count
+        sizes = [*[each] * (count - 1), each if is_even else whole - each * (count - 1)]
+    if {len(sizes), call.integer("num_outputs", count)} != {count} or not dims.may_equal(
+        sum(sizes), whole
+    ):
+        raise ModelError(f"{whole} entries do not split into {count} outputs of {list(sizes)}")
+    data = x.stored
+    if sum(sizes) != whole:
+        # This fails once the open sizes are known, unless the parts then fill the axis.
+        data = b.reshape(data, (*data.shape[:at], sum(sizes), *data.shape[at + 1 :]))
+    return [x.like(b.slice(data, at, sum(sizes[:i]), size)) for i, size in enumerate(sizes)]
+
+
+@converter("Concat")
+def concat(call: Call) -> Laid:
+    parts = call.all_laid()
+    order = common_order(parts)
+    values = [part.arranged(order) for part in parts]
+    at = order.index(dims.normalize_axis(call.integer("axis"), parts[0].rank))
+    filled = [value for value in values if value.shape[at] != 0] or values
+    return Laid(filled[0] if len(filled) == 1 else b.concat(filled, at), order)
+
+
+def _pad_widths(call: Call, x: Laid) -> list[tuple[Size, Size]]:
+    """What goes before and after each stored axis."""
+    pads = call.sizes(1) if call.opset >= 11 else call.integers("pads")
+    axes = call.listed("axes", 3) or range(x.rank)
+    if len(pads) != 2 * len(set(map(x.position, axes))) or len(pads) != 2 * len(axes):
+        raise ModelError(f"pads is {list(pads)}; expected two for each of the axes {list(axes)}")
+    widths: list[tuple[Size, Size]] = [(0, 0)] * x.stored.rank
+    for index, axis in enumerate(axes):
+        widths[x.position(axis)] = pads[index], pads[index + len(axes)]
+    return widths
+
+
+@converter("Pad")
+def pad(call: Call) -> Laid:
+    x, mode = call.laid(0), call.choice("mode", "constant", "reflect", "edge", "wrap", "symmetric")
+    data, widths = x.stored, []
+    for at, (before, after) in enumerate(_pad_widths(call, x)):
+        cuts = greatest(-before, 0), greatest(-after, 0)
+        if cuts != (0, 0):
+            data = b.slice(data, at, cuts[0], data.shape[at] - sum(cuts))
+        widths.append((greatest(before, 0), greatest(after, 0)))
+    fill: Value = const(call.number("value", 0.0), data.dtype)
+    if call.has(2) and 0 not in call.value(2).shape:
+        fill = reshaped(call.value(2), ())
+    if all(pair == (0, 0) for pair in widths):
+        return x.like(data)
+    if mode != "constant":
+        return x.like(nn.Pad(widths, mode)(data))
+    if data.dtype.kind == "f" and fill.data is not None:
+        return x.like(nn.Pad(widths, value=fill.data.item())(data))
+    return x.like(b.pad(data, widths, fill))

@@ -1,0 +1,51 @@
+"""The converters, by operator name. An operator outside the default domain has it as a prefix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+import attrs
+
+from qnn.frontend.onnx.layout import Laid
+from qnn.ir import Value
+
+if TYPE_CHECKING:
+    from qnn.frontend.onnx.call import Call
+
+#: A node's outputs. A bare value has its axes in the file's order; None is a missing output.
+Results: TypeAlias = Value | Laid | Sequence[Value | Laid | None]
+Function = TypeVar("Function", bound="Callable[[Call], Results]")
+
+
+@attrs.frozen
+class Converter:
+    function: Callable[[Call], Results]
+    ignores: tuple[str, ...]
+    folds: bool
+    four_bit: bool
+
+
+_CONVERTERS: dict[str, Converter] = {}
+
+
+def converter(
+    *names: str, ignores: tuple[str, ...] = (), folds: bool = True, four_bit: bool = False
+) -> Callable[[Function], Function]:
+    """Register `function(call)` for operators such as `Conv` or `com.microsoft.Gelu`.
+
+    A node is refused if the function leaves an input unread, or an attribute that is neither
+    at its default nor among `ignores`. Unless `folds` is off, a node whose inputs are constants
+    becomes a constant. With `four_bit`, 4-bit tensors are accepted, and arrive widened to 8 bits.
+    """
+
+    def register(function: Function) -> Function:
+        _CONVERTERS.update(dict.fromkeys(names, Converter(function, ignores, folds, four_bit)))
+        return function
+
+    return register
+
+
+def converters() -> Mapping[str, Converter]:
+    return MappingProxyType(_CONVERTERS)

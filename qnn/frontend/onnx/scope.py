@@ -1,0 +1,212 @@
+"""Converts the nodes of a graph, a branch or a function, and keeps its tensors by name."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import attrs
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
+
+from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
+from qnn.frontend.onnx import structure
+from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.folding import Folder
+from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.registry import Converter, converters
+from qnn.frontend.onnx.tensors import FOUR_BIT, read_tensor
+from qnn.ir import Dim, Value, const
+from qnn.ir.node import next_serial
+from qnn.resources import limits
+
+
+@attrs.define
+class Source:
+    """What all scopes of one import share."""
+
+    directory: Path | None
+    functions: Mapping[tuple[str, str], FunctionProto]
+    outputs: frozenset[str]
+    #: The size that stands in for a batch that the file fixes at 1, if it is being changed.
+    batch: Dim | None = None
+    folder: Folder = attrs.Factory(Folder)
+    converted: int = 0
+
+
+@attrs.define
+class Scope:
+    source: Source
+    opsets: Mapping[str, int]
+    #: The scope whose tensors a branch sees too.
+    parent: Scope | None = None
+    #: The attributes that a function was called with.
+    arguments: Mapping[str, AttributeProto] = attrs.Factory(dict)
+    #: What goes before the names of this scope's tensors.
+    prefix: str = ""
+    depth: int = 0
+    _tensors: dict[str, Laid | QnnError] = attrs.field(factory=dict, init=False)
+    _stored: dict[str, TensorProto] = attrs.field(factory=dict, init=False)
+
+    @property
+    def directory(self) -> Path | None:
+        return self.source.directory
+
+    @property
+    def folder(self) -> Folder:
+        return self.source.folder
+
+    def lookup(self, name: str) -> Laid:
+        if name not in self._tensors and name in self._stored:
+            data = read_tensor(self._stored[name], self.directory)
+            self._tensors[name] = Laid.of(const(data, name=structure.checked_name(name)))
+        found = self._tensors.get(name)
+        if isinstance(found, QnnError):
+            raise found
+        if found is None and self.parent is None:
+            raise ModelError(f"nothing produces the tensor {name!r}")
+        return found or (self.parent or self).lookup(name)
+
+    def stored_type(self, name: str) -> int:
+        if name in self._stored:
+            return self._stored[name].data_type
+        return self.parent.stored_type(name) if self.parent and name not in self._tensors else 0
+
+    def run_graph(self, graph: GraphProto, inputs: Mapping[str, Laid]) -> list[Laid]:
+        """Convert a graph in this scope, and return its outputs."""
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse initializers are not supported")
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        return self._run(graph.node, inputs, [entry.name for entry in graph.output])
+
+    def run_branch(self, graph: GraphProto, inputs: Sequence[Laid] = ()) -> list[Laid]:
+        """Convert a subgraph, which sees the tensors of this scope."""
+        if len(inputs) != len(graph.input):
+            raise ModelError(f"its subgraph has {len(graph.input)} inputs; expected {len(inputs)}")
+        inner = Scope(self.source, self.opsets, self, self.arguments, self.prefix, self.depth + 1)
+        return inner.run_graph(graph, {e.name: x for e, x in zip(graph.input, inputs, strict=True)})
+
+    def run_function(self, function: FunctionProto, call: Call) -> list[Laid | None]:
+        """Convert a function's body in place of a node."""
+        call.unread_attributes.clear()
+        arguments = {default.name: default for default in function.attribute_proto}
+        opsets = {**self.opsets, **structure.opset_versions(function.opset_import)}
+        prefix = f"{self.prefix}{next(filter(None, call.node.output))}/"
+        inner = Scope(
+            self.source, opsets, None, {**arguments, **call.attributes}, prefix, self.depth + 1
+        )
+        inputs = {name: call.laid(at) for at, name in enumerate(function.input) if call.has(at)}
+        absent = set(function.input) - set(inputs)
+        wanted = [own for own, name in zip(function.output, call.node.output, strict=False) if name]
+        nodes = [_without_inputs(node, absent) for node in function.node]
+        results = dict(zip(wanted, inner._run(nodes, inputs, wanted), strict=True))
+        for result in results.values():
+            if result.stored.name.startswith(prefix):
+                result.stored.name = ""
+        return [results.get(name) for name in function.output]
+
+    def _run(
+        self, nodes: Sequence[NodeProto], inputs: Mapping[str, Laid], outputs: Sequence[str]
+    ) -> list[Laid]:
+        limits.check("nesting", self.depth, "the model")
+        self._tensors.update(inputs)
+        for node in structure.execution_order(nodes, outputs):
+            self.source.converted += 1
+            limits.check("nodes", self.source.converted, "the model")
+            try:
+                self._convert(node)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{structure.label(node)}: {error}") from None
+            except (GraphError, InputError, ModelError) as error:
+                raise ModelError(f"{structure.label(node)}: {error}") from None
+        return [self.lookup(name) for name in outputs]
+
+    def _convert(self, node: NodeProto) -> None:
+        domain = structure.domain_of(node.domain)
+        if domain not in self.opsets:
+            raise ModelError(f"the file imports no opset for the domain {domain or 'ai.onnx'!r}")
+        call = Call(node, self._attributes(node.attribute), self.opsets[domain], self)
+        converter = self._converter(node)
+        if not converter.four_bit and any(self.stored_type(n) in FOUR_BIT for n in node.input):
+            raise UnsupportedError("4-bit inputs are not supported")
+        mark = next_serial()
+        answer = converter.function(call)
+        _check_all_was_read(call, converter)
+        results = [answer] if isinstance(answer, Value | Laid) else answer
+        folds = converter.folds and self._has_known_inputs(call)
+        for index, name in enumerate(node.output):
+            result = results[index] if index < len(results) else None
+            if name in self._tensors or name in self._stored:
+                raise ModelError(f"the tensor {name!r} is written twice")
+            if name and result is None:
+                missing = f"output {index} of {structure.label(node)} is not supported"
+                self._tensors[name] = UnsupportedError(missing)
+            elif name and result is not None:
+                self._tensors[name] = self._finish(name, Laid.of(result), mark, folds)
+        if node.op_type == "Constant" and "value" in call.attributes:
+            self._stored[node.output[0]] = call.attributes["value"].t
+
+    def _has_known_inputs(self, call: Call) -> bool:
+        inputs = (self.lookup(name).stored for name in call.node.input if name)
+        return call.op_type in ("Shape", "Size") or all(map(self.folder.knows, inputs))
+
+    def _finish(self, name: str, result: Laid, mark: int, folds: bool) -> Laid:
+        """Check a node's result, fold it if possible, and name it."""
+        count = math.prod(max(size, 1) for size in result.shape if isinstance(size, int))
+        limits.check("rank", result.rank, f"the tensor {name!r}")
+        limits.check("arena_bytes", count * result.stored.dtype.itemsize, f"the tensor {name!r}")
+        if folds and (simpler := self.folder.fold(result.stored, mark)) is not result.stored:
+            result = result.like(simpler)
+        if result.stored.serial > mark and (folds or not result.stored.name):
+            # An output keeps its name for the value that is in the file's order.
+            moved = name in self.source.outputs and not result.is_plain
+            result.stored.name = self.prefix + structure.checked_name(name) + "/stored" * moved
+        return result
+
+    def _converter(self, node: NodeProto) -> Converter:
+        name = structure.operator_name(node.domain, node.op_type)
+        function = self.source.functions.get((name, node.overload))
+        if name in converters():
+            return converters()[name]
+        if function is None:
+            raise UnsupportedError("the operator is not supported")
+        return Converter(functools.partial(self.run_function, function), (), False, False)
+
+    def _attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, AttributeProto]:
+        found = {
+            each.name: self.arguments.get(each.ref_attr_name) if each.ref_attr_name else each
+            for each in attributes
+        }
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+
+def _without_inputs(node: NodeProto, absent: set[str]) -> NodeProto:
+    """A function's node, less the optional inputs that the function was not given."""
+    if absent.isdisjoint(node.input):
+        return node
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    copy.input[:] = ["" if name in absent else name for name in node.input]
+    return copy
+
+
+def _check_all_was_read(call: Call, converter: Converter) -> None:
+    """Refuse a node that says something that its converter has not heeded."""
+    if call.unread_inputs:
+        raise UnsupportedError(f"input {min(call.unread_inputs)} is not supported")
+    for name in sorted(call.unread_attributes.difference(converter.ignores), key=str):
+        if not _is_default(call, name):
+            raise UnsupportedError(f"the attribute {name!r} is not supported")
+
+
+def _is_default(call: Call, name: str) -> bool:
+    if structure.domain_of(call.node.domain) or not onnx.defs.has(call.op_type, call.opset):
+        return False
+    declared = onnx.defs.get_schema(call.op_type, call.opset).attributes.get(name)
+    given = call.attributes[name]
+    if declared is None or not given.type or declared.default_value.type != given.type:
+        return False
+    read = helper.get_attribute_value
+    return bool(read(declared.default_value) == read(given))

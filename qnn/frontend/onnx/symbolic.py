@@ -1,0 +1,179 @@
+"""Arithmetic on numbers that depend on open dimensions.
+
+An integer is a `Size`, a truth value is a `Size` that is 0 or 1, and a float is a `Ratio`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import attrs
+import numpy as np
+
+from qnn.dtypes import DType
+from qnn.ir import Dim, Op, Size, dims
+from qnn.op import nn, prim
+
+_MAX_TEXT = 4000
+
+
+class Inexpressible(Exception):
+    """The result is no expression over sizes, so it is left to be computed later."""
+
+
+def is_natural(size: Size) -> bool:
+    """Whether `size` is sure to be 0 or more."""
+    if isinstance(size, int):
+        return size >= 0
+    return all(c > 0 and all(map(_is_natural_factor, factors)) for factors, c in size.terms)
+
+
+def _is_natural_factor(factor: str | dims.Call) -> bool:
+    if isinstance(factor, str):
+        return True
+    sides = map(is_natural, (factor.left, factor.right))
+    return any(sides) if factor.function == "max" else all(sides)
+
+
+def least(x: Size, y: Size) -> Size:
+    return x if is_natural(y - x) else y if is_natural(x - y) else dims.minimum(x, y)
+
+
+def greatest(x: Size, y: Size) -> Size:
+    return y if is_natural(y - x) else x if is_natural(x - y) else dims.maximum(x, y)
+
+
+def less(x: Size, y: Size) -> Size:
+    return least(greatest(y - x, 0), 1)
+
+
+def truncating_division(x: Size, y: Size) -> Size:
+    if y == 0 or not is_natural(y):
+        raise Inexpressible
+    return greatest(x, 0) // y - greatest(-x, 0) // y
+
+
+@attrs.frozen
+class Ratio:
+    """A fraction whose denominator is positive."""
+
+    numerator: Size
+    denominator: Size = 1
+
+    @staticmethod
+    def of(number: float | Ratio) -> Ratio:
+        """A float32 is taken for the simple fraction that it is nearest to, if there is one."""
+        if isinstance(number, Ratio):
+            return number
+        if not math.isfinite(number):
+            raise Inexpressible
+        simple = Fraction(number).limit_denominator(4096)
+        with np.errstate(over="ignore"):
+            exact = simple if float(np.float32(float(simple))) == number else Fraction(number)
+        return Ratio(exact.numerator, exact.denominator)
+
+    def __neg__(self) -> Ratio:
+        return Ratio(-self.numerator, self.denominator)
+
+    def __add__(self, other: Ratio) -> Ratio:
+        total = self.numerator * other.denominator + other.numerator * self.denominator
+        return Ratio(total, self.denominator * other.denominator)
+
+    def __sub__(self, other: Ratio) -> Ratio:
+        return self + -other
+
+    def __mul__(self, other: Ratio) -> Ratio:
+        return Ratio(self.numerator * other.numerator, self.denominator * other.denominator)
+
+    def __truediv__(self, other: Ratio) -> Ratio:
+        if other.numerator == 0 or not is_natural(other.numerator):
+            raise Inexpressible
+        return self * Ratio(other.denominator, other.numerator)
+
+    def __float__(self) -> float:
+        numerator, denominator = dims.static((self.numerator, self.denominator))
+        return numerator / denominator
+
+    def floor(self) -> Size:
+        return self.numerator // self.denominator
+
+
+def is_open(entry: object) -> bool:
+    if isinstance(entry, Ratio):
+        return not dims.is_static((entry.numerator, entry.denominator))
+    return isinstance(entry, Dim)
+
+
+def _unequal(x: Size, y: Size) -> Size:
+    return less(x, y) + less(y, x)
+
+
+def _cast(dtype: DType, x: Size | Ratio) -> Size | Ratio:
+    if dtype.kind == "f":
+        return x if isinstance(x, Ratio) else Ratio(x)
+    if dtype.kind == "b":
+        return _unequal(x.numerator if isinstance(x, Ratio) else x, 0)
+    if dtype.kind != "i" or dtype.itemsize < 4:
+        raise Inexpressible
+    return truncating_division(x.numerator, x.denominator) if isinstance(x, Ratio) else x
+
+
+_RELATIONS: dict[str, Callable[..., Size]] = {
+    "lt": less,
+    "le": lambda x, y: 1 - less(y, x),
+    "ne": _unequal,
+    "eq": lambda x, y: 1 - _unequal(x, y),
+}
+_ROUNDINGS: dict[str, Callable[[Ratio], Ratio]] = {
+    "floor": lambda x: Ratio(x.floor()),
+    "ceil": lambda x: Ratio(-(-x).floor()),
+}
+#: By the kind of the last operand's dtype.
+_FUNCTIONS: dict[str, dict[type[Op], Callable[..., Any]]] = {
+    "i": {
+        prim.Add: operator.add,
+        prim.Sub: operator.sub,
+        prim.Mul: operator.mul,
+        prim.Div: truncating_division,
+        prim.Min: least,
+        prim.Max: greatest,
+        prim.Abs: lambda x: greatest(x, -x),
+        prim.Select: lambda condition, x, y: y + condition * (x - y),
+    },
+    "b": {
+        prim.And: operator.mul,
+        prim.Or: greatest,
+        prim.Xor: lambda x, y: x + y - 2 * x * y,
+    },
+    "f": {
+        nn.Add: operator.add,
+        nn.Sub: operator.sub,
+        nn.Mul: operator.mul,
+        nn.Div: operator.truediv,
+        nn.Neg: operator.neg,
+    },
+}
+ELEMENTWISE = (prim.Elementwise, nn.Round, *_FUNCTIONS["f"])
+
+
+def apply(op: Op, dtype: DType, *entries: Any) -> Size | Ratio:
+    """An elementwise op on one entry of each operand, the last of which is of this dtype."""
+    function = _FUNCTIONS.get(dtype.kind, {}).get(type(op))
+    if dtype.kind == "f" and not isinstance(op, prim.Select):
+        entries = tuple(Ratio.of(entry) for entry in entries)
+    if isinstance(op, prim.Cast):
+        return _cast(op.dtype, *entries)
+    if isinstance(op, prim.Compare) and dtype.kind != "f":
+        function = _RELATIONS[op.relation]
+    if isinstance(op, nn.Round):
+        function = _ROUNDINGS.get(op.mode)
+    if function is None:
+        raise Inexpressible
+    result: Size | Ratio = function(*entries)
+    if len(str(result)) > _MAX_TEXT:
+        raise Inexpressible
+    return result
