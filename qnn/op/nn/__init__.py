@@ -16,6 +16,8 @@ from qnn.op.nn.activation import (
     Tanh,
 )
 from qnn.op.nn.arithmetic import Add, Div, Maximum, Minimum, Mul, Pow, PRelu, SquaredDifference, Sub
+from qnn.op.nn.detection import DecodeBoxes, SelectDetections
+from qnn.op.nn.ranking import TopK
 from qnn.op.nn.functions import (
     Abs,
     Cos,
@@ -50,6 +52,7 @@ __all__ = [
     "Conv2d",
     "Conv2dTranspose",
     "Cos",
+    "DecodeBoxes",
     "Dense",
     "Div",
     "Elu",
@@ -85,6 +88,7 @@ __all__ = [
     "Rnn",
     "Round",
     "Rsqrt",
+    "SelectDetections",
     "Sigmoid",
     "Sign",
     "Silu",
@@ -98,4 +102,5 @@ __all__ = [
     "Sub",
     "Sum",
     "Tanh",
+    "TopK",
 ]
