@@ -95,3 +95,29 @@ def inverse_sqrt(x: Value) -> tuple[Value, Value]:
         estimate = _shift_up(step, 3)
     multiplier = _b.mulh_round(estimate, _constant(x, math.sqrt(1 / 2))) << _b.max(pairs - 11, 0)
     return _b.select(_b.le(x, 1), dtypes.qmax(x.dtype), multiplier), _b.max(11 - pairs, 0)
+
+
+def log(x: Value, integer_bits: int) -> Value:
+    """log(x) as Q5, for int32 x >= 1 with at most 31 integer bits.
+
+    x is split into a power of sqrt(2) and a factor near 2^(-1/4), which a rational function takes.
+    """
+    root_half, centre, lift = _constant(x, 0.5**0.5), _constant(x, 0.5**0.25), 2**0.25
+    room, lower_room = _b.clz(x) - 1, _b.clz(_b.mulh_round(x, root_half)) - 1
+    factor = _shift_up(_b.mulh_round(x << room, root_half), 1)
+    factor = _b.select(_b.eq(lower_room, room), _b.min(factor, x << room), factor)
+    quarters = _b.max((integer_bits - room) * 4 - 3, (integer_bits - lower_room) * 4 - 1)
+
+    mean, gap = (factor >> 1) + (centre + 1) // 2, (factor - centre) * 2
+    square = _b.mulh_round(gap, gap)
+    cubic = _b.mulh_round(_b.mulh_round(gap, square), _constant(x, 11 / 240 * lift))
+    inner = gap + _constant(x, 2 / lift - lift) + _b.mulh_round(square, _constant(x, lift / 20))
+    below = _b.mulh_round(mean, inner) + _b.mulh_round(gap, _constant(x, lift / 4))
+    above = _b.shr_round(_b.mulh_round(gap, factor) + cubic, 6)
+    whole = _b.mulh_round(quarters << 23, _constant(x, math.log(2)))
+    return _shift_up(whole + _b.mulh_round(above, one_over_one_plus(below)), 1)
+
+
+def scale(x: Value, multiplier: Value, shift: Value) -> Value:
+    """`rounding.double_round` by m * 2^(-31 - shift), found at run time. A left shift wraps."""
+    return _b.shr_round(_b.mulh_round(x << _b.max(-shift, 0), multiplier), shift)

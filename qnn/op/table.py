@@ -8,9 +8,10 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.dtypes import INT16, INT32, Array, DType
-from qnn.ir import Op, QType, Tensor, Value, const, define_op, dims
-from qnn.op.builder import Builder, qtype_of
-from qnn.op.checks import per_tensor, require, require_qtype
+from qnn.ir import Op, QType, Tensor, Value, const, define_op
+from qnn.op import interpolation
+from qnn.op.builder import Builder, Declined, qtype_of
+from qnn.op.checks import own_qtype, per_tensor, require, require_qtype
 from qnn.op.linear import NARROW
 from qnn.op.lowering import lowering
 
@@ -71,18 +72,14 @@ class Lookup(Op):
 
 
 @lowering(Lookup)
-def index_from_least(b: Builder, op: Lookup, x: Value, table: Value) -> Value:
-    table = b.raw(table)
-    if dims.static(table.shape) != (KNOTS,):
-        if x.dtype.kind == "u":
-            return b.lut(x, table)
-        return b.lut(b.bitcast(x, f"u{x.dtype.itemsize}") ^ -dtypes.qmin(x.dtype), table)
-    bases = b.slice(table, 0, 0, KNOTS - 1)
-    slopes = b.slice(table, 0, 1, KNOTS - 1) - bases
-    wide = b.cast(x, INT32)
-    knot = (wide >> 7) + 256
-    rise = (b.lut(knot, b.cast(slopes, INT32)) * (wide & 127) + 64) >> 7
-    return b.cast(b.lut(knot, b.cast(bases, INT32)) + rise, INT16)
+def index_from_least(b: Builder, op: Lookup, x: Value, table: Value) -> Value | Declined:
+    if table.shape == (KNOTS,):
+        if table.data is None:
+            return b.decline("an interpolated table must be a constant")
+        return b.cast(interpolation.look_up(b, b.cast(x, INT32), table.data), INT16)
+    if x.dtype.kind == "i":
+        x = b.bitcast(x, f"u{x.dtype.itemsize}") ^ -dtypes.qmin(x.dtype)
+    return b.lut(x, b.raw(table))
 
 
 @define_op("qnn.unary")
@@ -121,8 +118,7 @@ def tabulate(b: Builder, op: Unary, x: Value) -> Value:
 
 def lookup(x: Value, table: Value) -> Value:
     """Map each integer of an 8- or 16-bit x to its entry of `table`, the least to the first."""
-    # Without a QType on x, the type rule gives the refusal.
-    return Lookup(getattr(x, "qtype", None) or QType(INT16, 1.0))(x, table)
+    return Lookup(own_qtype(Lookup, x))(x, table)
 
 
 def unary(x: Value, function: str, out: QType) -> Value:

@@ -111,6 +111,12 @@ class Call:
         """Give a variable input its value for the next call."""
         self.variables.write(self.tensor(index).name, value)
 
+    def integer(self, index: int) -> int:
+        """A constant input that holds one integer."""
+        numbers = self.ints(index)
+        self.require(len(numbers) == 1, f"input {index} has {len(numbers)} numbers; expected one")
+        return numbers[0]
+
     def output(self, index: int = 0) -> TensorInfo:
         """What the file declares of an output."""
         self.require(index < len(self.operator.outputs), f"output {index} is missing")

@@ -17,7 +17,6 @@ from qnn.op.nn.activation import (
 )
 from qnn.op.nn.arithmetic import Add, Div, Maximum, Minimum, Mul, Pow, PRelu, SquaredDifference, Sub
 from qnn.op.nn.detection import DecodeBoxes, SelectDetections
-from qnn.op.nn.ranking import TopK
 from qnn.op.nn.functions import (
     Abs,
     Cos,
@@ -37,6 +36,7 @@ from qnn.op.nn.linear import Conv2d, Conv2dTranspose, Dense, MatMul
 from qnn.op.nn.normalization import BatchNorm, LayerNorm, LogSoftmax, Softmax
 from qnn.op.nn.pad import Pad
 from qnn.op.nn.pool import AveragePool2d, MaxPool2d
+from qnn.op.nn.ranking import TopK
 from qnn.op.nn.recurrent import Gru, Lstm, Rnn
 from qnn.op.nn.reduction import ArgMax, ArgMin, Mean, Prod, ReduceMax, ReduceMin, Sum
 from qnn.op.nn.resize import Resize, ResizeNearest

@@ -1,0 +1,92 @@
+"""Operators that repeat elements, or trade blocks of them between axes."""
+
+import math
+
+from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value, dims
+from qnn.op import nn, prim
+from qnn.op.checks import require_rank
+
+
+def _pairs(call: Call, index: int, count: int) -> list[tuple[int, int]]:
+    """A constant input with a (before, after) pair for each of `count` axes."""
+    flat = call.ints(index)
+    usable = len(flat) == 2 * count and min(flat, default=0) >= 0
+    call.require(usable, f"input {index} is {flat}; expected {count} pairs, none negative")
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+@converts("BROADCAST_TO")
+def broadcast_to(call: Call) -> Value:
+    return prim.Broadcast(call.ints(1))(call.input())
+
+
+@converts("TILE")
+def tile(call: Call) -> Value:
+    x, repeats = call.input(), call.ints(1)
+    call.require(len(repeats) == x.rank, f"has {len(repeats)} multiples for {x.rank} axes")
+    for axis, count in enumerate(repeats):
+        if count != 1:
+            before, (size, *after) = x.shape[:axis], x.shape[axis:]
+            x = b.reshape(x, (*before, 1, size, *after))
+            x = b.broadcast(x, (*before, count, size, *after))
+            x = b.reshape(x, (*before, count * size, *after))
+    return x
+
+
+@converts("MIRROR_PAD")
+def mirror_pad(call: Call) -> Value:
+    x, mode = call.input(), call.option("mode")
+    call.require(mode in (0, 1), f"the mode {mode} is unknown")
+    return nn.Pad(_pairs(call, 1, x.rank), "symmetric" if mode else "reflect")(x)
+
+
+@converts("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
+def trade_space_and_depth(call: Call) -> Value:
+    x, block = call.input(), call.option("block_size")
+    require_rank("the input", x.type, 4)
+    call.require(block > 0, f"the block size is {block}")
+    batch, height, width, depth = x.shape
+    if call.name == "SPACE_TO_DEPTH":
+        split = (batch, height // block, block, width // block, block, depth)
+        shape = (batch, height // block, width // block, depth * block**2)
+    else:
+        split = (batch, height, width, block, block, depth // block**2)
+        shape = (batch, height * block, width * block, depth // block**2)
+    return b.reshape(b.transpose(b.reshape(x, split), (0, 1, 3, 2, 4, 5)), shape)
+
+
+def _block(call: Call) -> tuple[int, ...]:
+    block, x = call.ints(1), call.input()
+    usable = 0 < len(block) == x.rank - 2 and min(block) > 0
+    call.require(usable, f"the block is {block}; expected a size for each inner axis of {x.type}")
+    return block
+
+
+@converts("SPACE_TO_BATCH_ND")
+def space_to_batch(call: Call) -> Value:
+    block, out = _block(call), call.output().qtype
+    widths = [(0, 0), *_pairs(call, 2, len(block)), (0, 0)]
+    x = b.pad(call.input(), widths, 0 if out is None else out.zero_point)
+    batch, *image, depth = x.shape
+    image = [size // side for size, side in zip(image, block, strict=True)]
+    split = [size for pair in zip(image, block, strict=True) for size in pair]
+    last = len(split) + 1
+    order = (*range(2, last, 2), 0, *range(1, last, 2), last)
+    moved = b.transpose(b.reshape(x, (batch, *split, depth)), order)
+    return b.reshape(moved, (math.prod(block) * batch, *image, depth))
+
+
+@converts("BATCH_TO_SPACE_ND")
+def batch_to_space(call: Call) -> Value:
+    block, x = _block(call), call.input()
+    count, (stacked, *image, depth) = len(block), x.shape
+    batch = stacked // math.prod(block)
+    inner = [axis for at in range(count) for axis in (count + 1 + at, at)]
+    x = b.transpose(b.reshape(x, (*block, batch, *image, depth)), (count, *inner, 2 * count + 1))
+    x = b.reshape(x, (batch, *map(dims.product, zip(image, block, strict=True)), depth))
+    for axis, (before, after) in enumerate(_pairs(call, 2, count), 1):
+        if before or after:
+            x = b.slice(x, axis, before, x.shape[axis] - before - after)
+    return x

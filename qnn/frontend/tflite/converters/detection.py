@@ -1,0 +1,75 @@
+"""The custom operator that ends an SSD detector."""
+
+import struct
+from typing import Any
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from qnn.errors import ModelError
+from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value, dims
+from qnn.op import nn
+from qnn.op.checks import require_rank
+from qnn.op.quantization import Dequantize
+
+_DEFAULTS = {"detections_per_class": 100, "use_regular_nms": False}
+_COUNTS = ("max_detections", "max_classes_per_detection", "num_classes", *_DEFAULTS)
+_SCALES = ("y_scale", "x_scale", "h_scale", "w_scale")
+_THRESHOLDS = ("nms_score_threshold", "nms_iou_threshold")
+
+
+def _options(call: Call) -> dict[str, Any]:
+    """The numbers in the operator's FlexBuffer. Nothing else in it is walked."""
+    try:
+        table = flexbuffers.GetRoot(call.operator.custom_options).AsMap
+        keys = [table.Keys[at].AsKey for at in range(min(len(table), 256))]
+        options: dict[str, Any] = dict.fromkeys((*_COUNTS, *_SCALES, *_THRESHOLDS), 0) | _DEFAULTS
+        for name in options.keys() & keys:
+            entry = table.Values[keys.index(name)]
+            number = entry.AsBool if entry.IsBool else entry.AsFloat
+            options[name] = int(number) if name in _COUNTS else float(np.float32(number))
+    except (struct.error, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise ModelError(f"its options are damaged: {error}") from None
+    return options
+
+
+def _real(x: Value) -> Value:
+    return x if x.qtype is None else Dequantize()(x)
+
+
+def _rows(call: Call, index: int, role: str) -> Value:
+    x = call.input(index)
+    require_rank(role, x.type, 3)
+    call.require(dims.may_equal(x.shape[0], 1), f"{role} is {x.type}; expected a batch of one")
+    return b.reshape(x, x.shape[1:])
+
+
+@converts("CUSTOM:TFLite_Detection_PostProcess")
+def detection_postprocess(call: Call) -> list[Value]:
+    options = _options(call)
+    offsets, scores = _rows(call, 0, "the box encodings"), _rows(call, 1, "the scores")
+    decode = nn.DecodeBoxes(tuple(options[name] for name in _SCALES))
+    boxes = decode(_real(b.slice(offsets, 1, 0, 4)), _real(call.input(2)))
+
+    classes, count = options["num_classes"], options["max_detections"]
+    background = scores.shape[1] - classes
+    call.require(background in (0, 1), f"has {scores.shape[1]} scores for {classes} classes")
+    stride = options["max_classes_per_detection"]
+    call.require(0 < count * stride < 2**31, f"asks for {count} boxes of {stride} classes")
+    per_class = options["detections_per_class"] if options["use_regular_nms"] else None
+    labels = min(stride, classes) if per_class is None else 1
+    min_score, max_overlap = (options[name] for name in _THRESHOLDS)
+    select = nn.SelectDetections(count, min_score, max_overlap, per_class, labels)
+    *found, number = select.apply(boxes, _real(b.slice(scores, 1, background, classes)))
+
+    # Each detection has `stride` slots. Suppression by class fills one, and packs those together.
+    spare = (
+        [(0, 0), (0, stride - labels)] if per_class is None else [(0, count * (stride - 1)), (0, 0)]
+    )
+    padded = [b.pad(each, [*spare, (0, 0)][: each.rank], 0) for each in found]
+    return [
+        *(b.reshape(each, (1, -1, *each.shape[2:])) for each in padded),
+        b.reshape(number, (1,)),
+    ]

@@ -1,0 +1,109 @@
+"""Functions of two or more operands, other than ADD, SUB and MUL."""
+
+import functools
+
+from qnn.dtypes import FLOAT32, FLOAT64, INT32
+from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value
+from qnn.op import nn
+from qnn.op.checks import per_tensor, require_dtype
+from qnn.op.leaky import PRelu
+from qnn.op.nonlinear import Div, SquaredDifference
+from qnn.op.rounding import Rounding, double_round, split_multiplier
+
+
+def _is_quantized(x: Value) -> bool:
+    """Kernels ignore the scale of a 32-bit tensor."""
+    return x.qtype is not None and x.dtype.itemsize < 4
+
+
+def _stored(call: Call) -> tuple[Value, Value]:
+    return b.raw(call.input(0)), b.raw(call.input(1))
+
+
+@converts("MAXIMUM", "MINIMUM")
+def extreme(call: Call) -> Value:
+    """The kernels compare stored integers, whatever their scales."""
+    (x, y), greatest = _stored(call), call.name == "MAXIMUM"
+    if x.dtype == FLOAT32:
+        return (nn.Maximum() if greatest else nn.Minimum())(x, y)
+    return b.max(x, y) if greatest else b.min(x, y)
+
+
+@converts("PRELU")
+def prelu(call: Call) -> Value:
+    x, slope = call.input(0), call.input(1)
+    if x.dtype == FLOAT32:
+        return nn.PRelu()(x, slope)
+    return PRelu(call.out_qtype(), Rounding.TFLITE_DOUBLE)(x, slope)
+
+
+@converts("SQUARED_DIFFERENCE")
+def squared_difference(call: Call) -> Value:
+    if _is_quantized(call.input()):
+        return SquaredDifference(call.out_qtype())(call.input(0), call.input(1))
+    x, y = _stored(call)
+    return nn.SquaredDifference()(x, y) if x.dtype == FLOAT32 else (x - y) * (x - y)
+
+
+@converts("DIV")
+def divide(call: Call) -> Value:
+    if _is_quantized(call.input()):
+        return call.activate(Div(call.out_qtype())(call.input(0), call.input(1)))
+    x, y = _stored(call)
+    return call.activate(nn.Div()(x, y) if x.dtype == FLOAT32 else x / y)
+
+
+def _wraps(rest: Value, y: Value) -> Value:
+    """Where flooring takes one from a truncated quotient, whose remainder is `rest`."""
+    return b.ne(rest, 0) & (b.lt(rest, 0) ^ b.lt(y, 0))
+
+
+@converts("FLOOR_DIV")
+def floor_div(call: Call) -> Value:
+    x, y = _stored(call)
+    if x.dtype == FLOAT32:
+        return b.cast(b.round(b.cast(x, FLOAT64) / b.cast(y, FLOAT64), "floor"), FLOAT32)
+    quotient = x / y
+    return quotient - b.cast(_wraps(x - quotient * y, y), x.dtype)
+
+
+@converts("FLOOR_MOD")
+def floor_mod(call: Call) -> Value:
+    x, y = _stored(call)
+    if x.dtype == FLOAT32:
+        # This is exact for quotients up to 2^29.
+        top, bottom = b.cast(x, FLOAT64), b.cast(y, FLOAT64)
+        rest = b.cast(top - b.round(top / bottom, "trunc") * bottom, FLOAT32)
+        rest = b.select(b.lt(b.abs(x), b.abs(y)), x, rest)
+    else:
+        rest = x - x / y * y
+    return b.select(_wraps(rest, y), rest + y, rest)
+
+
+@converts("POW")
+def power(call: Call) -> Value:
+    x, y = _stored(call)
+    if x.dtype == FLOAT32:
+        return nn.Pow()(x, y)
+    require_dtype("the base", x.type, INT32)
+    bits = 31 if y.data is None else int(y.data.max(initial=1)).bit_length()
+    result = b.const(1, INT32)
+    for bit in range(bits):
+        result, x = b.select(b.ne(y & (1 << bit), 0), result * x, result), x * x
+    return b.select(b.lt(y, 0), 0, result)
+
+
+@converts("ADD_N")
+def add_n(call: Call) -> Value:
+    first, terms = call.input(), call.inputs()
+    if not _is_quantized(first):
+        add = nn.Add() if first.dtype == FLOAT32 else Value.__add__
+        return functools.reduce(add, map(b.raw, terms))
+    # Only tflite-micro has this kernel. It takes every term to have the first one's parameters.
+    qtype, out = per_tensor("input 0", first.type), call.out_qtype()
+    half = split_multiplier(0.5)
+    steps = [(b.cast(term, INT32) - qtype.zero_point) << 20 for term in terms]
+    total = functools.reduce(Value.__add__, (double_round(each, *half) for each in steps))
+    return b.rescale(total, 2 * qtype.scale / 2**20, out, Rounding.TFLITE_DOUBLE)

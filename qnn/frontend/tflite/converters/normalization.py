@@ -1,0 +1,48 @@
+"""LOG_SOFTMAX, and the operators that measure or divide by a Euclidean length."""
+
+from qnn.dtypes import FLOAT32
+from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value, dims
+from qnn.op import nn
+from qnn.op.checks import require_rank
+from qnn.op.normalization import L2Normalize, LogSoftmax
+
+
+@converts("LOG_SOFTMAX")
+def log_softmax(call: Call) -> Value:
+    x = call.input()
+    return nn.LogSoftmax()(x) if x.dtype == FLOAT32 else LogSoftmax()(x)
+
+
+@converts("L2_NORMALIZATION")
+def l2_normalization(call: Call) -> Value:
+    x = call.input()
+    call.require(not call.option("fused_activation_function"), "has a fused activation")
+    if x.dtype != FLOAT32:
+        return L2Normalize()(x)
+    length = nn.Sqrt()(nn.Sum([-1], keepdims=True)(nn.Square()(x)))
+    return nn.Div()(x, nn.Clip(low=1e-6)(length))
+
+
+@converts("L2_POOL_2D")
+def l2_pool(call: Call) -> Value:
+    x = call.input()
+    size = (call.option("filter_height"), call.option("filter_width"))
+    strides = (call.option("stride_h"), call.option("stride_w"))
+    pool = nn.AveragePool2d(size, strides, call.padding(x.shape[1:3], size, strides))
+    return call.activate(nn.Sqrt()(pool(nn.Square()(x))))
+
+
+@converts("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(call: Call) -> Value:
+    x = call.input()
+    require_rank("the input", x.type, 4)
+    call.require(call.option("radius") >= 0, "the radius is negative")
+    radius = min(call.option("radius"), *dims.static(x.shape[3:]))
+    # The channels of each pixel become the width of an image, for a window to slide along.
+    squares = b.reshape(nn.Square()(x), (1, dims.product(x.shape[:3]), x.shape[3], 1))
+    padded = b.pad(squares, [(0, 0), (0, 0), (radius, radius), (0, 0)], 0)
+    sums = b.reshape(b.reduce_window("sum", padded, (1, 2 * radius + 1)), x.shape)
+    base = sums * call.option("alpha") + call.option("bias")
+    return nn.Mul()(x, nn.Pow()(base, b.const(-call.option("beta"), FLOAT32)))

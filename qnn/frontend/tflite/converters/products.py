@@ -1,0 +1,68 @@
+"""TRANSPOSE_CONV and BATCH_MATMUL."""
+
+import numpy as np
+
+from qnn.dtypes import FLOAT32, INT8, INT32
+from qnn.frontend.tflite.call import Call, b, symmetric
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value, dims
+from qnn.op import nn
+from qnn.op.checks import require_rank
+from qnn.op.conv_transpose import Conv2dTranspose
+from qnn.op.matmul import BatchMatmul
+from qnn.op.quantization import Requantize
+from qnn.op.rounding import Rounding
+
+
+def _cuts(call: Call, x: Value, w: Value, strides: tuple[int, int]) -> list[int]:
+    """What to cut from the top, left, bottom and right, to leave the image that is asked for.
+
+    A negative cut extends the image.
+    """
+    wanted, window = call.ints(0), dims.static(w.shape[1:3])
+    usable = len(wanted) == 4 and min(wanted) > 0 and wanted[3] == w.shape[0]
+    call.require(usable, f"the output shape is {wanted}; expected NHWC with {w.shape[0]} channels")
+    before = dims.static(call.padding(wanted[1:3], window, strides)[:2])
+    full = np.multiply(np.subtract(dims.static(x.shape[1:3]), 1), strides) + window
+    return [*before, *(full - before - wanted[1:3]).tolist()]
+
+
+@converts("TRANSPOSE_CONV")
+def transpose_conv(call: Call) -> Value:
+    w, x = call.input(1), call.input(2)
+    require_rank("the input", x.type, 4)
+    require_rank("the filter", w.type, 4)
+    bias = [b.raw(call.input(3))] if call.has_input(3) else []
+    strides = (call.option("stride_h"), call.option("stride_w"))
+    cuts = _cuts(call, x, w, strides)
+    if x.dtype == FLOAT32:
+        return call.activate(nn.Conv2dTranspose(strides, cuts)(x, w, *bias))
+    w = symmetric(w) if w.dtype == INT8 else w
+    narrow = x.dtype.itemsize == 1 or (bias and bias[0].dtype == INT32)
+    layer = Conv2dTranspose(
+        strides,
+        padding=[max(cut, 0) for cut in cuts],
+        output_padding=[max(-cut, 0) for cut in cuts[2:]],
+        out=call.out_qtype(),
+        rounding=Rounding.TFLITE_DOUBLE if narrow else Rounding.TFLITE_INT16,
+    )
+    return call.activate(layer(x, w, *bias))
+
+
+def _matrices(call: Call, index: int, adjoint: str) -> Value:
+    x = call.input(index)
+    call.require(x.rank >= 2, f"input {index} is {x.type}; expected matrices")
+    flipped = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    return b.transpose(x, flipped) if call.option(adjoint) else x
+
+
+@converts("BATCH_MATMUL")
+def batch_matmul(call: Call) -> Value:
+    x, w = _matrices(call, 0, "adj_x"), _matrices(call, 1, "adj_y")
+    if x.dtype == FLOAT32:
+        return nn.MatMul()(x, w)
+    if call.out_dtype() == INT32:
+        return BatchMatmul()(x, w)
+    if x.dtype == INT8:
+        return Requantize(call.out_qtype(), Rounding.TFLITE_DOUBLE)(BatchMatmul()(x, w))
+    return BatchMatmul(call.out_qtype(), Rounding.TFLITE_INT16)(x, w)

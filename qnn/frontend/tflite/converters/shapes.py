@@ -1,0 +1,52 @@
+"""Operators that describe a shape, or make a tensor from one. They fold to constants."""
+
+import math
+
+import numpy as np
+
+from qnn.dtypes import INT32
+from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.registry import converts
+from qnn.ir import Value, dims
+from qnn.op import prim
+
+
+@converts("SHAPE")
+def shape(call: Call) -> Value:
+    sizes = call.input().shape
+    if dims.is_static(sizes):
+        return b.const(np.array(sizes, np.int64), call.out_dtype())
+    return b.cast(prim.Sizes(sizes)(), call.out_dtype())
+
+
+@converts("RANK")
+def rank(call: Call) -> Value:
+    return b.const(call.input().rank, INT32)
+
+
+@converts("BROADCAST_ARGS")
+def broadcast_args(call: Call) -> Value:
+    return b.const(np.array(dims.broadcast(call.ints(0), call.ints(1)), np.int64), call.out_dtype())
+
+
+@converts("FILL")
+def fill(call: Call) -> Value:
+    return prim.Broadcast(call.ints(0))(b.reshape(call.input(1), ()))
+
+
+@converts("ZEROS_LIKE")
+def zeros_like(call: Call) -> Value:
+    return b.broadcast(b.const(0, call.out_dtype()), call.input().shape)
+
+
+@converts("RANGE")
+def range_(call: Call) -> Value:
+    bounds = [call.constant(index) for index in range(3)]
+    call.require(all(each.size == 1 for each in bounds), "expected a start, a limit and a step")
+    start, limit, step = (each.item() for each in bounds)
+    dtype = call.out_dtype()
+    # A float range has the length that float32 arithmetic gives it.
+    with np.errstate(all="ignore"):
+        steps = float((bounds[1] - bounds[0]).item() / bounds[2].reshape(())[()])
+    call.require(0 <= steps < 2**31, f"steps of {step} do not lead from {start} to {limit}")
+    return b.iota(math.ceil(steps), dtype) * step + start
