@@ -5,15 +5,16 @@ from typing import Any
 import attrs
 import numpy as np
 
-from qnn.dtypes import FLOAT32, FLOAT64, INT8, Array
+from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT32, Array
 from qnn.ir import Op, Tensor, Value, define_op, dims
 from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
-from qnn.op.checks import quantized, require, require_dtype
+from qnn.op.checks import per_tensor, quantized, require, require_dtype
+from qnn.op.conv_transpose import Upsampling
 from qnn.op.lowering import lowering
 from qnn.op.nn.linear import Convolution
 from qnn.op.nn.recurrent import Calculator
-from qnn.op.prim.anchor import convolve
+from qnn.op.prim.anchor import convolve, matmul_shape
 
 
 def _as_float(role: str, w: Tensor) -> Tensor:
@@ -102,6 +103,68 @@ def quantize_images(
         ones = b.broadcast(b.const(1, INT8), (1, *x.shape[1:]))
         total = total - b.cast(zero, total.dtype) * conv(ones)
     return _to_float(b, total, scale, w, bias)
+
+
+@define_op("qnn.hybrid_conv2d_transpose")
+@attrs.frozen
+class HybridConv2dTranspose(Op):
+    """`qnn.conv2d_transpose` with symmetric int8 weights, and float32 data, bias and result.
+
+    Each image is quantized to int8 first, with a zero point.
+    """
+
+    strides: tuple[int, ...] = attrs.field(converter=dims.as_ints)
+    padding: tuple[int, ...] = attrs.field(converter=dims.as_ints)
+    output_padding: tuple[int, ...] = attrs.field(converter=dims.as_ints)
+
+    @property
+    def geometry(self) -> Upsampling:
+        return Upsampling(self.strides, self.padding, self.output_padding, (1, 1), 1)
+
+    def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        require_dtype("x", x, FLOAT32)
+        shape = self.geometry.shape(x, _as_float("w", w))
+        require(bias in (None, Tensor(shape[3:], FLOAT32)), "bias", bias, "a float32 per filter")
+        return Tensor(shape, FLOAT32)
+
+    def reference(self, x: Array, w: Array, bias: Array | float = 0.0) -> Array:
+        return self.geometry.scatter(x, w) + bias
+
+
+@lowering(HybridConv2dTranspose)
+def quantize_and_upsample(
+    b: Builder, op: HybridConv2dTranspose, x: Value, w: Value, bias: Value | None = None
+) -> Value:
+    rows = b.reshape(x, (x.shape[0], 1, 1, dims.product(x.shape[1:])))
+    stored, scale, zero = _asymmetric(b, rows, [3])
+    ones = b.broadcast(b.const(1, INT8), (1, *x.shape[1:]))
+    total, weight = (
+        op.geometry.build(b, data, w, INT32, lambda sums, _: sums)
+        for data in (b.reshape(stored, x.shape), ones)
+    )
+    return _to_float(b, total - b.cast(zero, INT32) * weight, scale, w, bias)
+
+
+@define_op("qnn.hybrid_batch_matmul")
+@attrs.frozen
+class HybridBatchMatmul(Op):
+    """x @ w for symmetric int8 w of one scale. Each row of float32 x is quantized to int8 first."""
+
+    asymmetric: bool = False
+
+    def infer(self, x: Tensor, w: Tensor) -> Tensor:
+        require_dtype("x", x, FLOAT32)
+        per_tensor("w", w)
+        return Tensor(matmul_shape(x, _as_float("w", w)), FLOAT32)
+
+    def reference(self, x: Array, w: Array) -> Array:
+        return np.asarray(x @ w)
+
+
+@lowering(HybridBatchMatmul)
+def quantize_matrix_rows(b: Builder, op: HybridBatchMatmul, x: Value, w: Value) -> Value:
+    stored, scale, zero = (_asymmetric if op.asymmetric else _symmetric)(b, x, [-1])
+    return _to_float(b, b.matmul(stored, w, 0 if zero is None else zero), scale, w, None)
 
 
 @define_op("qnn.hybrid_lstm")

@@ -5,7 +5,7 @@ import math
 import attrs
 import numpy as np
 
-from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array
+from qnn.dtypes import INT32, INT64, Array
 from qnn.ir import Op, QType, Tensor, Value, broadcast, define_op
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.checks import quantized, require
@@ -13,17 +13,6 @@ from qnn.op.linear import NARROW
 from qnn.op.lowering import lowering
 from qnn.op.quantization import check_output
 from qnn.op.rounding import Rounding
-
-
-def _scaled(b: Builder, op: "LeakyRelu | PRelu", steps: Value, x: Value, slope: Array) -> Value:
-    """`steps`, which count in the scale of x times `slope`, in the op's output type."""
-    # TFLite forms these ratios in float32.
-    dtype = FLOAT32 if op.rounding is Rounding.TFLITE_DOUBLE else FLOAT64
-    factors = (qtype_of(x).scales(x.rank), slope, op.out.scales(steps.rank))
-    with np.errstate(all="ignore"):
-        scale, slope, out = (factor.astype(dtype) for factor in factors)
-        ratio = np.fmax(scale * slope / out, 2.0**-100)
-    return b.narrow(b.multiply(steps, ratio, op.rounding), op.out)
 
 
 @define_op("qnn.leaky_relu")
@@ -48,9 +37,12 @@ class LeakyRelu(Op):
 
 @lowering(LeakyRelu)
 def rescale_each_side(b: Builder, op: LeakyRelu, x: Value) -> Value:
-    steps = b.centered(x)
-    leaked = _scaled(b, op, -steps if op.alpha < 0 else steps, x, np.array(abs(op.alpha)))
-    return b.select(b.lt(steps, 0), leaked, _scaled(b, op, steps, x, np.array(1.0)))
+    steps, scales = b.centered(x), qtype_of(x).scales(x.rank)
+    kept = b.rescale(steps, scales, op.out, op.rounding)
+    # A rescale takes a positive factor, so the sign of alpha goes with the steps.
+    signed = steps * int(np.sign(op.alpha))
+    leaked = b.rescale(signed, scales * (abs(op.alpha) or 1), op.out, op.rounding)
+    return b.select(b.lt(steps, 0), leaked, kept)
 
 
 @define_op("qnn.prelu")
@@ -76,8 +68,9 @@ class PRelu(Op):
 def multiply_negatives(b: Builder, op: PRelu, x: Value, slope: Value) -> Value:
     dtype = INT64 if x.dtype.itemsize == slope.dtype.itemsize == 2 else INT32
     steps, product = b.centered(x), b.centered(x, dtype) * b.centered(slope, dtype)
-    leaked = _scaled(b, op, product, x, qtype_of(slope).scales(slope.rank))
-    kept = _scaled(b, op, b.broadcast(steps, product.shape), x, np.array(1.0))
+    scales = qtype_of(x).scales(x.rank)
+    kept = b.rescale(b.broadcast(steps, product.shape), scales, op.out, op.rounding)
+    leaked = b.rescale(product, scales * qtype_of(slope).scales(slope.rank), op.out, op.rounding)
     return b.select(b.lt(steps, 0), leaked, kept)
 
 

@@ -47,9 +47,7 @@ def multiply_by_reciprocal(b: Builder, op: Div, x: Value, y: Value) -> Value:
     reciprocal = fixed_point.one_over_one_plus((b.abs(divisor) << zeros) & 0x7FFFFFFF)
     headroom = b.clz(dividend ^ (dividend >> 31)) - 1
     quotient = b.mulh_round(dividend << headroom, reciprocal)
-    with np.errstate(all="ignore"):
-        top, bottom, out = np.float32([qtype_of(x).scale, qtype_of(y).scale, op.out.scale])
-        multiplier, exponent = split_multiplier(np.fmax(top / (bottom * out), 0))
+    multiplier, exponent = split_multiplier(qtype_of(x).scale / (qtype_of(y).scale * op.out.scale))
     count = headroom + (31 - int(exponent)) - zeros
     # The quotient fills its word, so a shift past the word leaves nothing, and none saturates.
     steps = b.select(b.gt(count, 31), 0, b.shr_round(b.mulh_round(quotient, multiplier), count))

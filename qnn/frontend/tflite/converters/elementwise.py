@@ -1,16 +1,14 @@
 """Functions of two or more operands, other than ADD, SUB and MUL."""
 
-import functools
-
 from qnn.dtypes import FLOAT32, FLOAT64, INT32
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
 from qnn.op import nn
-from qnn.op.checks import per_tensor, require_dtype
+from qnn.op.checks import require_dtype
 from qnn.op.leaky import PRelu
 from qnn.op.nonlinear import Div, SquaredDifference
-from qnn.op.rounding import Rounding, double_round, split_multiplier
+from qnn.op.rounding import Rounding
 
 
 def _is_quantized(x: Value) -> bool:
@@ -93,17 +91,3 @@ def power(call: Call) -> Value:
     for bit in range(bits):
         result, x = b.select(b.ne(y & (1 << bit), 0), result * x, result), x * x
     return b.select(b.lt(y, 0), 0, result)
-
-
-@converts("ADD_N")
-def add_n(call: Call) -> Value:
-    first, terms = call.input(), call.inputs()
-    if not _is_quantized(first):
-        add = nn.Add() if first.dtype == FLOAT32 else Value.__add__
-        return functools.reduce(add, map(b.raw, terms))
-    # Only tflite-micro has this kernel. It takes every term to have the first one's parameters.
-    qtype, out = per_tensor("input 0", first.type), call.out_qtype()
-    half = split_multiplier(0.5)
-    steps = [(b.cast(term, INT32) - qtype.zero_point) << 20 for term in terms]
-    total = functools.reduce(Value.__add__, (double_round(each, *half) for each in steps))
-    return b.rescale(total, 2 * qtype.scale / 2**20, out, Rounding.TFLITE_DOUBLE)

@@ -29,10 +29,8 @@ def _in_256ths(x: Value) -> Value:
 @converts(*_RELATIONS)
 def compare(call: Call) -> Value:
     x, y = call.input(0), call.input(1)
-    # LiteRT orders int16 by the stored integers.
-    rescales = x.dtype.itemsize == 1 or (
-        x.dtype == INT16 and (call.micro or call.name in ("EQUAL", "NOT_EQUAL"))
-    )
+    # The kernels order int16 by the stored integers.
+    rescales = x.dtype.itemsize == 1 or (x.dtype == INT16 and call.name in ("EQUAL", "NOT_EQUAL"))
     if rescales and x.qtype is not None:
         x, y = _in_256ths(x), _in_256ths(y)
     return _RELATIONS[call.name](x, y)

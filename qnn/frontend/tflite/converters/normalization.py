@@ -38,11 +38,13 @@ def l2_pool(call: Call) -> Value:
 def local_response_normalization(call: Call) -> Value:
     x = call.input()
     require_rank("the input", x.type, 4)
-    call.require(call.option("radius") >= 0, "the radius is negative")
+    call.require(call.option("radius") > 0, "the radius is not positive")
     radius = min(call.option("radius"), *dims.static(x.shape[3:]))
     # The channels of each pixel become the width of an image, for a window to slide along.
     squares = b.reshape(nn.Square()(x), (1, dims.product(x.shape[:3]), x.shape[3], 1))
     padded = b.pad(squares, [(0, 0), (0, 0), (radius, radius), (0, 0)], 0)
-    sums = b.reshape(b.reduce_window("sum", padded, (1, 2 * radius + 1)), x.shape)
+    # The reference kernel's window stops one channel short of the radius.
+    sums = b.reduce_window("sum", padded, (1, 2 * radius))
+    sums = b.reshape(b.slice(sums, 2, 0, x.shape[3]), x.shape)
     base = sums * call.option("alpha") + call.option("bias")
     return nn.Mul()(x, nn.Pow()(base, b.const(-call.option("beta"), FLOAT32)))

@@ -3,12 +3,13 @@
 import numpy as np
 
 from qnn.dtypes import FLOAT32, INT8, INT32
-from qnn.frontend.tflite.call import Call, b, symmetric
+from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
 from qnn.op.checks import require_rank
 from qnn.op.conv_transpose import Conv2dTranspose
+from qnn.op.hybrid import HybridBatchMatmul, HybridConv2dTranspose
 from qnn.op.matmul import BatchMatmul
 from qnn.op.quantization import Requantize
 from qnn.op.rounding import Rounding
@@ -35,18 +36,15 @@ def transpose_conv(call: Call) -> Value:
     bias = [b.raw(call.input(3))] if call.has_input(3) else []
     strides = (call.option("stride_h"), call.option("stride_w"))
     cuts = _cuts(call, x, w, strides)
-    if x.dtype == FLOAT32:
+    if w.dtype == FLOAT32:
         return call.activate(nn.Conv2dTranspose(strides, cuts)(x, w, *bias))
-    w = symmetric(w) if w.dtype == INT8 else w
+    geometry = (strides, [max(cut, 0) for cut in cuts], [max(-cut, 0) for cut in cuts[2:]])
+    if x.dtype == FLOAT32:
+        return call.activate(HybridConv2dTranspose(*geometry)(x, hybrid_weights(w), *bias))
     narrow = x.dtype.itemsize == 1 or (bias and bias[0].dtype == INT32)
-    layer = Conv2dTranspose(
-        strides,
-        padding=[max(cut, 0) for cut in cuts],
-        output_padding=[max(-cut, 0) for cut in cuts[2:]],
-        out=call.out_qtype(),
-        rounding=Rounding.TFLITE_DOUBLE if narrow else Rounding.TFLITE_INT16,
-    )
-    return call.activate(layer(x, w, *bias))
+    rounding = Rounding.TFLITE_DOUBLE if narrow else Rounding.TFLITE_INT16
+    layer = Conv2dTranspose(*geometry, out=call.out_qtype(), rounding=rounding)
+    return call.activate(layer(x, symmetric(w) if w.dtype == INT8 else w, *bias))
 
 
 def _matrices(call: Call, index: int, adjoint: str) -> Value:
@@ -59,10 +57,14 @@ def _matrices(call: Call, index: int, adjoint: str) -> Value:
 @converts("BATCH_MATMUL")
 def batch_matmul(call: Call) -> Value:
     x, w = _matrices(call, 0, "adj_x"), _matrices(call, 1, "adj_y")
-    if x.dtype == FLOAT32:
+    if w.dtype == FLOAT32:
         return nn.MatMul()(x, w)
+    if x.dtype == FLOAT32:
+        asymmetric = bool(call.option("asymmetric_quantize_inputs"))
+        return HybridBatchMatmul(asymmetric)(x, hybrid_weights(w))
     if call.out_dtype() == INT32:
-        return BatchMatmul()(x, w)
+        # This kernel ignores the zero points.
+        return BatchMatmul()(symmetric(x), symmetric(w))
     if x.dtype == INT8:
         return Requantize(call.out_qtype(), Rounding.TFLITE_DOUBLE)(BatchMatmul()(x, w))
     return BatchMatmul(call.out_qtype(), Rounding.TFLITE_INT16)(x, w)

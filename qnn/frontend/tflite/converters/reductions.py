@@ -1,10 +1,14 @@
-"""Reductions other than MEAN, running sums, and the search for extremes."""
+"""Reductions other than MEAN, sums of many terms, and the search for extremes."""
 
-from qnn.dtypes import BOOL, FLOAT32, UINT8
+import functools
+import operator
+
+from qnn.dtypes import BOOL, FLOAT32, INT8, INT64, UINT8
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
+from qnn.op.checks import per_tensor
 from qnn.op.nn.reduction import Reduce, reduced_shape
 from qnn.op.reduction import Prod, Sum
 from qnn.op.rounding import Rounding
@@ -48,6 +52,29 @@ def top_k(call: Call) -> list[Value]:
     return [values, b.cast(indices, call.out_dtype(1))]
 
 
+def _summands(x: Value) -> Value:
+    return b.centered(x) if x.qtype is not None and x.dtype == INT8 else b.raw(x)
+
+
+def _from_sums(call: Call, sums: Value) -> Value:
+    """The result of sums of `_summands`. Only tflite-micro has kernels that rescale them."""
+    x = call.input()
+    if sums.dtype == x.dtype:
+        return sums
+    qtype = per_tensor("input 0", x.type)
+    # Its sums start from the stored integer 0, not from the real one.
+    sums = b.cast(sums - qtype.zero_point * call.micro, INT64)
+    return b.rescale(sums << 19, qtype.scale / 2**19, call.out_qtype(), Rounding.TFLITE_DOUBLE)
+
+
+@converts("ADD_N")
+def add_n(call: Call) -> Value:
+    first, terms = call.input(), call.inputs()
+    call.require(all(term.type == first.type for term in terms), "the inputs differ in type")
+    add = nn.Add() if first.dtype == FLOAT32 else operator.add
+    return _from_sums(call, functools.reduce(add, map(_summands, terms)))
+
+
 @converts("CUMSUM")
 def cumsum(call: Call) -> Value:
     x = call.input()
@@ -60,7 +87,7 @@ def cumsum(call: Call) -> Value:
         total = [carries[0] + entries[0]]
         return total, carries if call.option("exclusive") else total
 
-    terms = b.transpose(b.raw(x), order)
-    zeros = b.broadcast(b.const(0, x.dtype), terms.shape[1:])
+    terms = b.transpose(_summands(x), order)
+    zeros = b.broadcast(b.const(0, terms.dtype), terms.shape[1:])
     _, (sums,) = b.scan(step, [zeros], [terms], reverse=bool(call.option("reverse")))
-    return b.transpose(sums, [order.index(at) for at in range(x.rank)])
+    return _from_sums(call, b.transpose(sums, [order.index(at) for at in range(x.rank)]))

@@ -49,4 +49,4 @@ def range_(call: Call) -> Value:
     with np.errstate(all="ignore"):
         steps = float((bounds[1] - bounds[0]).item() / bounds[2].reshape(())[()])
     call.require(0 <= steps < 2**31, f"steps of {step} do not lead from {start} to {limit}")
-    return b.iota(math.ceil(steps), dtype) * step + start
+    return b.iota(math.ceil(steps), dtype) * b.const(step, dtype) + b.const(start, dtype)
