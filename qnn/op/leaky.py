@@ -39,9 +39,9 @@ class LeakyRelu(Op):
 def rescale_each_side(b: Builder, op: LeakyRelu, x: Value) -> Value:
     steps, scales = b.centered(x), qtype_of(x).scales(x.rank)
     kept = b.rescale(steps, scales, op.out, op.rounding)
-    # A rescale takes a positive factor, so the sign of alpha goes with the steps.
-    signed = steps * int(np.sign(op.alpha))
-    leaked = b.rescale(signed, scales * (abs(op.alpha) or 1), op.out, op.rounding)
+    # As in TFLite, the sign of alpha is applied after rounding.
+    ratio = scales * (abs(op.alpha) or 1) / op.out.scales(x.rank)
+    leaked = b.narrow(b.multiply(steps, ratio, op.rounding) * int(np.sign(op.alpha)), op.out)
     return b.select(b.lt(steps, 0), leaked, kept)
 
 

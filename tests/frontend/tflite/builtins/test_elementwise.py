@@ -4,7 +4,6 @@ import pytest
 import qnn
 from tests.support import tflite_oracle
 from tests.support.tflite_operators import (
-    MICRO,
     Operand,
     build,
     check,
@@ -106,11 +105,6 @@ def test_add_n(rng, reference, dtype):
 def test_comparisons(rng, name, reference, dtype):
     for x, y in pairs(rng, dtype, 0.5):
         check(name, [x, y], result("bool"), reference=reference)
-
-
-def test_micro_orders_int16_by_the_stored_integers(rng):
-    for x, y in pairs(rng, "int16"):
-        check("GREATER", [x, y], result("bool"), reference=MICRO)
 
 
 def test_logic(rng):

@@ -50,7 +50,7 @@ def test_gelu(rng, dtype, approximate):
 
 @pytest.mark.parametrize("reference, dtype", kernels("int8 uint8 int16", "int8 int16"))
 def test_leaky_relu(rng, reference, dtype):
-    for alpha in (0.0, 0.2, 0.5, -0.25, rng.uniform(0, 3)):
+    for alpha in (0.0, 0.2, 0.5, -0.25, *rng.uniform([0, -2], [3, 0])):
         x = every_value(rng, dtype, 4)
         for out in (x, like(rng, x)):
             check("LEAKY_RELU", [x], out, "LeakyRelu", alpha=alpha, reference=reference)

@@ -94,6 +94,8 @@ def test_transpose_conv(rng, reference, dtype, weights, bias):
 )
 def test_batch_matmul(rng, reference, dtype, weights):
     for left, right in [((), ()), ((2, 1), (3,)), ((2, 3), (2, 3)), ((3,), ())]:
+        if (dtype, weights) == ("float32", "int8") and len(right) > 1:
+            continue  # LiteRT scales these rows by the ranges of other rows.
         adj_x, adj_y, asymmetric = rng.integers(0, 2, 3)
         x = sample(rng, (*left, *[30, 9][:: -1 if adj_x else 1]), dtype)
         w = sample(rng, (*right, *[9, 20][:: -1 if adj_y else 1]), weights, 0.5)

@@ -57,7 +57,7 @@ def test_strided_slice(rng, dtype):
         masks = {f"{kind}_mask": int(flags[kind] @ 2 ** np.arange(count)) for kind in flags}
         bounds = [each.tolist() for each in (begin, end, strides)]
         check("STRIDED_SLICE", [x, *bounds], x, "StridedSlice", **masks)
-    check("STRIDED_SLICE", [x, [1, 1], [2, 1], [1, 1]], x, "StridedSlice", offset=True)
+    check("STRIDED_SLICE", [x, [1, 1, 2, 0], [2, 1, 3, 2], [1] * 4], x, "StridedSlice", offset=True)
 
 
 def test_repeats(rng, dtype):
