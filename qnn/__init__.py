@@ -2,6 +2,7 @@
 
 from qnn import dtypes, op, transform
 from qnn.api import cache
+from qnn.api.building import build
 from qnn.api.compilation import compile, targets
 from qnn.api.interpretation import interpret
 from qnn.api.loading import load
@@ -39,6 +40,7 @@ __all__ = [
     "UnsupportedError",
     "Value",
     "broadcast",
+    "build",
     "cache",
     "compile",
     "const",

@@ -26,19 +26,31 @@ Shapes: TypeAlias = tuple[Shape, ...]
 MOST_VARIANTS = 64
 MOST_VARIANT_BYTES = 2**29
 
+#: A variant that is looked up this often goes first from then on. Doing so costs many look-ups.
+_PROMOTION_INTERVAL = 256
+
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class _Variant:
     """The model, compiled for one set of input shapes."""
 
     executable: Executable
+    state: Array
     function: Function
+    look_ups: int = 0
 
 
 class Dispatcher:
-    def __init__(self, recipe: Recipe, threads: int) -> None:
+    """Keeps `model.__call__` set to the quickest function that serves every call.
+
+    That function refers to the dispatcher from native memory, where the garbage collector cannot
+    find cycles. So the dispatcher keeps neither the function nor a strong reference to the model.
+    """
+
+    def __init__(self, model: Any, recipe: Recipe, threads: int) -> None:
+        self._model = weakref.ref(model)
         self.recipe = recipe
         self.threads = threads
         self._inputs = recipe.interface.inputs
@@ -51,17 +63,12 @@ class Dispatcher:
         #: State that was restored before any variant was compiled.
         self._restored: bytes | None = None
         _dispatchers.add(self)
-
-    def function(self) -> Function:
-        """Return the quickest function that serves every call."""
         shapes = tuple(value.shape for value in self._inputs)
-        function: Function = self._call_by_shape
         if all(map(dims.is_static, shapes)):
-            function = self._compile(shapes).function
-            self.recipe.forget_graph()
-        if self.recipe.interface.has_state:
-            return functools.partial(self._call_in_turn, function)
-        return function
+            self._install(self._compile(shapes).function)
+            recipe.forget_graph()
+        else:
+            self._install(self._call_by_shape)
 
     def latest(self) -> Executable | None:
         variants = list(self._variants.values())
@@ -80,6 +87,12 @@ class Dispatcher:
             state, initial = self._state
             state[:] = initial if snapshot is None else np.frombuffer(snapshot, np.uint8)
 
+    def _install(self, function: Function) -> None:
+        if self.recipe.interface.has_state:
+            function = functools.partial(self._call_in_turn, function)
+        if (model := self._model()) is not None:
+            model.__call__ = function
+
     def _call_in_turn(self, function: Function, *inputs: object) -> Any:
         with self.lock:
             return function(*inputs)
@@ -90,11 +103,14 @@ class Dispatcher:
             variant = self._variants[shapes]
             self._variants.move_to_end(shapes)
         except (AttributeError, KeyError, TypeError):
-            pass
-        else:
-            return variant.function(*inputs)
-        arrays = as_arrays(self._inputs, inputs)
-        return self._compile(tuple(array.shape for array in arrays)).function(*arrays)
+            variant = None
+        if variant is None:
+            inputs = tuple(as_arrays(self._inputs, inputs))
+            variant = self._compile(tuple(array.shape for array in inputs))
+        if variant.look_ups % _PROMOTION_INTERVAL == 0:
+            self._install(variant.executable.function(variant.state, self._call_by_shape))
+        variant.look_ups += 1
+        return variant.function(*inputs)
 
     def _compile(self, shapes: Shapes) -> _Variant:
         with self.lock:
@@ -112,9 +128,10 @@ class Dispatcher:
             self.restore(self._restored)
         # More threads than cores could only take turns.
         executable = Executable(binary, min(self.threads, host.allowed_cores()))
-        strict = executable.function(self._state[0])
+        state = self._state[0]
+        strict = executable.function(state)
         lenient = functools.partial(_convert_and_call, self._inputs, shapes, strict)
-        return _Variant(executable, executable.function(self._state[0], lenient))
+        return _Variant(executable, state, executable.function(state, lenient))
 
     def _share_constants(self, binary: Binary) -> Binary:
         """Most shapes pack the weights alike, and then one copy serves them all."""

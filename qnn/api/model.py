@@ -34,9 +34,8 @@ class Model:
         host.require_runnable(resolved)
         count = host.thread_count(threads)
         self._options = (target, threads)
-        self._dispatcher = Dispatcher(Recipe(source, resolved), count)
+        self._dispatcher = Dispatcher(self, Recipe(source, resolved), count)
         self._interface = self._dispatcher.recipe.interface
-        self.__call__ = self._dispatcher.function()
 
     @property
     def inputs(self) -> tuple[Value, ...]:

@@ -87,6 +87,12 @@ def assembly(llvm_ir: str, machine: Machine) -> str:
         return str(emitter.emit_assembly(module))
 
 
+def sections(code: bytes) -> list[tuple[str, int]]:
+    """The name and size of each section of an object file."""
+    with _undisturbed(), binding.ObjectFileRef.from_data(code) as file:
+        return [((each.name() or b"").decode(), each.size()) for each in file.sections()]
+
+
 @contextlib.contextmanager
 def _parsed(llvm_ir: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
     # Types and constants live as long as their context, so each module has its own.

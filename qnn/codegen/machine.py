@@ -13,7 +13,7 @@ _LEVEL_3 = ("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 #: For each Cortex-M architecture: its usual core, and that core's floating-point unit.
-_CORTEX_M = {
+CORTEX_M = {
     "thumbv6m": ("cortex-m0", None),
     "thumbv7m": ("cortex-m3", None),
     "thumbv7em": ("cortex-m4", "vfp4d16sp"),
@@ -33,8 +33,8 @@ class Machine:
     cpu: str
     #: The features that a processor must have to run the code.
     requires: tuple[str, ...] = ()
-    #: Features and tunings of `cpu` that the code does without.
-    without: tuple[str, ...] = ()
+    #: Changes to what LLVM assumes of `cpu`, each with its sign.
+    options: tuple[str, ...] = ()
 
     @staticmethod
     def of(target: Target, triple: str) -> "Machine":
@@ -46,14 +46,17 @@ class Machine:
             )
         if architecture == "x86_64":
             return _x86(target, triple)
-        if architecture in _CORTEX_M:
+        if architecture in CORTEX_M:
             return _cortex_m(triple)
+        if architecture == "armv7":
+            # Its NEON flushes tiny floats to zero, which would change results.
+            return Machine(triple, "", ("vfp3d16",), options=("-neon", "-d32"))
         return Machine(triple, "", target.features)
 
     @property
     def features(self) -> str:
         """The features as LLVM spells them."""
-        return ",".join([*(f"+{f}" for f in self.requires), *(f"-{f}" for f in self.without)])
+        return ",".join([*(f"+{f}" for f in self.requires), *self.options])
 
     @property
     def bare_metal(self) -> bool:
@@ -63,16 +66,17 @@ class Machine:
 def _x86(target: Target, triple: str) -> Machine:
     if "avx512f" in target.features:
         requires = tuple(dict.fromkeys((*_LEVEL_4, *target.features)))
-        return Machine(triple, "x86-64-v4", requires, without=("prefer-256-bit",))
+        return Machine(triple, "x86-64-v4", requires, options=("-prefer-256-bit",))
     if "avx2" in target.features:
         return Machine(triple, "x86-64-v3", tuple(dict.fromkeys((*_LEVEL_3, *target.features))))
     return Machine(triple, "x86-64", target.features)
 
 
 def _cortex_m(triple: str) -> Machine:
-    cpu, unit = _CORTEX_M[architecture_of(triple)]
+    cpu, unit = CORTEX_M[architecture_of(triple)]
     if not triple.endswith("hf"):
-        return Machine(triple, cpu, without=("fpregs",))
+        aligned_only = ("+strict-align",) if cpu in ("cortex-m0", "cortex-m23") else ()
+        return Machine(triple, cpu, options=("-fpregs", *aligned_only))
     if unit is None:
         raise TargetError(f"{triple} asks for hardware floats, and a {cpu} has none")
     return Machine(triple, cpu, (unit,))

@@ -1,0 +1,128 @@
+"""`qnn.build`."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import attrs
+
+from qnn import files
+from qnn.api.loading import Source, as_graph
+from qnn.api.recipe import program_for
+from qnn.codegen import host, llvm
+from qnn.codegen.aot import footprint, objects, sources, triples
+from qnn.codegen.aot.bundle import Bundle
+from qnn.codegen.machine import Machine, architecture_of
+from qnn.errors import InputError, ModelError
+from qnn.ir import Graph, dims
+from qnn.target import TARGETS, Target
+from qnn.transform.specialization import pin_shapes
+
+
+@attrs.frozen
+class Build:
+    """What `qnn.build` wrote, and what it needs to run. Sizes are in bytes."""
+
+    object_file: Path
+    header: Path
+    example: Path
+    target: str
+    triple: str
+    cpu_features: tuple[str, ...]
+    #: Code and constants.
+    flash_bytes: int
+    constant_bytes: int
+    #: On one thread.
+    arena_bytes: int
+    state_bytes: int
+    #: The inputs and outputs.
+    io_bytes: int
+    #: An upper bound, which is known only for Cortex-M.
+    stack_bytes: int | None
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.arena_bytes + self.state_bytes + self.io_bytes + (self.stack_bytes or 0)
+
+
+def build(
+    graph: Graph | Source,
+    folder: files.PathLike,
+    *,
+    target: str | None = None,
+    triple: str | None = None,
+    name: str = "model",
+) -> Build:
+    """Write `NAME.o`, `NAME.h` and an example `main.c` for a graph, or anything that `load` takes.
+
+    `triple` names another platform than this one, such as "aarch64-linux-gnu". The default target
+    is this CPU's best or, for another architecture, one that all its CPUs run. An open first
+    dimension is built as 1; pin any other with `load(..., shapes=...)`.
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name)):
+        raise InputError(
+            f"the name {name!r} cannot start a C identifier; "
+            "expected a letter, then up to 99 letters, digits and underscores"
+        )
+    folder = files.as_path(folder)
+    chosen, machine = _platform(target, triple)
+    graph = _with_batch_of_one(as_graph(graph))
+    program = program_for(graph, chosen)
+    bundle = Bundle(name, program, graph.inputs, graph.outputs, chosen, machine)
+    code = objects.object_file(bundle)
+    result = Build(
+        object_file=folder / f"{name}.o",
+        header=folder / f"{name}.h",
+        example=folder / "main.c",
+        target=chosen.name,
+        triple=machine.triple,
+        cpu_features=machine.requires,
+        flash_bytes=footprint.flash_bytes(code),
+        constant_bytes=program.constants.size,
+        arena_bytes=program.arena_bytes(1),
+        state_bytes=program.initial_state.size,
+        io_bytes=sum(map(sources.size_in_bytes, bundle.ports.values())),
+        stack_bytes=footprint.stack_bytes(bundle),
+    )
+    header, example = sources.header(bundle).encode(), sources.example(bundle).encode()
+    _write_all(folder, {result.object_file: code, result.header: header, result.example: example})
+    return result
+
+
+def _platform(target: str | None, triple: str | None) -> tuple[Target, Machine]:
+    if triple is None:
+        chosen = host.resolve("native" if target is None else target)
+        return chosen, host.machine_for(chosen)
+    triple = triples.normalize(triple)
+    architecture = architecture_of(triple)
+    if target is None and architecture != architecture_of(llvm.host_triple()):
+        target = "neon" if architecture == "aarch64" and "neon" in TARGETS else "generic"
+    chosen = host.resolve("native" if target is None else target)
+    return chosen, Machine.of(chosen, triple)
+
+
+def _with_batch_of_one(graph: Graph) -> Graph:
+    shapes = {}
+    for value in graph.inputs:
+        if not dims.is_static(value.shape[1:]):
+            raise InputError(
+                f"input {value.name!r} has the open shape {value.shape}; "
+                "pin it with --shape, or with load(..., shapes=...)"
+            )
+        if not dims.is_static(value.shape):
+            shapes[value.name] = (1, *dims.static(value.shape[1:]))
+    return pin_shapes(graph, shapes)
+
+
+def _write_all(folder: Path, contents: Mapping[Path, bytes]) -> None:
+    """Replace no file until all are written, so that a header never meets another's object."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ModelError(f"cannot make the folder {folder}: {error.strerror}") from None
+    with contextlib.ExitStack() as stack:
+        for path, data in contents.items():
+            file = stack.enter_context(files.replacing(path))
+            file.write(data)
+            file.flush()

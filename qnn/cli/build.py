@@ -1,0 +1,60 @@
+"""Compile a model ahead of time, to an object file, a C header and an example main.c.
+
+The code needs no Python, malloc or libm. An open first dimension is built as 1.
+"""
+
+import argparse
+from pathlib import Path
+
+import attrs
+
+import qnn
+from qnn.cli import arguments, output
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where the files go")
+    parser.add_argument(
+        "--target",
+        metavar="NAME",
+        help="the CPU family (default: native, or the baseline of another architecture)",
+    )
+    parser.add_argument(
+        "--triple", help="another platform, such as aarch64-linux-gnu or thumbv7em-none-eabi"
+    )
+    parser.add_argument(
+        "--name", default="model", help="what files and symbols start with (default: model)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    graph = arguments.load_model(args)
+    built = qnn.build(graph, args.output, target=args.target, triple=args.triple, name=args.name)
+    if args.json:
+        fields = attrs.asdict(built)
+        paths = {key: str(value) for key, value in fields.items() if isinstance(value, Path)}
+        output.show_json(fields | paths | {"ram_bytes": built.ram_bytes})
+        return
+    code_bytes = built.flash_bytes - built.constant_bytes
+    flash = _breakdown(code=code_bytes, constants=built.constant_bytes)
+    ram = _breakdown(
+        arena=built.arena_bytes,
+        state=built.state_bytes,
+        tensors=built.io_bytes,
+        stack=built.stack_bytes,
+    )
+    rows = [
+        ("Wrote", f"{built.object_file}, {built.header}, {built.example}"),
+        ("Target", f"{built.target} on {built.triple}"),
+        ("CPU features", ", ".join(built.cpu_features) or "the baseline"),
+        ("Flash", flash),
+        ("RAM", ram),
+    ]
+    output.show(output.table(None, rows))
+
+
+def _breakdown(**parts: int | None) -> str:
+    sizes = {name: size for name, size in parts.items() if size}
+    listed = ", ".join(f"{name} {output.size_text(size)}" for name, size in sizes.items())
+    return f"{sum(sizes.values()):,} bytes ({listed})"

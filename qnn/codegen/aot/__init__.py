@@ -1,0 +1,1 @@
+"""Turns a `Program` into an object file, a C header and an example that uses them."""

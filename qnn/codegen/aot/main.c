@@ -1,0 +1,81 @@
+/* Runs the model "${name}" once. The arguments are one raw file for each input, and then one for
+   each output. Build it with:
+
+       cc main.c ${name}.o -o ${name}
+*/
+#include <stdio.h>
+
+#include "${name}.h"
+
+/* One spare element each, since C has no empty arrays. */
+${buffers}
+
+/* C99 cannot align an array, so these have room to be aligned by hand. */
+static unsigned char arena[${NAME}_ARENA_BYTES + ${NAME}_ALIGNMENT];
+static unsigned char state[${NAME}_STATE_BYTES + ${NAME}_ALIGNMENT];
+
+static const struct {
+    void *data;
+    size_t bytes;
+} tensors[] = {
+${tensors}
+};
+
+enum { INPUTS = ${NAME}_INPUT_COUNT, TENSORS = INPUTS + ${NAME}_OUTPUT_COUNT };
+
+static void *aligned(unsigned char *block)
+{
+    return block + (${NAME}_ALIGNMENT - (uintptr_t)block % ${NAME}_ALIGNMENT) % ${NAME}_ALIGNMENT;
+}
+
+static int read_file(const char *path, void *data, size_t bytes)
+{
+    FILE *file = fopen(path, "rb");
+    int fits;
+    if (!file) {
+        perror(path);
+        return 0;
+    }
+    fits = fread(data, 1, bytes, file) == bytes && fgetc(file) == EOF;
+    fclose(file);
+    if (!fits)
+        fprintf(stderr, "%s: expected exactly %lu bytes\n", path, (unsigned long)bytes);
+    return fits;
+}
+
+static int write_file(const char *path, const void *data, size_t bytes)
+{
+    FILE *file = fopen(path, "wb");
+    int written = file && fwrite(data, 1, bytes, file) == bytes;
+    if (file && fclose(file) != 0)
+        written = 0;
+    if (!written)
+        perror(path);
+    return written;
+}
+
+int main(int argc, char **argv)
+{
+    int32_t status;
+    int i;
+
+    if (argc != 1 + TENSORS) {
+        fprintf(stderr, "usage: ${name} ${usage}\n");
+        return 2;
+    }
+    for (i = 0; i < INPUTS; i++)
+        if (!read_file(argv[1 + i], tensors[i].data, tensors[i].bytes))
+            return 1;
+
+    ${name}_reset(aligned(state));
+    status = ${name}_run(${arguments}, aligned(arena), aligned(state), NULL, NULL);
+    if (status != 0) {
+        fprintf(stderr, "%s\n", ${name}_error(status));
+        return 1;
+    }
+
+    for (i = INPUTS; i < TENSORS; i++)
+        if (!write_file(argv[1 + i], tensors[i].data, tensors[i].bytes))
+            return 1;
+    return 0;
+}

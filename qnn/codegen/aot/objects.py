@@ -1,0 +1,88 @@
+"""The object file: the program's code and constants, behind the functions of the header."""
+
+import re
+
+from qnn.codegen import llvm
+from qnn.codegen.aot.bundle import Bundle
+from qnn.codegen.program import ALIGNMENT, ENTRY
+from qnn.dtypes import Array
+
+# The volatile store keeps LLVM from calling memcpy.
+_RESET = """
+define void @{name}_reset(ptr %state) nounwind {{
+entry:
+  br label %next
+next:
+  %index = phi i32 [ 0, %entry ], [ %index.next, %copy ]
+  %more = icmp ult i32 %index, {size}
+  br i1 %more, label %copy, label %done
+copy:
+  %from = getelementptr i8, ptr @qnn.initial_state, i32 %index
+  %to = getelementptr i8, ptr %state, i32 %index
+  %byte = {byte}
+  store volatile i8 %byte, ptr %to
+  %index.next = add i32 %index, 1
+  br label %next
+done:
+  ret void
+}}
+"""
+
+
+def object_file(bundle: Bundle) -> bytes:
+    """Compile the bundle. Its data goes in afterwards, since LLVM is slow to parse megabytes."""
+    code = bytearray(llvm.object_code(module(bundle), bundle.machine))
+    blocks = {name: data for name, data in _blocks(bundle).items() if data.size}
+    starts = [code.index(_marker(name)) for name in blocks]
+    for start, (name, data) in zip(starts, blocks.items(), strict=True):
+        filled = data.tobytes().ljust(len(_marker(name)), b"\0")
+        code[start : start + len(filled)] = filled
+    return bytes(code)
+
+
+def module(bundle: Bundle) -> str:
+    """The bundle's LLVM IR, with placeholders for its data."""
+    program = bundle.program
+    private, count = re.subn(
+        rf"^define i32 @{ENTRY}\(", "define internal i32 @qnn.run(", program.llvm_ir, flags=re.M
+    )
+    assert count == 1
+    byte = "load i8, ptr %from" if program.initial_state.any() else "add i8 0, 0"
+    reset = _RESET.format(name=bundle.name, size=program.initial_state.size, byte=byte)
+    placeholders = (_placeholder(name, data.size) for name, data in _blocks(bundle).items())
+    return "\n".join([private, *placeholders, _run(bundle), reset])
+
+
+def _blocks(bundle: Bundle) -> dict[str, Array]:
+    initial = bundle.program.initial_state
+    return {
+        "constants": bundle.program.constants,
+        "initial_state": initial if initial.any() else initial[:0],
+    }
+
+
+def _marker(name: str) -> bytes:
+    return f"<the place of {name}>".encode()
+
+
+def _placeholder(name: str, size: int) -> str:
+    marker = _marker(name).decode() if size else ""
+    head, rest = f"[{len(marker)} x i8]", f"[{max(0, size - len(marker))} x i8]"
+    return (
+        f"@qnn.{name} = internal constant <{{ {head}, {rest} }}> "
+        f'<{{ {head} c"{marker}", {rest} zeroinitializer }}>, align {ALIGNMENT}'
+    )
+
+
+def _run(bundle: Bundle) -> str:
+    names = [*bundle.ports, "arena", "state", "parallel_for", "pool"]
+    lines = [
+        f"define i32 @{bundle.name}_run({', '.join(f'ptr %{name}' for name in names)}) nounwind {{",
+        f"  %io = alloca ptr, i32 {len(bundle.ports)}",
+    ]
+    for index, name in enumerate(bundle.ports):
+        lines.append(f"  %{name}.slot = getelementptr ptr, ptr %io, i32 {index}")
+        lines.append(f"  store ptr %{name}, ptr %{name}.slot")
+    arguments = "ptr @qnn.constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool"
+    lines += [f"  %status = call i32 @qnn.run({arguments})", "  ret i32 %status", "}"]
+    return "\n".join(lines)

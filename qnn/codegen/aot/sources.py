@@ -1,0 +1,108 @@
+"""Fills in the templates of the header and the example.
+
+Text from a model reaches them only inside string literals, never in a comment or an identifier.
+"""
+
+import math
+import string
+from collections.abc import Iterable
+from importlib import resources
+
+import numpy as np
+
+from qnn.codegen.aot.bundle import Bundle
+from qnn.codegen.program import ALIGNMENT
+from qnn.ir import Value, dims
+
+#: Not `?`, which starts a trigraph, nor `*`, for the sake of tools that look for comments.
+_PLAIN = frozenset((string.ascii_letters + string.digits + " _-+.,:;/()[]<>='").encode())
+#: C99 promises string literals of 4,095 characters.
+_LONGEST_STRING = 4000
+_C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
+
+
+def header(bundle: Bundle) -> str:
+    program, prefix = bundle.program, bundle.name.upper()
+    ports = bundle.ports.items()
+    return _fill(
+        "model.h",
+        bundle,
+        triple=_string(bundle.machine.triple),
+        target=_string(bundle.target.name),
+        features=_string(",".join(bundle.machine.requires)),
+        alignment=ALIGNMENT,
+        arena_bytes=program.arena_bytes(1),
+        tensor_bytes=program.tensor_bytes,
+        scratch_bytes=program.scratch_bytes,
+        state_bytes=program.initial_state.size,
+        input_count=len(bundle.inputs),
+        output_count=len(bundle.outputs),
+        tensors="\n\n".join(_macros(f"{prefix}_{port.upper()}", value) for port, value in ports),
+        parameters="\n".join(
+            f"    {'const ' if port.startswith('input') else ''}{_c_type(value)} *{port},"
+            for port, value in ports
+        ),
+        errors="\n".join(
+            f"    case {status}: return {_string(message)};"
+            for status, message in enumerate(("success", *program.errors))
+        ),
+    )
+
+
+def example(bundle: Bundle) -> str:
+    macros = {port: f"{bundle.name}_{port}".upper() for port in bundle.ports}
+    return _fill(
+        "main.c",
+        bundle,
+        buffers="\n".join(
+            f"static {macro}_TYPE {port}[{macro}_SIZE + 1];" for port, macro in macros.items()
+        ),
+        tensors="\n".join(f"    {{{port}, {macro}_BYTES}}," for port, macro in macros.items()),
+        usage=" ".join(macros).upper(),
+        arguments=", ".join(macros),
+    )
+
+
+def size_in_bytes(value: Value) -> int:
+    return math.prod(dims.static(value.shape)) * value.dtype.itemsize
+
+
+def _fill(template: str, bundle: Bundle, **fields: object) -> str:
+    text = resources.files(__package__).joinpath(template).read_text()
+    return string.Template(text).substitute(fields, name=bundle.name, NAME=bundle.name.upper())
+
+
+def _macros(prefix: str, value: Value) -> str:
+    shape = dims.static(value.shape)
+    macros: dict[str, object] = {
+        "NAME": _string(value.name),
+        "TYPE": _c_type(value),
+        "DTYPE": _string(value.dtype.name),
+        "RANK": len(shape),
+        "SHAPE": _initializer(shape or (1,)),
+        "SIZE": math.prod(shape),
+        "BYTES": size_in_bytes(value),
+    }
+    if (qtype := value.qtype) and qtype.channels is None:
+        macros |= {"SCALE": qtype.scale, "ZERO_POINT": f"({qtype.zero_point})"}
+    elif qtype:
+        scales, zero_points = np.broadcast_arrays(qtype.scale, qtype.zero_point)
+        macros |= {
+            "AXIS": value.type.channel_axis,
+            "SCALES": _initializer(scales.tolist()),
+            "ZERO_POINTS": _initializer(zero_points.tolist()),
+        }
+    return "\n".join(f"#define {prefix}_{suffix} {text}" for suffix, text in macros.items())
+
+
+def _c_type(value: Value) -> str:
+    return _C_TYPES.get(value.dtype.name, f"{value.dtype.name}_t")
+
+
+def _initializer(numbers: Iterable[float]) -> str:
+    return "{" + ", ".join(map(repr, numbers)) + "}"
+
+
+def _string(text: str) -> str:
+    encoded = text.encode(errors="replace")[:_LONGEST_STRING]
+    return '"' + "".join(chr(c) if c in _PLAIN else f"\\{c:03o}" for c in encoded) + '"'

@@ -1,0 +1,52 @@
+import signal
+
+import pytest
+
+import qnn
+from qnn.codegen import host, llvm
+from qnn.target import find_target
+
+HOST = host.machine_for(find_target("generic"))
+ADD = """
+define void @add(ptr %p) {
+  %x = load <16 x i32>, ptr %p
+  %y = mul <16 x i32> %x, %x
+  store <16 x i32> %y, ptr %p
+  ret void
+}
+"""
+
+
+def calling(name):
+    return f"declare void @{name}()\ndefine void @f() {{\ncall void @{name}()\nret void\n}}"
+
+
+@pytest.mark.parametrize(("name", "widest"), [("avx2", "y"), ("avxvnni", "y"), ("avx512", "z")])
+def test_registers_are_as_wide_as_the_target_whatever_the_host(name, widest):
+    text = llvm.assembly(ADD, host.machine_for(find_target(name)))
+    assert [width for width in "xyz" if f"%{width}mm" in text] == [widest]
+
+
+def test_a_misspelt_intrinsic_is_an_error():
+    with pytest.raises(qnn.QnnError, match="llvm.x86.vpdpbsud, which LLVM does not know"):
+        llvm.object_code(calling("llvm.x86.vpdpbsud"), HOST)
+
+
+def test_an_undefined_symbol_is_an_error():
+    with pytest.raises(qnn.QnnError, match="does not link"):
+        llvm.Library(llvm.object_code(calling("no_such_function"), HOST), ["f"])
+
+
+@pytest.mark.parametrize("text", ["nonsense", "define void @f() {\n%a = add i8 %a, 1\nret void\n}"])
+def test_invalid_ir_is_an_error(text):
+    with pytest.raises(qnn.QnnError, match="LLVM refused"):
+        llvm.object_code(text, HOST)
+
+
+def test_ctrl_c_waits_until_llvm_is_done():
+    finished = []
+    with pytest.raises(KeyboardInterrupt), llvm._undisturbed():
+        signal.raise_signal(signal.SIGINT)
+        finished.append(llvm.object_code(ADD, HOST))
+    assert finished
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -1,0 +1,87 @@
+"""Links what `qnn.build` writes with a C compiler, and runs it, under qemu if need be."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+STRICT = ("-O1", "-Wall", "-Wextra", "-Werror")
+_START = Path(__file__).parents[2] / "examples/deploy/cortex_m_start.c"
+
+
+@attrs.frozen
+class Platform:
+    triple: str | None
+    target: str | None
+    compiler: tuple[str, ...]
+    emulator: tuple[str, ...] = ()
+
+    def missing(self):
+        """The tool that this machine lacks, if any."""
+        return next(
+            (t for t in (*self.compiler[:1], *self.emulator[:1]) if not shutil.which(t)), None
+        )
+
+    def link(self, built):
+        program = built.example.with_name("program")
+        sources = [built.example, built.object_file]
+        run([*self.compiler, "-std=c99", "-pedantic", *STRICT, *sources, "-o", program])
+        return program
+
+    def command(self, program, arguments):
+        if "-kernel" in self.emulator:
+            return [*self.emulator, program.name, "-append", " ".join(arguments)]
+        return [*self.emulator, program, *arguments]
+
+    def outputs(self, program, inputs, like):
+        """Run the example program, and return arrays of the dtypes and shapes of `like`."""
+        names = [f"{index}.bin" for index in range(len(inputs) + len(like))]
+        paths = [program.with_name(name) for name in names]
+        for path, array in zip(paths, inputs, strict=False):
+            path.write_bytes(array.tobytes())
+        run(self.command(program, names), cwd=program.parent)
+        return [
+            np.fromfile(path, array.dtype).reshape(array.shape)
+            for path, array in zip(paths[len(inputs) :], like, strict=True)
+        ]
+
+
+def run(command, **options):
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, stdin=subprocess.DEVNULL, **options
+    )
+    assert done.returncode == 0, f"{command} gave {done.returncode}: {done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def _aarch64(target, cpu):
+    """On the oldest CPU with the target's features, where a newer instruction would trap."""
+    compiler = "gcc" if platform.machine() == "aarch64" else "aarch64-linux-gnu-gcc"
+    return Platform(
+        "aarch64-linux-gnu", target, (compiler, "-static"), ("qemu-aarch64", "-cpu", cpu)
+    )
+
+
+def _cortex_m(triple, *flags):
+    link = ("--specs=rdimon.specs", "-Wl,--section-start=.vectors=0", str(_START))
+    board = ("-machine", "mps2-an386", "-nographic", "-semihosting", "-kernel")
+    return Platform(triple, None, ("arm-none-eabi-gcc", *flags, *link), ("qemu-system-arm", *board))
+
+
+PLATFORMS = {
+    "host": Platform(None, None, ("gcc",)),
+    "host-generic": Platform(None, "generic", ("gcc",)),
+    "aarch64-generic": _aarch64("generic", "cortex-a53"),
+    "neon": _aarch64("neon", "cortex-a53"),
+    "neondot": _aarch64("neondot", "cortex-a76"),
+    "i8mm": _aarch64("i8mm", "max"),
+    "armv7": Platform(
+        "armv7-linux-gnueabihf", None, ("arm-linux-gnueabihf-gcc", "-static"), ("qemu-arm",)
+    ),
+    "cortex-m0": _cortex_m("thumbv6m-none-eabi", "-mcpu=cortex-m0"),
+    "cortex-m4": _cortex_m("thumbv7em-none-eabi", "-mcpu=cortex-m4"),
+    "cortex-m4f": _cortex_m("thumbv7em-none-eabihf", "-mcpu=cortex-m4", "-mfloat-abi=hard"),
+}

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+import qnn
+from qnn.op import prim
+from tests.support.small_graphs import affine
+
+
+def nested(depth):
+    x = qnn.input("x", (1,), "int32")
+    if depth == 0:
+        return qnn.Graph([x], [x + 1])
+    return qnn.Graph([x], prim.Scan(nested(depth - 1), 1, carries=1, sequences=0).apply(x))
+
+
+@pytest.mark.parametrize(
+    ("limit", "needed", "graph", "message"),
+    [
+        ("nodes", 4, nested(3), "has 4 nodes"),
+        ("nesting", 3, nested(3), "has 3 levels of nesting"),
+        ("rank", 3, affine((1, 1, 1), "int32"), "has 3 dimensions"),
+        ("arena_bytes", 400, affine((100,), "int32"), "has 400 bytes"),
+    ],
+)
+def test_each_limit_refuses_and_can_be_raised(limit, needed, graph, message, monkeypatch):
+    x = np.zeros(graph.inputs[0].shape, np.int32)
+    monkeypatch.setattr(qnn.limits, limit, needed - 1)
+    for refused in (lambda: qnn.compile(graph), lambda: qnn.interpret(graph, x)):
+        with pytest.raises(qnn.LimitError, match=f"{message}.*qnn.limits.{limit}"):
+            refused()
+    monkeypatch.setattr(qnn.limits, limit, needed)
+    assert qnn.interpret(graph, x).all()
+
+
+@pytest.mark.parametrize("shape", [(2**20, 2**20), (2**40, 2**40, 0), (2**70,)])
+def test_a_huge_tensor_is_refused_before_any_work(shape):
+    with pytest.raises(qnn.LimitError, match="the tensor <x"):
+        qnn.compile(affine(shape))
+
+
+def test_a_limit_must_be_a_positive_integer(monkeypatch):
+    with pytest.raises(qnn.InputError, match="the limit rank is 0"):
+        qnn.limits.rank = 0
+    monkeypatch.setenv("QNN_MAX_NODES", "many")
+    with pytest.raises(qnn.InputError, match="QNN_MAX_NODES is 'many'"):
+        qnn.compile(affine())
