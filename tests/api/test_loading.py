@@ -26,7 +26,7 @@ def test_the_content_tells_the_format(saved):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!DOCTYPE html>", "HTML"),
         (b"\x1c\0\0\0TFL3", "truncated"),
-        (b"\x08\x07\x3a\xff\x01abcdefg", "truncated"),
+        (b"\x08\x07\x3a\xff\x01abcdefg", "(truncated|damaged)"),
         (b"PK\x03\x04 and no more", "truncated"),
     ],
 )

@@ -3,7 +3,9 @@
 import re
 
 from qnn.codegen import llvm
+from qnn.codegen.aot import square_root
 from qnn.codegen.aot.bundle import Bundle
+from qnn.codegen.machine import CORTEX_M, architecture_of
 from qnn.codegen.program import ALIGNMENT, ENTRY
 from qnn.dtypes import Array
 
@@ -50,7 +52,9 @@ def module(bundle: Bundle) -> str:
     byte = "load i8, ptr %from" if program.initial_state.any() else "add i8 0, 0"
     reset = _RESET.format(name=bundle.name, size=program.initial_state.size, byte=byte)
     placeholders = (_placeholder(name, data.size) for name, data in _blocks(bundle).items())
-    return "\n".join([private, *placeholders, _run(bundle), reset])
+    is_cortex_m = architecture_of(bundle.machine.triple) in CORTEX_M
+    roots = square_root.definitions_for(private) if is_cortex_m else []
+    return "\n".join([private, *placeholders, _run(bundle), reset, *roots])
 
 
 def _blocks(bundle: Bundle) -> dict[str, Array]:
