@@ -176,6 +176,9 @@ class MicroCell(Cell):
     def shift(self, product: Value, count: int) -> Value:
         return self.int16(double_round(product, 2**30, 1 - count))
 
+    def clip(self, steps: Value, limit: float | None, qtype: QType) -> Value:
+        return super().clip(steps, limit and min(limit, 32767 * qtype.scale), qtype)
+
 
 class LiteRtCell(Cell):
     """LiteRT forms its ratios in float32, saturates as it goes, and uses polynomials."""

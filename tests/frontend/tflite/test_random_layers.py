@@ -1,0 +1,86 @@
+"""Randomly built layers against LiteRT's reference kernels and tflite-micro."""
+
+import numpy as np
+import pytest
+
+from tests.support.tflite_checks import assert_matches_oracle
+from tests.support.tflite_layers import FAMILIES, random_layer
+from tests.support.tflite_models import Model
+
+
+@pytest.mark.parametrize(("layer", "kind", "reference"), FAMILIES)
+def test_a_random_layer_matches_its_oracle(layer, kind, reference):
+    tolerance = 1e-5 if kind in ("float32", "hybrid") else 0
+    calls = 5 if layer in ("lstm", "svdf") else 1
+    for seed in range(8):
+        data = random_layer(layer, kind, reference, seed)
+        assert_matches_oracle(data, reference=reference, calls=calls, tolerance=tolerance)
+
+
+def test_micro_clips_a_saturated_cell_symmetrically():
+    data = random_layer("lstm", "int16", "tflite-micro", 17)
+    assert_matches_oracle(data, reference="tflite-micro", calls=4)
+
+
+@pytest.mark.parametrize("reference", ["litert", "tflite-micro"])
+@pytest.mark.parametrize("name", ["FULLY_CONNECTED", "CONV_2D"])
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype"), [("int8", "int32"), ("int16", "int32"), ("int16", "int64")]
+)
+def test_accumulators_next_to_a_tie(reference, name, dtype, bias_dtype):
+    """Only these show the precision in which the multiplier is formed."""
+    rng, count = np.random.default_rng(0), 2000
+    x_scale, w_scale = rng.uniform(0.001, 0.002, 2).astype(np.float32).tolist()
+    steps, ratio = (1, 2**22 * 1.3) if dtype == "int8" else (200, 2**14 * 1.3)
+    out_scale = float(np.float32(x_scale * w_scale * ratio))
+    ties = (rng.integers(20, 120, count) * steps + 0.5) * out_scale / (x_scale * w_scale)
+    image = (1, 1) if name == "CONV_2D" else ()
+    model = Model()
+    inputs = [
+        model.input((1, *image, 1), dtype, x_scale),
+        model.const(np.ones((count, *image, 1)), "int8", w_scale),
+        model.const(np.round(ties) + rng.integers(-30, 30, count), bias_dtype, x_scale * w_scale),
+    ]
+    y = model.tensor((1, *image, count), dtype, out_scale)
+    if image:
+        model.op(name, inputs, y, "Conv2DOptions", stride_h=1, stride_w=1)
+    else:
+        model.op(name, inputs, y, "FullyConnectedOptions")
+    assert_matches_oracle(model.build(y), [np.zeros((1, *image, 1), dtype)], reference=reference)
+
+
+@pytest.mark.parametrize("reference", ["litert", "tflite-micro"])
+@pytest.mark.parametrize("name", ["LOGISTIC", "TANH"])
+@pytest.mark.parametrize("scale", [2.0**-12, 2.0**-11, 1 / 4095, 3.1e-5, 7.7e-4])
+def test_every_int16_through_a_sigmoid(reference, name, scale):
+    model = Model()
+    x = model.input((65536,), "int16", scale)
+    data = model.build(model.op(name, [x], model.tensor((65536,), "int16", 2.0**-15)))
+    assert_matches_oracle(data, [np.arange(-32768, 32768, dtype=np.int16)], reference=reference)
+
+
+def test_float16_and_int4_weights():
+    rng, model = np.random.default_rng(0), Model()
+    x = model.input((2, 6), "float32")
+    half = model.const(rng.standard_normal((5, 6)), "float16")
+    w = model.op("DEQUANTIZE", [half], model.tensor((5, 6), "float32"))
+    y = model.op("FULLY_CONNECTED", [x, w, None], model.tensor((2, 5), "float32"))
+    graph = assert_matches_oracle(model.build(y), tolerance=1e-6)
+    assert [node.op.name for node in graph.nodes] == ["nn.dense"]
+
+    model = Model()
+    x = model.input((2, 6), "int8", 0.1, 3)
+    w = model.const(rng.integers(0, 256, 15, np.uint8), "int4", 0.1, shape=(5, 6))
+    y = model.op("FULLY_CONNECTED", [x, w, None], model.tensor((2, 5), "int8", 0.3))
+    assert_matches_oracle(model.build(y))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_plain_integer_arithmetic(dtype):
+    model = Model()
+    x, y = model.input((3, 4), dtype), model.input((4,), dtype)
+    for name in ("ADD", "MUL", "SUB"):
+        x = model.op(name, [x, y], model.tensor((3, 4), dtype), f"{name.capitalize()}Options")
+    mean = model.op("MEAN", [x, model.const([1])], model.tensor((3,), dtype), "ReducerOptions")
+    inputs = [np.arange(-9, 3, dtype=dtype).reshape(3, 4), np.array([5, -3, 0, 7], dtype)]
+    assert_matches_oracle(model.build(x, mean), inputs)
