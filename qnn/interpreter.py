@@ -7,11 +7,14 @@ import numpy as np
 from qnn.dtypes import Array
 from qnn.errors import InputError, UnsupportedError
 from qnn.ir import Graph, Node, Value, dims
+from qnn.ir.measure import check_elements
 from qnn.op import prim
 
 
 def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
     """Return the results of one primitive node."""
+    for value in node.outputs:
+        check_elements(value)
     if isinstance(node.op, prim.Scan):
         return _scan(node.op, operands)
     if not isinstance(node.op, prim.Primitive):

@@ -10,6 +10,9 @@ from qnn.ir.graph import Graph
 from qnn.ir.node import Op, Value
 from qnn.resources import limits
 
+#: Small tensors are not worth reading the limit for.
+_ALWAYS_ALLOWED = 2**20
+
 
 def check_limits(graph: Graph) -> None:
     """Refuse a graph with too many nodes or levels, or with a tensor that is too large."""
@@ -25,6 +28,12 @@ def check_limits(graph: Graph) -> None:
         limits.check("rank", highest.rank, f"the tensor {highest}")
         limits.check("arena_bytes", _bytes(largest), f"the tensor {largest}")
         pending.extend((body, depth + 1) for node in graph.nodes for body in _bodies(node.op))
+
+
+def check_elements(value: Value) -> None:
+    """Refuse a tensor that a lowering or constant folding made, even at a byte an element."""
+    if (count := _bytes(value) // value.dtype.itemsize) > _ALWAYS_ALLOWED:
+        limits.check("arena_bytes", count, f"the tensor {value}")
 
 
 def _bytes(value: Value) -> int:

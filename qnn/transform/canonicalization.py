@@ -9,6 +9,7 @@ from qnn.dtypes import Array
 from qnn.errors import GraphError, UnsupportedError
 from qnn.ir import Graph, Node, Value, dims, retype
 from qnn.ir.graph import nodes_behind
+from qnn.ir.measure import check_elements
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import as_tuple, replay, rewrite
 from qnn.op import prim
@@ -80,6 +81,8 @@ class _Lowerer:
     def _finish(self, rule: Lowering, results: tuple[Value, ...], mark: int) -> tuple[Value, ...]:
         """Lower whatever the rule emitted that is not yet primitive."""
         fresh = nodes_behind(results, since=mark)
+        for node in fresh:
+            check_elements(node.outputs[0])
         if all(isinstance(n.op, prim.Primitive) and not isinstance(n.op, prim.Scan) for n in fresh):
             return results
         if len(self.active) > _MAX_NESTING:
