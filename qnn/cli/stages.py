@@ -3,6 +3,7 @@
 from qnn.api import inspection
 from qnn.cli.arguments import with_usual_sizes
 from qnn.codegen import host
+from qnn.codegen.generate import stages
 from qnn.errors import InputError
 from qnn.ir import Graph
 from qnn.transform.canonicalization import Trace, canonicalize
@@ -20,13 +21,16 @@ def text_of(stage: str, graph: Graph, target: str) -> str:
             attempts: list[object] = []
             lower(graph, target, attempts.append)
             return "\n".join(map(str, attempts))
-        case "canonicalize":
-            return str(lower(graph, target))
         case "llvm":
             return inspection.llvm_ir(with_usual_sizes(graph), target)
         case "asm":
             return inspection.assembly(with_usual_sizes(graph), target)
-    names = ["import", "trace", "canonicalize", "llvm", "asm"]
+    names = ["import", "trace"]
+    for name, result in stages(with_usual_sizes(graph), host.resolve(target)):
+        if name == stage:
+            return str(result)
+        names.append(name)
+    names += ["llvm", "asm"]
     if stage == "list":
         return "\n".join(names)
     raise InputError(f"the stage {stage!r} is unknown; expected one of {', '.join(names)}")
