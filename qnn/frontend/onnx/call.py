@@ -12,6 +12,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.tensors import read_tensor
 from qnn.ir import Shape, Value, dims
+from qnn.transform.canonicalization import constant_value
 
 if TYPE_CHECKING:
     from qnn.frontend.onnx.scope import Scope
@@ -69,7 +70,7 @@ class Call:
 
     def array(self, index: int) -> Array:
         """An input that must be a constant."""
-        data = self.value(index).data
+        data = constant_value(self.value(index))
         if data is None:
             raise self._not_constant(index)
         return data

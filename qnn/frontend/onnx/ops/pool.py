@@ -8,7 +8,7 @@ from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const
-from qnn.op import nn
+from qnn.op import nn, pooling
 from qnn.op.prim.anchor import neutral
 from qnn.op.window import pad_widths
 
@@ -19,6 +19,9 @@ def max_pool(call: Call) -> Laid:
     window, data = read_window(call, x), x.nhwc
     if data.dtype.kind == "f":
         result = nn.MaxPool2d(window.size, window.strides, window.padding, window.dilation)(data)
+    elif data.qtype:
+        pool = pooling.MaxPool2d(window.size, window.strides, window.padding, window.dilation)
+        result = pool(data)
     else:
         padded = b.pad(data, pad_widths(window.padding), neutral("max", data.dtype))
         result = b.reduce_window("max", padded, window.size, window.strides, window.dilation)
