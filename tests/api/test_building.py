@@ -10,8 +10,8 @@ import qnn
 from qnn.cli import main
 from qnn.codegen.aot import triples
 from qnn.ir import State
-from qnn.target import TARGETS
 from tests.support import small_graphs as graphs
+from tests.support import tflite_oracle
 from tests.support.c_programs import PLATFORMS, STRICT, run
 from tests.support.processes import ROOT
 
@@ -40,13 +40,15 @@ def assorted():
     return qnn.Graph([*convolution.inputs, real], outputs, [state]), inputs
 
 
+def available(name):
+    if missing := PLATFORMS[name].missing():
+        pytest.skip(missing)
+    return PLATFORMS[name]
+
+
 @pytest.mark.parametrize("name", PLATFORMS)
 def test_the_example_gives_the_interpreters_outputs(name, tmp_path):
-    platform = PLATFORMS[name]
-    if platform.missing():
-        pytest.skip(f"{platform.missing()} is not installed")
-    if platform.target not in (None, *TARGETS):
-        pytest.skip(f"there is no {platform.target} target")
+    platform = available(name)
     graph, inputs = assorted()
     built = qnn.build(graph, tmp_path, target=platform.target, triple=platform.triple)
     expected = qnn.interpret(graph, *inputs)
@@ -57,6 +59,22 @@ def test_the_example_gives_the_interpreters_outputs(name, tmp_path):
     assert [name for kind, name in symbols if kind != "U"] == ["model_reset", "model_run"]
     allowed = r"__aeabi_\w+|__\w+[sd][fi]\d|_GLOBAL_OFFSET_TABLE_"  # libgcc's arithmetic
     assert not [name for kind, name in symbols if kind == "U" and not re.fullmatch(allowed, name)]
+
+
+@pytest.mark.parametrize("model", ["mlperf_kws_int8", "tflm_mnist_lstm_int8"])
+@pytest.mark.parametrize("name", ["host", "neon", "neondot", "i8mm", "cortex-m4"])
+def test_a_real_model_gives_its_references_outputs(model, name, corpus, tmp_path):
+    platform, data = available(name), (corpus / f"models/{model}.tflite").read_bytes()
+    reference = "tflite-micro" if name == "cortex-m4" else "litert"
+    pytest.importorskip("tflite_micro" if name == "cortex-m4" else "ai_edge_litert")
+    graph = qnn.load(data, reference=reference)
+    built = qnn.build(graph, tmp_path, target=platform.target, triple=platform.triple)
+    program = platform.link(built)
+    for seed in range(3):
+        # Small inputs, since noise over the whole range saturates the softmax.
+        x = graphs.random_input(graph, seed) // 8 + np.int8(graph.inputs[0].qtype.zero_point // 2)
+        expected = tflite_oracle.run(data, [x], reference)
+        np.testing.assert_array_equal(platform.outputs(program, [x], expected), expected)
 
 
 def test_the_example_reports_bad_files_and_indices(tmp_path):

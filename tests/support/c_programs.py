@@ -8,6 +8,8 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from qnn.target import TARGETS
+
 STRICT = ("-O1", "-Wall", "-Wextra", "-Werror")
 _START = Path(__file__).parents[2] / "examples/deploy/cortex_m_start.c"
 
@@ -20,10 +22,11 @@ class Platform:
     emulator: tuple[str, ...] = ()
 
     def missing(self):
-        """The tool that this machine lacks, if any."""
-        return next(
-            (t for t in (*self.compiler[:1], *self.emulator[:1]) if not shutil.which(t)), None
-        )
+        """Why programs for this platform cannot be run here, if they cannot."""
+        for tool in (*self.compiler[:1], *self.emulator[:1]):
+            if not shutil.which(tool):
+                return f"{tool} is not installed"
+        return None if self.target in (None, *TARGETS) else f"there is no {self.target} target"
 
     def link(self, built):
         program = built.example.with_name("program")
