@@ -122,7 +122,9 @@ def _affine_norm(op: Op, operands: tuple[Value, ...], private: list[bool]) -> Va
     for index, (norm, constant) in enumerate((operands, operands[::-1])):
         given = _operands(norm, nn.LayerNorm)
         follows = isinstance(op, nn.Mul if len(given) == 1 else nn.Add) and 0 < len(given) < 3
-        if follows and private[index] and norm.node and constant.data is not None:
-            if dims.broadcast(norm.shape, constant.shape) == norm.shape:
-                return norm.node.op(*given, constant)
+        fits = (
+            constant.data is not None and dims.broadcast(norm.shape, constant.shape) == norm.shape
+        )
+        if follows and fits and private[index] and norm.node:
+            return norm.node.op(*given, constant)
     return None
