@@ -1,5 +1,6 @@
 """Transposed convolution, computed without multiplying the zeros that its stride inserts."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -11,6 +12,7 @@ from qnn.op.builder import Builder, qtype_of
 from qnn.op.checks import per_tensor, require, require_rank
 from qnn.op.linear import Linear
 from qnn.op.lowering import lowering
+from qnn.resources import limits
 
 
 @attrs.frozen
@@ -113,6 +115,9 @@ class Upsampling:
         `filters` says which filter of `w` each channel of `sums` comes from.
         """
         count, *window, depth = dims.static(w.shape)
+        axes = zip(window, self.strides, self.dilation, strict=True)
+        spread = math.prod(n if step == 1 else (n - 1) * gap + step for n, step, gap in axes)
+        limits.check("arena_bytes", count * spread * max(depth, 8), "the spread-out filter")
         rows, columns = (
             _plan(window[axis], self.strides[axis], self.dilation[axis], *self._cuts(axis))
             for axis in range(2)

@@ -1,0 +1,36 @@
+"""Small files under the names that the examples in the docs use."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+from PIL import Image
+
+import qnn
+from tests.support.processes import ROOT
+from tests.support.small_graphs import random_input
+
+_CLASSIFIER = """
+<ir_version: 8, opset_import: ["": 17]>
+classifier (float[batch, 3, 224, 224] image) => (float[batch, 2] logits)
+<float[2, 3, 1, 1] w = {1, -2, 0.5, 0.25, 1, -1}>
+{
+    features = Conv<strides = [32, 32]>(image, w)
+    pooled = GlobalAveragePool(features)
+    logits = Flatten(pooled)
+}
+"""
+
+
+def write_stand_ins():
+    """Fill the working directory."""
+    shutil.copy(ROOT / "tests/cases/tflite/conv_pad_zero_point.tflite", "model.tflite")
+    x = random_input(qnn.load("model.tflite"))
+    np.save("x.npy", x)
+    x.tofile("input.bin")
+
+    onnx.save(onnx.parser.parse_model(_CLASSIFIER), "resnet18.onnx")
+    Path("photos").mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (2, 30, 40, 3), "u1")):
+        Image.fromarray(pixels).save(f"photos/{index}.jpg")
