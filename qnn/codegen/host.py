@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qnn.codegen import llvm
+from qnn.codegen import arm_features, llvm
 from qnn.codegen.machine import Machine, architecture_of
 from qnn.errors import InputError, TargetError
 from qnn.target import TARGETS, Target, find_target
@@ -25,7 +25,13 @@ def resolve(target: str | Target) -> Target:
     """Return the target of this name, whether or not this CPU can run it."""
     if isinstance(target, Target):
         return target
-    return runnable_targets()[0] if target == "native" else find_target(target)
+    return _native() if target == "native" else find_target(target)
+
+
+def _native() -> Target:
+    # The AMX kernels have not run on hardware, so they are used only when asked for by name.
+    proven = (target for target in TARGETS.values() if "amx-tile" not in target.features)
+    return next(target for target in proven if _obstacle(target) is None)
 
 
 def require_runnable(target: Target) -> None:
@@ -39,14 +45,15 @@ def machine_for(target: Target) -> Machine:
     triple = llvm.host_triple()
     if target.architecture not in ("", architecture_of(triple)):
         triple = f"{target.architecture}-unknown-linux-gnu"
-    return Machine.of(runnable_targets()[0] if target.portable else target, triple)
+    return Machine.of(_native() if target.portable else target, triple)
 
 
 def _obstacle(target: Target) -> str | None:
     triple = llvm.host_triple()
     if target.architecture not in ("", architecture_of(triple)):
         return f"it is for {target.architecture}, and this CPU is {architecture_of(triple)}"
-    features = llvm.host_features()
+    is_arm = architecture_of(triple) == "aarch64"
+    features = arm_features.detect() if is_arm else llvm.host_features()
     if missing := [name for name in Machine.of(target, triple).requires if name not in features]:
         return f"this CPU lacks {', '.join(missing)}"
     if "amx-tile" in target.features and not _request_amx():

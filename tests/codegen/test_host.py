@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 import qnn
-from qnn.codegen import host, llvm
-from qnn.target import TARGETS
+from qnn.codegen import arm_features, host, llvm
+from qnn.codegen.machine import Machine
+from qnn.target import TARGETS, Target
 from tests.support.small_graphs import affine
 
 
@@ -14,8 +17,41 @@ def test_targets_come_best_first():
 @pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if target.features])
 def test_a_target_that_the_cpu_lacks_is_refused(name, monkeypatch):
     monkeypatch.setattr(llvm, "host_features", frozenset)
+    monkeypatch.setattr(arm_features, "detect", frozenset)
     with pytest.raises(qnn.TargetError, match=f"cannot run the target '{name}'.*can run generic"):
         qnn.compile(affine(), target=name)
+
+
+@pytest.mark.parametrize("granted", [True, False])
+def test_amx_needs_permission_and_is_never_the_default(granted, monkeypatch):
+    amx, triple = Target("amx", "x86_64", ("amx-tile", "amx-int8"), 64, 32), "x86_64-linux-gnu"
+    monkeypatch.setattr(host, "TARGETS", {"amx": amx, "generic": TARGETS["generic"]})
+    monkeypatch.setattr(llvm, "host_triple", lambda: triple)
+    monkeypatch.setattr(llvm, "host_features", lambda: Machine.of(amx, triple).requires)
+    monkeypatch.setattr(host, "_request_amx", lambda: granted)
+    assert qnn.targets() == ["amx"] * granted + ["generic"]
+    assert host.resolve("native").name == "generic"
+
+
+def sysctl_with_dot_products(key, value, *_):
+    value[0] = 1
+    return 0 if key == b"hw.optional.arm.FEAT_DotProd" else -1
+
+
+@pytest.mark.parametrize(
+    ("functions", "features"),
+    [
+        ({}, set()),
+        # What Linux reports for a Cortex-A53, a Cortex-A76 and a CPU with i8mm.
+        ({"getauxval": lambda entry: {16: 0x8FF, 26: 0}[entry.value]}, set()),
+        ({"getauxval": lambda entry: {16: 0x10119FFF, 26: 0}[entry.value]}, {"dotprod"}),
+        ({"getauxval": lambda entry: {16: -1, 26: 0x2000}[entry.value]}, {"dotprod", "i8mm"}),
+        ({"sysctlbyname": sysctl_with_dot_products}, {"dotprod"}),
+        ({"IsProcessorFeaturePresent": lambda feature: feature == 43}, {"dotprod"}),
+    ],
+)
+def test_arm_features_are_read_on_each_system(functions, features):
+    assert arm_features.reported_by(SimpleNamespace(**functions)) == {"neon", "fp-armv8", *features}
 
 
 @pytest.mark.parametrize("name", ["AVX2", "", None, 3])

@@ -69,7 +69,7 @@ def _external_bytes(tensor: TensorProto, folder: Path | None) -> bytes:
     length = (count + 1) // 2 if tensor.data_type in FOUR_BIT else count * width
     try:
         offset = int(entries.get("offset", 0))
-        path = (folder / location).resolve()
+        path: Path = (folder / location).resolve()
         if not path.is_relative_to(folder.resolve()):
             raise ModelError(f"its data file {location!r} is outside the model's folder")
         if not path.is_file():
