@@ -1,7 +1,8 @@
 """A compiler for quantized neural networks: exact, fast and open."""
 
-from qnn import dtypes, op, transform
+from qnn import dtypes, op, ptq, transform
 from qnn.api import cache
+from qnn.api import engines as _engines
 from qnn.api.building import build
 from qnn.api.compilation import compile, targets
 from qnn.api.interpretation import interpret
@@ -22,6 +23,8 @@ from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.rounding import Rounding
 from qnn.resources import limits
+
+_engines.install()
 
 __all__ = [
     "Builder",
@@ -52,6 +55,7 @@ __all__ = [
     "load",
     "lowering",
     "op",
+    "ptq",
     "save",
     "targets",
     "transform",

@@ -84,6 +84,12 @@ class QType:
         sizes = [p.size for p in (self.scale, self.zero_point) if isinstance(p, np.ndarray)]
         return sizes[0] if sizes else None
 
+    @property
+    def real_range(self) -> tuple[float, float]:
+        """The least and the greatest real number that the type holds, in any channel."""
+        low, high = ((end - self.zero_point) * self.scale for end in dtypes.int_range(self.dtype))
+        return float(np.min(low)), float(np.max(high))
+
     def scales(self, rank: int) -> Array:
         """The scales as float64, shaped to broadcast against a tensor of this rank."""
         return self._spread(np.asarray(self.scale, np.float64), rank)

@@ -58,6 +58,15 @@ def clamp_stored_integers(b: Builder, op: Clip, x: Value) -> Value:
     return b.min(x, high) if (high < dtypes.qmax(x.dtype)).any() else x
 
 
+def confine(x: Value, low: float, high: float) -> Value:
+    """Like `clip`, but leave out a bound that the type of x keeps to by itself."""
+    qtype = qtype_of(x)
+    least, greatest = Clip(low, high).bounds(qtype, x.rank)
+    low = low if (least > dtypes.qmin(x.dtype)).any() else -math.inf
+    high = high if (greatest < dtypes.qmax(x.dtype)).any() else math.inf
+    return x if (low, high) == (-math.inf, math.inf) else Clip(low, high)(x)
+
+
 def clip(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
     """Hold quantized x between two real numbers."""
     return Clip(low, high)(x)

@@ -29,6 +29,7 @@ class Linear(Op):
     bias holds one int32 per filter (or int64, given `out`), in the accumulator's scale.
     """
 
+    free_output = True
     out: QType | None = None
     rounding: Rounding = Rounding.HALF_AWAY
 

@@ -23,6 +23,7 @@ class BatchMatmul(Op):
     `out`, the op requantizes by itself, and sums 16-bit operands in 64 bits.
     """
 
+    free_output = True
     out: QType | None = None
     rounding: Rounding = Rounding.HALF_AWAY
 

@@ -22,7 +22,9 @@ def fold_into_layers(graph: Graph) -> Graph:
             if _is_layer(new) and len(users[old]) == 1 and old not in results:
                 others = [each.data for at, each in enumerate(operands) if at != index]
                 line = _line(node, index, [each for each in others if each is not None], new)
-                return None if line is None else _folded(new, *line)
+                shift = operands[2] if isinstance(node.op, nn.BatchNorm) else operands[index - 1]
+                name = "" if isinstance(node.op, nn.Mul) else shift.name
+                return None if line is None else _folded(new, *line, name)
         return None
 
     return rewrite(graph, rule)
@@ -56,7 +58,7 @@ def _line(node: Node, index: int, constants: list[Array], x: Value) -> tuple[Arr
     return np.ones(1), first
 
 
-def _folded(result: Value, scale: Array, shift: Array) -> Value | None:
+def _folded(result: Value, scale: Array, shift: Array, shift_name: str) -> Value | None:
     assert result.node is not None
     x, w, *bias = result.node.inputs
     assert w.data is not None
@@ -70,4 +72,5 @@ def _folded(result: Value, scale: Array, shift: Array) -> Value | None:
             weights.flags.writeable = False
             w = const(weights, name=w.name)
         total = shift + scale * old_bias
-    return result.node.op(x, w, const(total, w.dtype, name=bias[0].name if bias else ""))
+    name = (bias[0].name if bias else "") or shift_name
+    return result.node.op(x, w, const(total, w.dtype, name=name))

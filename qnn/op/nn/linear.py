@@ -56,7 +56,7 @@ def dense_as_matmul(b: Builder, op: Dense, x: Value, w: Value, bias: Value | Non
     rows = b.reshape(x, (1, *x.shape)) if x.rank == 1 else x
     total = MatMul()(rows, b.transpose(w, (1, 0)))
     if bias is not None:
-        total = Add()(total.named("product"), bias)
+        total = Add()(total.named("matmul"), bias)
     return b.reshape(total, (*x.shape[:-1], w.shape[0]))
 
 

@@ -1,0 +1,134 @@
+"""Rescale fusion: a requantize merges into the op that produces its input. It is lossy."""
+
+from typing import Any
+
+import attrs
+
+from qnn.errors import GraphError
+from qnn.ir import Graph, Node, QType, Value, const
+from qnn.ir.rewrite import rebuild, rewrite
+from qnn.op import prim
+from qnn.op.builder import qtype_of
+from qnn.op.clipping import confine
+from qnn.op.quantization import Requantize
+from qnn.op.rounding import Rounding
+
+
+def merge_rescales(graph: Graph) -> Graph:
+    """Return `graph` with each requantize merged into its producer, where that is possible.
+
+    A requantize moves up through ops whose input and output share their parameters. One rounding
+    takes the place of two, so results may change by a step; what saturated still saturates. The
+    requantize of an accumulator is its layer's own last step, and stays.
+    """
+    return rewrite(graph, _Merger(graph).rebuild)
+
+
+def free_standing_rescales(graph: Graph) -> dict[Node, str]:
+    """Each requantize that is no layer's last step, and why it is there."""
+    merger = _Merger(graph)
+    notes = dict.fromkeys(merger.merged, "merge_rescales would merge it") | merger.obstacles
+    return {node: notes[node] for node in graph.nodes if node in notes}
+
+
+def _is_accumulator(value: Value) -> bool:
+    op = value.node.op if value.node else None
+    return op is not None and op.free_output and getattr(op, "out", None) is None
+
+
+class _Merger:
+    """Decides, from the outputs back, which values take another type."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.users = graph.users()
+        self.results = set(graph.results)
+        self.types: dict[Value, QType] = {}
+        self.roundings: dict[Value, Rounding] = {}
+        self.merged: set[Node] = set()
+        self.obstacles: dict[Node, str] = {}
+        for node in reversed(graph.nodes):
+            if isinstance(node.op, Requantize) and not _is_accumulator(node.inputs[0]):
+                self._plan(node, self.types.get(node.outputs[0], node.op.out), node.op.rounding)
+
+    def _plan(self, rescale: Node, wanted: QType, rounding: Rounding) -> None:
+        changed = []
+        pending = [] if rescale.inputs[0].qtype == wanted else [rescale.inputs[0]]
+        while pending:
+            value = pending.pop()
+            if value.data is None:
+                if obstacle := self._obstacle(value, wanted):
+                    subject = "its input" if value is rescale.inputs[0] else f"above it, {value}"
+                    self.obstacles[rescale] = f"{subject} {obstacle}"
+                    return
+                changed.append(value)
+                if value.node and not value.node.op.free_output:
+                    pending += [x for x in set(value.node.inputs) if x.qtype not in (None, wanted)]
+        self.merged.add(rescale)
+        self.types.update(dict.fromkeys(changed, wanted))
+        self.roundings.update(dict.fromkeys(changed, rounding))
+
+    def _obstacle(self, value: Value, wanted: QType) -> str | None:
+        """Why `value` cannot have the type `wanted`, if it cannot."""
+        node = value.node
+        if node is None:
+            return "is a graph input"
+        if value in self.results:
+            return "is a graph output"
+        if len(set(self.users[value])) > 1:
+            return "has other users"
+        if qtype_of(value).channels and value.dtype.itemsize < 4:
+            return "saturates differently in each channel"
+        op: Any = node.op
+        if op.free_output and len(node.outputs) == 1:
+            try:
+                attrs.evolve(op, out=wanted).infer(*(x.type for x in node.inputs))
+            except GraphError as error:
+                return f"comes from {op.name}, which cannot give that type: {error}"
+            return None
+        renames = isinstance(op, prim.Identity) and node.inputs[0].qtype == op.qtype
+        if not (op.shares_parameters or renames) or len(node.outputs) > 1:
+            return f"comes from {op.name}, whose output parameters are fixed"
+        if wanted.channels:
+            return f"comes from {op.name}, through which per-axis parameters do not move"
+        if isinstance(op, prim.Pad) and (node.inputs[1].data is None or qtype_of(value).channels):
+            return f"comes from {op.name}, whose border has no single real value"
+        return None
+
+    def rebuild(self, node: Node, operands: tuple[Value, ...]) -> Value | None:
+        old = node.outputs[0]
+        if node not in self.merged and old not in self.types:
+            return None
+        wanted = self.types.get(old, qtype_of(old))
+        op: Any = node.op
+        if node in self.merged:
+            new = _converted(operands[0], wanted)
+            if node.inputs[0] in self.types and old.name:
+                new.name = old.name
+        elif _is_accumulator(old):
+            return Requantize(wanted, self.roundings[old])(*rebuild(node, operands))
+        elif op.free_output:
+            new = attrs.evolve(op, out=wanted)(*operands)
+        else:
+            new = _moved(node, operands, wanted)
+            if not hasattr(op, "out"):
+                return new
+        return confine(new, *qtype_of(old).real_range) if old in self.types else new
+
+
+def _converted(value: Value, wanted: QType) -> Value:
+    """`value`, which has the type already unless it is a constant."""
+    if value.data is None or value.qtype in (None, wanted):
+        return value
+    return const(wanted.from_real(qtype_of(value).to_real(value.data)), wanted, name=value.name)
+
+
+def _moved(node: Node, operands: tuple[Value, ...], wanted: QType) -> Value:
+    """Apply an op that shares its parameters to operands of the type `wanted`."""
+    op: Any = node.op
+    if isinstance(op, prim.Identity):
+        return prim.Identity(wanted)(*operands)
+    converted = [_converted(operand, wanted) for operand in operands]
+    if isinstance(op, prim.Pad) and (fill := operands[1].data) is not None:
+        converted[1] = const(wanted.from_real(qtype_of(node.outputs[0]).to_real(fill)))
+    result: Value = (attrs.evolve(op, out=wanted) if hasattr(op, "out") else op)(*converted)
+    return result
