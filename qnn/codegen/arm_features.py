@@ -17,8 +17,7 @@ _WINDOWS = {"dotprod": 43}
 
 @functools.cache
 def detect() -> frozenset[str]:
-    library = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)
-    return reported_by(library)
+    return reported_by(ctypes.CDLL("kernel32" if sys.platform == "win32" else None))
 
 
 def reported_by(library: Any) -> frozenset[str]:
@@ -40,4 +39,5 @@ def _auxv(library: Any, entry: int) -> int:
 
 def _sysctl(library: Any, key: bytes) -> bool:
     value, size = ctypes.pointer(ctypes.c_int32()), ctypes.pointer(ctypes.c_size_t(4))
-    return library.sysctlbyname(key, value, size, None, ctypes.c_size_t(0)) == 0 and value[0] != 0
+    failed = library.sysctlbyname(key, value, size, None, ctypes.c_size_t(0))
+    return not failed and bool(value[0])
