@@ -39,8 +39,8 @@ def _inside_loops_too(change: Pass) -> Pass:
 
 def _passes(isa: Isa) -> dict[str, Pass]:
     def for_target(graph: Graph) -> Graph:
-        step = isa.byte_step
-        return legalize(graph if step is None else signs.prefer(graph, step.x), isa)
+        stored = isa.stored_bytes
+        return legalize(graph if stored is None else signs.prefer(graph, stored), isa)
 
     return {
         "canonicalize": lambda graph: canonicalize(graph, target=isa.target.name),
@@ -93,7 +93,8 @@ def plan(graph: Graph, target: Target) -> Plan:
 def generate(graph: Graph, target: Target, *, timed: bool = False) -> Program:
     planned = plan(graph, target)
     clock = Buffer(Home.CALLER, 0, len(graph.inputs) + len(graph.outputs)) if timed else None
-    module = Module(planned.steps, planned.tensor_bytes, planned.status.view.buffer, clock)
+    status = planned.status.view.buffer
+    module = Module(planned.steps, planned.tensor_bytes, status, clock, isa_for(target))
     initial = aligned_zeros(sum(aligned(view.buffer.size) for view in planned.states))
     for state, view in zip(graph.states, planned.states, strict=True):
         start = view.buffer.place

@@ -1,14 +1,16 @@
 """Rewrites anchors into the forms that the kernels take.
 
-Afterwards a convolution or matmul has no padding and no zero points, and the dtype of its weights
-names its dot step. A reduction is along the last axis alone, or leaves that axis be.
+Afterwards a convolution or matmul has no padding and no zero points, and the dtypes of its operands
+name its dot step. A reduction is along the last axis alone, or leaves that axis be.
 """
 
 import attrs
 import numpy as np
 
 from qnn import dtypes
+from qnn.codegen import selection
 from qnn.codegen.isa import Isa
+from qnn.codegen.kernel.winograd_plan import Plan
 from qnn.codegen.ranges import Bounds, sum_bounds
 from qnn.codegen.signs import flip
 from qnn.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
@@ -138,43 +140,30 @@ class _Product:
         return sum_bounds(columns, centered).fit(INT32)
 
     def _in_32_bits(self, x: Value, x_zero: Value, weights: Array) -> Value:
-        step = self.isa.byte_step
-        if step is not None and x.dtype.itemsize == 1:
-            stored = (x, x_zero) if x.dtype == step.x else (flip(x), flip(x_zero))
-            if _fits(weights, INT8):
-                return self._corrected(*stored, weights.astype(INT8, copy=False))
-            total = self._with_weight_offset(*stored, weights)
-            if total is not None:
-                return total
-        weights = weights.astype(INT16, copy=False)
-        if not is_depthwise(self.op, shared_const(weights)):
-            x, x_zero = _b.cast(x, INT16), _b.cast(x_zero, INT16)
-        return self._corrected(x, x_zero, weights)
+        isa, op = self.isa, self.op
+        narrow = weights.astype(INT8 if _fits(weights, INT8) else INT16, copy=False)
+        stored = (x, x_zero)
+        if x.dtype.itemsize == 1 and isa.stored_bytes not in (None, x.dtype):
+            stored = (flip(x), flip(x_zero))
+        if is_depthwise(op, shared_const(narrow)):
+            by_bytes = isa.byte_step is not None and x.dtype.itemsize == 1
+            return self._corrected(*stored, narrow if by_bytes else weights.astype(INT16))
+        if x.dtype.itemsize == 1:
+            shape = dims.static(self._plain(*stored, shared_const(narrow), INT32).shape)
+            choice = selection.choose(op, stored[0].dtype, narrow, shape, isa)
+            if choice.bytes:
+                return self._corrected(*stored, narrow, choice.winograd)
+        x, x_zero = (_b.cast(value, INT16) for value in stored)
+        return self._corrected(x, x_zero, weights.astype(INT16, copy=False))
 
-    def _with_weight_offset(self, x: Value, x_zero: Value, weights: Array) -> Value | None:
-        """Shift 9-bit weights into 8 bits, and add the shift times the sum of each window."""
-        conv = isinstance(self.op, prim.Conv)
-        filters = weights.shape[0 if conv else -1]
-        if (
-            getattr(self.op, "groups", 1) > 1
-            or filters <= self.isa.lanes
-            or weights.ndim > 2 + 2 * conv
-        ):
-            return None
-        axes = (1, 2, 3) if conv else (0,)
-        offsets = weights.max(axes, keepdims=True).astype(INT32) - 127
-        if _fits(weights - offsets.max(), INT8):
-            offsets = offsets.max(keepdims=True)
-        shifted = weights - offsets
-        if not _fits(shifted, INT8):
-            return None
-        ones = np.ones((1, *weights.shape[1:]) if conv else (len(weights), 1), INT8)
-        sums = self._corrected(x, x_zero, ones)
-        return self._corrected(x, x_zero, shifted.astype(INT8)) + sums * const(offsets.reshape(-1))
-
-    def _corrected(self, x: Value, x_zero: Value, weights: Array) -> Value:
+    def _corrected(
+        self, x: Value, x_zero: Value, weights: Array, winograd: Plan | None = None
+    ) -> Value:
         """Sum x * w, then take off x_zero times the sum of the weights."""
         total = self._plain(x, x_zero, shared_const(weights), INT32)
+        if winograd is not None and total.node is not None:
+            fields = attrs.asdict(total.node.op, recurse=False)  # type: ignore[arg-type]
+            total = selection.WinogradConv(**fields, plan=winograd)(*total.node.inputs)
         if x_zero.data is not None and not x_zero.data.any():
             return total
         if isinstance(self.op, prim.Conv):

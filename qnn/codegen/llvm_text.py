@@ -162,6 +162,21 @@ class Function:
         self._enter(after)
 
     @contextmanager
+    def loop_if_any(self, stop: str, values: Sequence[Vec], start: str) -> Iterator[Loop]:
+        """A loop that may have no trips."""
+        before = self._block
+        with self.when(self.emit(f"icmp ne i64 {start}, {stop}")):
+            with self.loop(stop, values, start) as loop:
+                yield loop
+            last = self._block
+        loop.values = [
+            old._replace(
+                ref=self.emit(f"phi {old.type} [{old.ref}, %{before}], [{new.ref}, %{last}]")
+            )
+            for old, new in zip(values, loop.values, strict=True)
+        ]
+
+    @contextmanager
     def when(self, condition: str) -> Iterator[None]:
         then, after = self._fresh("b"), self._fresh("b")
         self.do(f"br i1 {condition}, label %{then}, label %{after}")
@@ -226,6 +241,15 @@ class Function:
 
     def load(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
         return Vec(self.load_scalar(pointer, vector_type(dtype, lanes), fixed), dtype, lanes)
+
+    def load_afresh(self, pointer: Pointer, dtype: DType, lanes: int) -> Vec:
+        """A load that LLVM does not merge with an equal one, and so can fold into its user."""
+        load = f"load volatile {vector_type(dtype, lanes)}, ptr {self.address(pointer)}, align 1"
+        return Vec(self.emit(load), dtype, lanes)
+
+    def load_index(self, pointer: Pointer) -> str:
+        """Load an int32 as an index."""
+        return self.pure(f"sext i32 {self.load_scalar(pointer, 'i32')} to i64")
 
     def load_splat(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
         return self.spread(self.load_scalar(pointer, scalar_type(dtype), fixed), dtype, lanes)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qnn.codegen.isa import Isa
 from qnn.codegen.kernel.frame import Kernel, aligned
 from qnn.codegen.llvm_text import Function, Index, Pointer
 from qnn.codegen.program import ALIGNMENT, ENTRY, StepInfo
@@ -14,7 +15,7 @@ from qnn.dtypes import Array
 #: A kernel that is estimated to be shorter than this stays on the calling thread.
 _MIN_PARALLEL_CYCLES = 12_000
 
-_KERNEL = "(ptr %args, i32 %begin, i32 %end, ptr %scratch) nounwind noinline"
+_ARGUMENTS = "(ptr %args, i32 %begin, i32 %end, ptr %scratch)"
 _ENTRY = "(ptr %constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool) nounwind"
 _DISPATCH = """define internal void @dispatch(ptr %parallel_for, ptr %pool, ptr %kernel, ptr %args,
     i32 %count, ptr %scratch, i32 %size) nounwind noinline {
@@ -54,6 +55,7 @@ class Module:
         tensor_bytes: int,
         status: Buffer,
         clock: Buffer | None,
+        isa: Isa,
     ) -> None:
         self._calls = calls_in(steps)
         kernels = [call.kernel for call in self._calls]
@@ -65,6 +67,7 @@ class Module:
         )
         self.constants, self._offsets = _pack_constants(kernels)
         self._scratch, self._clock = Pointer("%arena", tensor_bytes), clock
+        self._isa = isa
         self._names: dict[str, str] = {}
         self._counters: dict[object, Index] = {}
         self._emitted = 0
@@ -78,7 +81,7 @@ class Module:
     def text(self) -> str:
         declarations = self.fn.declarations.union(*(c.kernel.declarations for c in self._calls))
         kernels = [
-            f"define internal void {name}{_KERNEL} {{\n{body}\n}}"
+            f"define internal void {name}{_ARGUMENTS} nounwind noinline {{\n{body}\n}}"
             for body, name in self._names.items()
         ]
         entry = f"define i32 @{ENTRY}{_ENTRY} {{\n{self.fn.body()}\n}}"
@@ -121,11 +124,21 @@ class Module:
         total = fn.emit(f"add i64 {fn.load_scalar(slot, 'i64', fixed=False)}, {ticks}")
         fn.do(f"store i64 {total}, ptr {fn.address(slot)}")
 
+    def _define(self, kernel: Kernel) -> str:
+        """Return the name of the function to call. Equal kernels share one."""
+        kind = kernel.algorithm.split()[0]
+        name = self._names.setdefault(kernel.body, f"@{kind}{len(self._names)}")
+        if not kernel.toward_zero:
+            return name
+        # LLVM moves float instructions past a change of mode, but never out of a call.
+        wrapper = Function()
+        self._isa.rounding_toward_zero(wrapper, f"call void {name}{_ARGUMENTS}")
+        wrapper.do("ret void")
+        self.fn.declarations |= wrapper.declarations
+        return self._names.setdefault(wrapper.body(), f"{name}.toward_zero")
+
     def _call(self, kernel: Kernel) -> None:
-        fn = self.fn
-        name = self._names.setdefault(
-            kernel.body, f"@{kernel.algorithm.split()[0]}{len(self._names)}"
-        )
+        fn, name = self.fn, self._define(kernel)
         pointers = [self._pointer(buffer).plus(offset) for buffer, offset in kernel.arguments]
         for index, pointer in enumerate([Pointer("%constants", self._offsets[kernel]), *pointers]):
             slot = fn.emit(f"getelementptr ptr, ptr {self._args}, i32 {index}")

@@ -49,21 +49,32 @@ class ScaleFloor(_Int32):
 class ScaleTrunc(_Int32):
     """The integer part of f * high + fma(f, low, offset), where f is float32(x).
 
-    `low` is optional. If `signed`, the offset takes the sign of x.
+    `low` is optional. If `signed`, the offset takes the sign of x. If `by_mode`, the conversion
+    and the inner multiply-add round toward zero, and the whole kernel must run in that mode.
     """
 
     name = "cpu.scale_trunc"
     signed: bool
+    by_mode: bool
 
     def evaluate(self, x: Array, high: Array, offset: Array, low: Array | None = None) -> Array:
         f = x.astype(np.float32)
-        small = np.copysign(offset, f) if self.signed else offset
-        small = small if low is None else prim.Fma().evaluate(f, low, small)
+        f = _toward_zero(f, x - f.astype(np.float64)) if self.by_mode else f
+        small = start = np.copysign(offset, f) if self.signed else offset
+        if low is not None:
+            small = prim.Fma().evaluate(f, low, start)
+            error = (start - small.astype(np.float64)) + f.astype(np.float64) * low
+            small = _toward_zero(small, error) if self.by_mode else small
         product = f.astype(np.float64) * high
         whole = np.trunc(product + small)
         # The rounded sum may have reached an integer that the exact sum falls short of.
         rest = (product - whole) + small
         return np.asarray(whole - np.sign(whole) * (rest * whole < 0)).astype(INT32)
+
+
+def _toward_zero(nearest: Array, error: Array) -> Array:
+    """Step back each float32 that lies beyond its exact value, `nearest + error`."""
+    return np.where(error * nearest < 0, np.nextafter(nearest, np.float32(0)), nearest)
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.codegen.isa import Isa
+from qnn.codegen.isa import TowardZero
 from qnn.codegen.ops import Flip
 from qnn.codegen.ranges import Bounds, Ranges
 from qnn.codegen.rescale import cheaper_form, match_rescale
@@ -19,13 +19,16 @@ from qnn.op import prim
 from qnn.transform.simplification import producer
 
 
-def refine(root: Value, ranges: Ranges, isa: Isa) -> Value:
+def refine(root: Value, ranges: Ranges, rounding: TowardZero) -> Value:
     """Return a cheaper value that equals `root`."""
     algebra = _Algebra(ranges)
     memo: dict[Value, Value] = {}
     replay(nodes_behind([root]), memo, lambda node, operands: algebra.apply(node.op, *operands))
     root = memo.get(root, root)
     nodes = nodes_behind([root])
+    has_floats = any(v.dtype.kind == "f" for node in nodes for v in (*node.inputs, *node.outputs))
+    if has_floats and rounding is TowardZero.BY_MODE:
+        rounding = TowardZero.UNAVAILABLE
     readers: dict[Value, list[Node]] = {}
     for node in nodes:
         for value in node.inputs:
@@ -38,7 +41,7 @@ def refine(root: Value, ranges: Ranges, isa: Isa) -> Value:
         ranges[value] = ranges[node.outputs[0]]
         if len(following) == 1 and _scalar_operand(following[0].outputs[0], _CHAIN) is not None:
             return value
-        return _with_cheaper_rescale(value, ranges, isa) or value
+        return _with_cheaper_rescale(value, ranges, rounding) or value
 
     memo = {}
     replay(nodes, memo, rescales)
@@ -75,7 +78,7 @@ def split_clamp(value: Value) -> tuple[Value, int, int]:
     return value, low, high
 
 
-def _with_cheaper_rescale(value: Value, ranges: Ranges, isa: Isa) -> Value | None:
+def _with_cheaper_rescale(value: Value, ranges: Ranges, rounding: TowardZero) -> Value | None:
     if value.dtype != INT32:
         return None
     inner, low, high = split_clamp(value)
@@ -90,7 +93,7 @@ def _with_cheaper_rescale(value: Value, ranges: Ranges, isa: Isa) -> Value | Non
     # Where no clamp is needed, one just outside the range changes nothing.
     least = int(np.clip(unclamped.low.min() - 1, low, high))
     most = int(np.clip(unclamped.high.max() + 1, low, high))
-    form = cheaper_form(rescale, offset or 0, least, most, ranges, isa)
+    form = cheaper_form(rescale, offset or 0, least, most, ranges, rounding)
     if form is None:
         return None
     ranges[form] = Bounds(np.array(-(2.0**31)), np.array(2.0**31 - 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from qnn.codegen.isa import Isa
+from qnn.codegen.isa import TowardZero
 from qnn.codegen.ops import ScaleFloor, ScaleTrunc
 from qnn.codegen.ranges import Bounds, Ranges
 from qnn.dtypes import FLOAT32, INT32, INT64, Array, DType
@@ -69,7 +69,7 @@ def match_rescale(value: Value) -> Rescale | None:
 
 
 def cheaper_form(
-    rescale: Rescale, offset: int, low: int, high: int, ranges: Ranges, isa: Isa
+    rescale: Rescale, offset: int, low: int, high: int, ranges: Ranges, rounding: TowardZero
 ) -> Value | None:
     """A value that equals `rescale + offset` once both are clamped to [low, high]."""
     low, high = low - offset, high - offset
@@ -78,8 +78,10 @@ def cheaper_form(
     # Negative inputs give at most 0 with or without the sign term.
     rescale = attrs.evolve(rescale, signed=rescale.signed and low < 0)
     form = None
-    if isa.directed_rounding and high - low < _MAX_LEVELS and max(-low, high) <= _MAX_LEVELS:
-        form = _float_form(rescale, first, last, low, high)
+    few = high - low < _MAX_LEVELS and max(-low, high) <= _MAX_LEVELS
+    if few and rounding is not TowardZero.UNAVAILABLE:
+        op = ScaleTrunc(low < 0, rounding is TowardZero.BY_MODE)
+        form = _float_form(op, rescale, first, last, range(low + 1, high + 1))
     if form is not None:
         form = form + offset if offset else form
     else:
@@ -113,11 +115,13 @@ def _integer_form(
     return form if folded == offset else form + offset
 
 
-def _float_form(rescale: Rescale, first: Array, last: Array, least: int, most: int) -> Value | None:
+def _float_form(
+    op: ScaleTrunc, rescale: Rescale, first: Array, last: Array, reached: range
+) -> Value | None:
     """Both forms are monotone, so they are equal if they agree around each exact step."""
     fields = (rescale.multiplier, rescale.addend, rescale.shift, first, last)
     multiplier, addend, shift, first, last = map(np.atleast_1d, np.broadcast_arrays(*fields))
-    live, signed = first != last, least < 0
+    live, signed = first != last, op.signed
     if (shift[live] > 53).any() or (signed and (first[~live] != 0).any()):
         return None
     exact = Rescale(rescale.x, multiplier[live], addend[live], shift[live], rescale.signed)
@@ -126,9 +130,8 @@ def _float_form(rescale: Rescale, first: Array, last: Array, least: int, most: i
     high = ratio.astype(FLOAT32)
     high = np.where(high > ratio, np.nextafter(high, np.float32(0)), high)
     low, offset = (ratio - high).astype(FLOAT32), offset.astype(FLOAT32)
-    op = ScaleTrunc(signed)
     if live.any():
-        levels = np.clip(np.arange(least + 1, most + 1)[:, None], first[live], last[live] + 1)
+        levels = np.clip(np.array(reached)[:, None], first[live], last[live] + 1)
         steps = _thresholds(exact, levels)
         single = _fit_single(steps, levels, ratio[live], signed)
         if single is not None:

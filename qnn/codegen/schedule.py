@@ -21,8 +21,10 @@ from qnn.codegen.kernel.expression import build_expression, copy_expression
 from qnn.codegen.kernel.frame import Frame, Kernel, Status
 from qnn.codegen.kernel.gemm import emit_gemm
 from qnn.codegen.kernel.row import emit_rows
+from qnn.codegen.kernel.winograd import emit_winograd
 from qnn.codegen.legalize import is_depthwise
 from qnn.codegen.ranges import Ranges
+from qnn.codegen.selection import WinogradConv
 from qnn.codegen.views import Buffer, View
 from qnn.ir import Graph, Node, Value, dims
 from qnn.op import prim
@@ -171,16 +173,21 @@ class Scheduler:
             self._call(emit(frame, expression))
             return
         op, (x, w) = anchor.op, map(self._view, anchor.inputs[:2])
-        step = self.isa.step_for(w.dtype)
-        if not isinstance(op, prim.Conv):
-            self._call(
-                emit_gemm(frame, product.from_matmul(expression, x, w, step, self._copy), step)
-            )
-        elif is_depthwise(op, anchor.inputs[1]):
-            self._call(emit_depthwise(frame, expression, op, x, w.array(), step, self._copy))
+        isa, copy = self.isa, self._copy
+        if isinstance(op, WinogradConv):
+            for kernel in emit_winograd(self._frame, expression, op.plan, x, w.array(), copy):
+                self._call(kernel)
+            return
+        step = isa.step_for(w.dtype)
+        if isinstance(op, prim.Conv) and is_depthwise(op, anchor.inputs[1]):
+            self._call(emit_depthwise(frame, expression, op, x, w.array(), step, copy))
+            return
+        step = isa.matrix_steps[0] if x.dtype.itemsize == 1 else step
+        if isinstance(op, prim.Conv):
+            problem = product.from_conv(expression, op, x, w, step, copy, isa.lanes)
         else:
-            problem = product.from_conv(expression, op, x, w, step, self._copy, self.isa.lanes)
-            self._call(emit_gemm(frame, problem, step))
+            problem = product.from_matmul(expression, x, w, step, copy)
+        self._call(emit_gemm(frame, problem, step))
 
     def _scan(self, node: Node, op: prim.Scan) -> None:
         loop = Repeat(dims.static([op.length])[0], op.reverse)

@@ -66,6 +66,12 @@ class View:
         view = View(buffer, data.dtype, compact.shape, dense_strides(compact.shape))
         return view.broadcast(data.shape)
 
+    @staticmethod
+    def packed(data: Array) -> View:
+        """Constants with the strides of a dense array, even along axes of one element."""
+        view = View.of(np.ascontiguousarray(data))
+        return view.restride(data.shape, dense_strides(data.shape))
+
     def array(self) -> Array:
         """The elements of a view of constants."""
         assert self.buffer.data is not None

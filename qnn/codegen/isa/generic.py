@@ -4,70 +4,68 @@ A target overrides the methods that it has instructions for. Its portable twin k
 and its dot steps, and overrides nothing.
 """
 
-from collections.abc import Callable, Sequence
-
-import attrs
+import enum
+from collections.abc import Sequence
 
 from qnn import dtypes
+from qnn.codegen.isa.steps import DotStep, portable_dot
 from qnn.codegen.llvm_text import Function, Pointer, Vec, like, scalar_type, splat
-from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
+from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
 from qnn.target import Target
 
 
-@attrs.frozen
-class DotStep:
-    """Adds to each lane of an accumulator the products of `depth` neighbouring elements."""
+class TowardZero(enum.Enum):
+    """How a float multiply-add can round toward zero, which makes float rescales worth proving."""
 
-    x: DType
-    w: DType
-    total: DType
-    depth: int
-    emit: Callable[[Function, Vec, Vec, Vec], Vec]
-    #: Vector instructions per step, and the registers that they need besides their operands.
-    cost: int = 1
-    temporaries: int = 0
-
-
-def portable_dot(fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
-    if total.dtype.kind == "f":
-        return fn.binary("fadd", total, fn.binary("fmul", x, w))
-    products = fn.binary("mul", fn.resize(x, total.dtype), fn.resize(w, total.dtype))
-    depth = x.lanes // total.lanes
-    sums = fn.shuffle(products, range(0, x.lanes, depth))
-    for first in range(1, depth):
-        sums = fn.binary("add", sums, fn.shuffle(products, range(first, x.lanes, depth)))
-    return fn.binary("add", total, sums)
+    UNAVAILABLE = enum.auto()
+    BY_INSTRUCTION = enum.auto()
+    #: For a whole kernel, so only in one with no other float arithmetic.
+    BY_MODE = enum.auto()
 
 
 class Isa:
-    #: Whether `fma_toward_zero` is one instruction, which makes float rescales worth proving.
-    directed_rounding = False
-
     def __init__(self, target: Target) -> None:
         self.target = target
         self.lanes = target.lanes
+        #: Vector instructions a cycle, and what a load into a register counts among them.
+        self.ports, self.load_cost = 2.0, 0.25
+        self.toward_zero = TowardZero.UNAVAILABLE
+        #: Off where memory is scarcer than time: it multiplies the size of weights.
+        self.winograd = False
         #: Sums four 8-bit products a lane without saturating, if the target can.
         self.byte_step: DotStep | None = None
+        #: The 8-bit steps for constant matrices. Each is faster than the one before, and takes
+        #: smaller weights.
+        self.matrix_steps: tuple[DotStep, ...] = ()
         self.word_step = DotStep(INT16, INT16, INT32, 2, portable_dot, 2, 1)
         self.float_step = DotStep(FLOAT32, FLOAT32, FLOAT32, 1, portable_dot, 2, 1)
 
     def twin(self) -> "Isa":
-        def portable(step: DotStep) -> DotStep:
-            return attrs.evolve(step, emit=portable_dot)
-
         twin = Isa(self.target)
-        twin.directed_rounding = self.directed_rounding
-        twin.byte_step = self.byte_step and portable(self.byte_step)
-        twin.word_step, twin.float_step = portable(self.word_step), portable(self.float_step)
+        twin.ports, twin.load_cost, twin.winograd = self.ports, self.load_cost, self.winograd
+        if self.toward_zero is not TowardZero.UNAVAILABLE:
+            twin.toward_zero = TowardZero.BY_INSTRUCTION
+        twin.byte_step = self.byte_step and self.byte_step.twin()
+        twin.matrix_steps = tuple(step.twin() for step in self.matrix_steps)
+        twin.word_step, twin.float_step = self.word_step.twin(), self.float_step.twin()
         return twin
 
+    @property
+    def stored_bytes(self) -> DType | None:
+        """The 8-bit dtype that the dot steps take x in, if there are any."""
+        return self.matrix_steps[0].x if self.matrix_steps else None
+
     def step_for(self, weights: DType) -> DotStep:
-        """The step that multiplies by legalized weights of this dtype."""
+        """The plain step that multiplies by legalized weights of this dtype."""
         if weights == INT8 and self.byte_step:
             return self.byte_step
         if weights in (INT16, FLOAT32):
             return self.word_step if weights == INT16 else self.float_step
         return DotStep(weights, weights, weights, 1, portable_dot, 3, 1)
+
+    def rounding_toward_zero(self, fn: Function, call: str) -> None:
+        """Emit `call`, with float results rounded toward zero meanwhile."""
+        raise NotImplementedError
 
     def dot_pair(self, fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
         """Add to each int32 lane the products of two neighbouring int16."""
@@ -130,12 +128,6 @@ class Isa:
     def look_up(self, fn: Function, table: Pointer, size: int, index: Vec, dtype: DType) -> Vec:
         """Index a constant table, past whose end it is safe to read, by int32 lanes."""
         return self.gather(fn, table, fn.binary("mul", index, dtype.itemsize), dtype)
-
-
-def byte_step(
-    emit: Callable[[Function, Vec, Vec, Vec], Vec], x: DType = UINT8, cost: int = 1
-) -> DotStep:
-    return DotStep(x, INT8, INT32, 4, emit, cost, 0 if cost == 1 else 2)
 
 
 def _sum_rounded_to_odd(fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:

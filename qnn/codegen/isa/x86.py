@@ -4,27 +4,53 @@ from collections.abc import Sequence
 
 import attrs
 
-from qnn.codegen.isa.generic import Isa, byte_step
+from qnn.codegen.isa.generic import Isa, TowardZero
+from qnn.codegen.isa.steps import ChainStep, DotStep, portable_dot
 from qnn.codegen.llvm_text import Function, Pointer, Vec, like, splat
-from qnn.dtypes import BOOL, FLOAT32, INT16, INT32, INT64, DType
+from qnn.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from qnn.target import Target
 
 _TOWARD_ZERO = "i32 11"
 _CURRENT_ROUNDING = "i32 4"
+_MXCSR_TOWARD_ZERO = 0x6000
 
 
 class X86(Isa):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.wide = self.directed_rounding = target.vector_bytes == 64
+        self.wide, self.winograd = target.vector_bytes == 64, True
+        self.toward_zero = TowardZero.BY_INSTRUCTION if self.wide else TowardZero.BY_MODE
+        if target.name == "avx2":
+            self.ports, self.load_cost = 3.3, 0.7
         self.float_step = attrs.evolve(
             self.float_step, emit=lambda fn, t, x, w: self.fma(fn, x, w, t), cost=1, temporaries=0
         )
         if target.name in ("avx2", "avx512"):
             self.word_step = attrs.evolve(self.word_step, emit=self._pmaddwd)
+            self.matrix_steps = tuple(map(self._chain, (1, 2, 4)))
         else:
             self.word_step = attrs.evolve(self.word_step, emit=self._vnni, cost=1, temporaries=0)
-            self.byte_step = byte_step(self._vnni)
+            self.byte_step = DotStep(UINT8, INT8, INT32, 4, self._vnni)
+            self.matrix_steps = (self.byte_step,)
+
+    def _chain(self, span: int) -> ChainStep:
+        def halves(fn: Function, x: Vec, w: Vec) -> Vec:
+            return fn.call(self._name("pmadd.ub.sw", "pmaddubs.w"), INT16, 2 * self.lanes, x, w)
+
+        def flush(fn: Function, total: Vec, partial: Vec) -> Vec:
+            return self._pmaddwd(fn, total, partial, like(partial, 1))
+
+        shape = (UINT8, INT8, INT32, 4, portable_dot, 2 + 1 / span, 4, span)
+        return ChainStep(*shape, halves=halves, flush=flush, folds_loads=True)
+
+    def rounding_toward_zero(self, fn: Function, call: str) -> None:
+        before, during = (f"ptr {fn.emit('alloca i32')}" for _ in range(2))
+        fn.do(fn.declare("void", "llvm.x86.sse.stmxcsr", [before]))
+        mode = fn.emit(f"or i32 {fn.emit(f'load i32, {before}')}, {_MXCSR_TOWARD_ZERO}")
+        fn.do(f"store i32 {mode}, {during}")
+        fn.do(fn.declare("void", "llvm.x86.sse.ldmxcsr", [during]))
+        fn.do(call)
+        fn.do(fn.declare("void", "llvm.x86.sse.ldmxcsr", [before]))
 
     def _name(self, avx2: str, avx512: str) -> str:
         return f"llvm.x86.avx512.{avx512}.512" if self.wide else f"llvm.x86.avx2.{avx2}"
@@ -101,7 +127,9 @@ class X86(Isa):
         return fn.intrinsic("fma", x, y, z)
 
     def truncated_fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
-        if not self.wide or x.lanes != 16:
+        if not self.wide:
+            return fn.convert("fptosi", self.fma(fn, x, y, z), INT32)
+        if x.lanes != 16:
             return super().truncated_fma(fn, x, y, z)
         total = fn.call("llvm.x86.avx512.vfmadd.ps.512", FLOAT32, 16, x, y, z, _TOWARD_ZERO)
         return fn.convert("fptosi", total, INT32)

@@ -12,6 +12,7 @@ from qnn.codegen.kernel.arithmetic import Arithmetic, combine, widen
 from qnn.codegen.kernel.expression import Expression, Indexed, Pooled, Read
 from qnn.codegen.kernel.frame import Frame
 from qnn.codegen.llvm_text import Index, Pointer, Vec, like, splat
+from qnn.codegen.ops import ScaleTrunc
 from qnn.codegen.refinement import split_clamp
 from qnn.codegen.views import View
 from qnn.dtypes import BOOL, INT32, INT64, UINT8, DType
@@ -116,6 +117,7 @@ class Cursor:
             return values[each]
 
         def compute(node: Node) -> list[Vec]:
+            self.frame.toward_zero |= isinstance(node.op, ScaleTrunc) and node.op.by_mode
             if isinstance(node.op, prim.Lut):
                 return [self._look_up(node, index) for index in get(node.inputs[0])]
             operands = [get(node.inputs[0]), *(operand(node, each) for each in node.inputs[1:])]

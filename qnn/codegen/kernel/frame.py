@@ -40,6 +40,8 @@ class Kernel:
     operations: int
     #: A rough estimate, which decides whether threads are worth waking.
     cycles: float
+    #: Whether it must be called with float results rounding toward zero.
+    toward_zero: bool
 
 
 @attrs.frozen
@@ -73,6 +75,7 @@ class Frame:
     def __init__(self, isa: Isa, status: Status) -> None:
         self.isa = isa
         self.fn = Function()
+        self.toward_zero = False
         self._status = status
         self._arguments: dict[tuple[Buffer, int], int] = {}
         self._constants: dict[int, Array] = {}
@@ -160,4 +163,5 @@ class Frame:
             algorithm,
             operations,
             cycles,
+            self.toward_zero,
         )

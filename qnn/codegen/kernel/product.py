@@ -12,6 +12,7 @@ from qnn.codegen.isa import DotStep
 from qnn.codegen.kernel.expression import Expression, fold_pixels
 from qnn.codegen.kernel.frame import ceil_div
 from qnn.codegen.views import View, merge_axes
+from qnn.dtypes import Array
 from qnn.op import prim
 
 #: Returns a dense copy of a view, in the arena.
@@ -39,6 +40,14 @@ class Product:
     @property
     def axes(self) -> int:
         return len(self.expression.shape) - 1
+
+    def constant_weights(self) -> Array | None:
+        """The weights, if they are known, with a size of 1 along the pixel axes that share them."""
+        w = self.w
+        if w.buffer.data is None:
+            return None
+        pixels = [size if stride else 1 for size, stride in zip(w.shape, w.strides, strict=True)]
+        return w.restride((*pixels[: self.axes], *w.shape[self.axes :]), w.strides).array()
 
     def steps(self, step: DotStep) -> int:
         return math.prod(count for count, _ in self.taps) * ceil_div(self.run, step.depth)

@@ -1,0 +1,115 @@
+"""The loops over a tile's terms, which the direct and the Winograd kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from qnn.codegen.isa import DotStep, Operands
+from qnn.codegen.kernel.frame import Tiling, ceil_div
+from qnn.codegen.llvm_text import Function, Index, Pointer, Vec
+from qnn.codegen.program import ALIGNMENT
+from qnn.dtypes import Array, DType
+
+#: Runs this short are unrolled, and longer ones until a trip has about this many dot steps.
+_UNROLLED_STEPS = 4
+_STEPS_PER_TRIP = 16
+
+
+def pack_weights(w: Array, blocks: Tiling, width: int, depth: int) -> Array:
+    """Turn (..., run, filters) into (block, ..., step, filter of the block, depth)."""
+    *outer, run, _ = w.shape
+    steps = ceil_div(run, depth)
+    packed = np.zeros((blocks.count, *outer, steps, width, depth), w.dtype)
+    for block, start in enumerate(blocks.starts()):
+        for term in range(depth):
+            part = w[..., term::depth, start : start + blocks.tile]
+            packed[block, ..., : part.shape[-2], : blocks.tile, term] = part
+    return packed
+
+
+class Level(NamedTuple):
+    """A loop, and the bytes by which each trip moves x and the weights."""
+
+    trips: int
+    x: int
+    w: int
+
+
+class Ahead(NamedTuple):
+    """Weights to prefetch: from `start`, one in `share` of the bytes that the tile reads."""
+
+    start: Pointer
+    share: int
+
+    @staticmethod
+    def of(fn: Function, w: Pointer, size: int, member: Index, share: int) -> Ahead:
+        """While `size` bytes are in use, each of `share` tiles fetches a part of the next."""
+        return Ahead(fn.advance(w.plus(size), member, ceil_div(size, share)), share)
+
+
+@attrs.frozen
+class Summation:
+    fn: Function
+    step: DotStep
+    #: The bytes from the tile's first pixel to each of them.
+    distances: Sequence[int]
+    #: Outermost first. The last one counts dot steps.
+    levels: Sequence[Level]
+    stored: DType
+    fixed: bool = True
+
+    def run(
+        self, x: Pointer, w: Pointer, totals: Sequence[Vec], ahead: Ahead | None = None
+    ) -> list[Vec]:
+        totals = self.step.rearrange(self.fn, totals, len(self.distances))
+        totals = self._nest(self.levels, x, w, ahead, totals)
+        return self.step.rearrange(self.fn, totals, len(self.distances))
+
+    def _nest(
+        self,
+        levels: Sequence[Level],
+        x: Pointer,
+        w: Pointer,
+        ahead: Ahead | None,
+        totals: list[Vec],
+    ) -> list[Vec]:
+        fn, (level, *inner) = self.fn, levels
+        if not inner:
+            return self._steps(level, x, w, ahead, totals)
+        with fn.loop(level.trips, totals) as loop:
+            x, w = fn.advance(x, loop.index, level.x), fn.advance(w, loop.index, level.w)
+            if ahead is not None:
+                start = fn.advance(ahead.start, loop.index, level.w // ahead.share)
+                ahead = Ahead(start, ahead.share)
+            loop.values = self._nest(inner, x, w, ahead, loop.values)
+        return loop.values
+
+    def _steps(
+        self, level: Level, x: Pointer, w: Pointer, ahead: Ahead | None, totals: list[Vec]
+    ) -> list[Vec]:
+        fn, span = self.fn, self.step.span
+
+        def some(first: Index, count: int, totals: list[Vec]) -> list[Vec]:
+            if ahead is not None:
+                part = ceil_div(level.w, ahead.share)
+                for line in range(0, part * count, ALIGNMENT):
+                    fn.prefetch(fn.advance(ahead.start, first, part).plus(line))
+            at_x, at_w = fn.advance(x, first, level.x), fn.advance(w, first, level.w)
+            for index in range(0, count, span):
+                pixels = [at_x.plus(index * level.x + distance) for distance in self.distances]
+                weights, steps = at_w.plus(index * level.w), min(span, count - index)
+                at = Operands(pixels, weights, level.w, self.stored, steps, self.fixed)
+                totals = self.step.multiply(fn, totals, at)
+            return totals
+
+        unroll = span * min(max(_STEPS_PER_TRIP // (len(totals) * span), 1), 4)
+        if level.trips <= max(_UNROLLED_STEPS, unroll):
+            return some(0, level.trips, totals)
+        trips, rest = divmod(level.trips, unroll)
+        with fn.loop(trips, totals) as loop:
+            loop.values = some(fn.times(loop.index, unroll), unroll, loop.values)
+        return some(level.trips - rest, rest, loop.values)

@@ -1,0 +1,101 @@
+"""Which Winograd forms are exact for a layer, and what each would cost."""
+
+import itertools
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from qnn.codegen.isa import Isa
+from qnn.codegen.kernel import gemm_plan
+from qnn.codegen.kernel.frame import ceil_div
+from qnn.codegen.kernel.winograd_forms import FORMS, Form, instructions
+from qnn.codegen.ranges import Bounds, sum_bounds
+from qnn.dtypes import INT16, Array
+from qnn.op import prim
+
+#: With fewer work items than this, threads could not share them evenly.
+_FEW_ITEMS = 6
+#: The cycles that a tile's loops cost, besides their vector instructions.
+_OVERHEAD = 40
+
+
+@attrs.frozen
+class Plan:
+    down: Form
+    across: Form
+    tiles: int
+    #: The register tile of the products: its columns count Winograd tiles.
+    tile: gemm_plan.Tile
+    #: Whether all the input is transformed first, by a kernel of its own.
+    staged: bool
+    cycles: float
+
+    @property
+    def positions(self) -> int:
+        return self.down.size * self.across.size
+
+    @property
+    def scale(self) -> int:
+        return self.down.scale * self.across.scale
+
+    @property
+    def lost_bits(self) -> int:
+        return (self.scale & -self.scale).bit_length() - 1
+
+    def is_exact(self, w: Array, x: Bounds) -> bool:
+        """Whether OHWI weights fit 16 bits once transformed, and every sum the bits that last."""
+        gains = (max(np.abs(form.weights).sum(1)) for form in (self.down, self.across))
+        limit = 2 ** (31 - self.lost_bits)
+        small = max(int(w.max()), -int(w.min())) * next(gains) * next(gains) < 2**15
+        return bool(small and sum_bounds(w.reshape(len(w), -1).T, x).within(-limit, limit - 1))
+
+    def transformed(self, w: Array) -> Array:
+        """OHWI weights as (position, channel, filter)."""
+        taps = np.ascontiguousarray(w.transpose(1, 2, 3, 0), INT16)
+        for form in (self.across, self.down):
+            taps = taps.swapaxes(0, 1)
+            result = np.zeros((form.size, *taps.shape[1:]), INT16)
+            for position, row in zip(result, form.weights, strict=True):
+                for factor, tap in zip(row, taps, strict=True):
+                    if factor:
+                        position += tap if factor == 1 else factor * tap
+            taps = result
+        return taps.reshape(-1, *taps.shape[2:])
+
+
+def plans(op: prim.Conv, w: tuple[int, ...], result: tuple[int, ...], isa: Isa) -> list[Plan]:
+    """The plans for these shapes, fastest first."""
+    if op.groups > 1 or op.dilation != (1, 1) or w[1:3] == (1, 1):
+        return []
+
+    def forms(axis: int) -> Iterator[Form]:
+        for form in FORMS:
+            fits = (form.taps, form.stride) == (w[axis], op.strides[axis - 1])
+            if fits and form.outputs <= result[axis]:
+                yield form
+
+    found = [_plan(*pair, w[3], result, isa) for pair in itertools.product(forms(1), forms(2))]
+    return sorted(found, key=lambda plan: plan.cycles)
+
+
+def _plan(down: Form, across: Form, channels: int, result: tuple[int, ...], isa: Isa) -> Plan:
+    batch, height, width, filters = result
+    tiles = batch * ceil_div(height, down.outputs) * ceil_div(width, across.outputs)
+    step, positions = isa.word_step, down.size * across.size
+    size = 2 * positions * channels * filters
+    steps, streamed = ceil_div(channels, step.depth), size > gemm_plan.RESIDENT_BYTES
+    tile = gemm_plan.choose_tile(
+        isa, step, gemm_plan.Problem(1, tiles, filters, steps, 0, streamed)
+    )
+    # Each value that a pass loads and stores counts as an instruction too.
+    spreading = 3 * positions + across.size * instructions(down.spread, down.size)
+    spreading += down.size * instructions(across.spread, across.size)
+    collecting = across.size * (instructions(down.collect, down.size) + down.size)
+    collecting += down.outputs * (instructions(across.collect, across.size) + across.size)
+    collecting += 3 * down.outputs * across.outputs
+    transforms = spreading * ceil_div(channels, 2 * isa.lanes)
+    transforms += collecting * ceil_div(filters, isa.lanes)
+    cycles = positions * tile.cycles + tiles * (transforms / isa.ports + _OVERHEAD)
+    staged = size > gemm_plan.SECOND_LEVEL_BYTES // 2 or tiles < _FEW_ITEMS * tile.columns
+    return Plan(down, across, tiles, tile, staged, gemm_plan.with_cold_weights(cycles, size))
