@@ -15,7 +15,7 @@ Emit = Callable[[Function, Vec, Vec, Vec], Vec]
 
 
 class Operands(NamedTuple):
-    """Where `count` consecutive steps of a tile read."""
+    """Where consecutive steps of a tile read."""
 
     pixels: Sequence[Pointer]
     w: Pointer
@@ -23,7 +23,7 @@ class Operands(NamedTuple):
     stride: int
     #: The dtype of the weights in memory, which may be narrower than the step's.
     stored: DType
-    count: int
+    steps: int
     #: Whether x stays unchanged while the kernel runs.
     fixed: bool = True
 
@@ -103,7 +103,7 @@ class DotStep:
         pixels = len(at.pixels)
         vectors = len(totals) // pixels
         pairs = [(pixel, vector) for pixel in range(pixels) for vector in range(vectors)]
-        for step in range(at.count):
+        for step in range(at.steps):
             words: dict[int, Vec] = {}
             for pixel, vector in pairs if vectors <= pixels else sorted(pairs, key=lambda p: p[1]):
                 w = self.weights(fn, at, step, vector, lanes)
@@ -180,7 +180,7 @@ class ChainStep(DotStep):
         totals, lanes = list(totals), totals[0].lanes
         vectors = len(totals) // len(at.pixels)
         for pixel in range(len(at.pixels)):
-            words = [self.word(fn, at, step, pixel, lanes) for step in range(at.count)]
+            words = [self.word(fn, at, step, pixel, lanes) for step in range(at.steps)]
             for vector in range(vectors):
                 partial = None
                 for step, word in enumerate(words):

@@ -28,7 +28,7 @@ _SAMPLE = 64
 
 def _allowed(packed: Array, step: DotStep, span: int) -> Array:
     """As much of the weights, shaped (..., step, filter, depth), as `span` steps in a row take."""
-    allowed = np.clip(packed, *step.weight_range) if packed.dtype != step.w else packed
+    allowed: Array = np.clip(packed, *step.weight_range) if packed.dtype != step.w else packed
     if not isinstance(step, ChainStep):
         return allowed
     allowed = np.maximum(allowed, step.weight_range[0], dtype=INT16)
