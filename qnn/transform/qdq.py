@@ -9,7 +9,7 @@ import numpy as np
 
 from qnn.dtypes import INT8
 from qnn.errors import GraphError
-from qnn.ir import Graph, Node, QType, Value, const
+from qnn.ir import Graph, Node, Op, QType, Value, const, dims
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import rewrite
 from qnn.op import nn, prim
@@ -36,7 +36,20 @@ def recognize_qdq(graph: Graph, *, everywhere: bool = False) -> Graph:
     ops = [node.op for node in graph.nodes]
     if not any(isinstance(op, Dequantize | prim.Scan) for op in ops):
         return graph
+    graph = _merge_twin_quantizes(graph)
     return rewrite(graph, _Recognizer(graph, everywhere).rule)
+
+
+def _merge_twin_quantizes(graph: Graph) -> Graph:
+    """Some quantizers give each reader of a tensor a quantize of its own."""
+    seen: dict[tuple[Op, Value], Value] = {}
+
+    def rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
+        if not isinstance(node.op, Quantize):
+            return None
+        return seen.setdefault((node.op, operands[0]), node.op(*operands))
+
+    return rewrite(graph, rule)
 
 
 class _Recognizer:
@@ -141,12 +154,20 @@ class _Recognizer:
         while pending and count < 2:
             value = pending.pop()
             count += value in self.results
-            for user in self.users[value]:
+            users = self.users[value]
+            for user in users[:1] if _is_split(value, users) else users:
                 if isinstance(user.op, prim.Transpose):
                     pending.append(user.outputs[0])
                 else:
                     count += 1
         return count
+
+
+def _is_split(value: Value, users: list[Node]) -> bool:
+    """Whether the users are the slices that the importer makes of one Split."""
+    if not all(isinstance(user.op, prim.Slice) and set(user.op.steps) == {1} for user in users):
+        return False
+    return sum(dims.product(user.outputs[0].shape) for user in users) == dims.product(value.shape)
 
 
 def _folded(value: Value, name: str) -> Value:
