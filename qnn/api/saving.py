@@ -5,8 +5,13 @@ from qnn.errors import InputError
 from qnn.ir import Graph
 
 
-def save(graph: Graph, path: files.PathLike) -> None:
-    """Write a graph as `.qnn` or `.onnx`, as the suffix says. A failure leaves `path` as it was."""
+def save(graph: Graph, path: files.PathLike, *, form: str = "qdq", exact: bool = True) -> None:
+    """Write a graph as `.qnn` or `.onnx`, as the suffix says. A failure leaves `path` as it was.
+
+    The options are for ONNX. `form` is "qdq" or "qoperator". With `exact`, the file is written so
+    that ONNX Runtime gives the graph's own results; without, int8 stays int8 and each 16-bit layer
+    is one operator, as other back ends prefer. Where results may differ, there is a warning.
+    """
     if not isinstance(graph, Graph):
         raise InputError(f"save takes a Graph, not a {type(graph).__name__}")
     suffix = files.as_path(path).suffix.lower()
@@ -15,9 +20,9 @@ def save(graph: Graph, path: files.PathLike) -> None:
 
         data = archive.to_bytes(graph)
     elif suffix == ".onnx":
-        from qnn.export.onnx import export_onnx  # type: ignore
+        from qnn.export.onnx import export_onnx
 
-        data = export_onnx(graph)
+        data = export_onnx(graph, form, exact)
     else:
         raise InputError(f"cannot tell the format of {path}; expected the suffix .qnn or .onnx")
     files.write_file(path, data)

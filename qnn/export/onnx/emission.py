@@ -1,0 +1,122 @@
+"""The emitters, by op, and the walk that applies them.
+
+An op without an emitter is written through its lowering, so that any op can be exported.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+
+from qnn.errors import GraphError, UnsupportedError
+from qnn.export.onnx.writer import Held, Writer
+from qnn.ir import Graph, Node, Op, Value, const, dims, retype
+from qnn.ir.graph import nodes_behind
+from qnn.ir.node import next_serial
+from qnn.ir.rewrite import as_tuple, rebuild, replay
+from qnn.op import prim
+from qnn.op.builder import Builder, Declined
+from qnn.op.lowering import Lowering, rules_for
+from qnn.transform.canonicalization import constant_value
+
+#: The tensors that were written; or values, built from other ops, to write instead; or None, to
+#: write the op's lowering.
+Answer: TypeAlias = Held | Value | Sequence[Held] | Sequence[Value] | None
+Emitter = TypeVar("Emitter", bound=Callable[[Writer, Any, Node], Answer])
+
+b = Builder()
+_EMITTERS: dict[type[Op], Callable[[Writer, Any, Node], Answer]] = {}
+_MAX_NESTING = 40
+
+
+def emits(*ops: type[Op]) -> Callable[[Emitter], Emitter]:
+    """Register `function(writer, op, node)`."""
+
+    def register(function: Emitter) -> Emitter:
+        _EMITTERS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def write_graph(w: Writer, graph: Graph, sources: Sequence[Value]) -> list[Value]:
+    """Write the graph's nodes over values that `w` holds, and return those of its results."""
+    memo = dict(zip(graph.sources, sources, strict=True))
+    return _Walk(w).write(graph.nodes, graph.results, memo)
+
+
+@attrs.define
+class _Walk:
+    w: Writer
+    #: The lowerings being written. They sit out, so that a rule may emit its own op.
+    active: list[Lowering] = attrs.Factory(list)
+
+    def write(
+        self, nodes: Iterable[Node], results: Sequence[Value], memo: dict[Value, Value]
+    ) -> list[Value]:
+        replay(nodes, memo, self._rule)
+        return [memo.get(value, value) for value in results]
+
+    def _rule(self, old: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
+        node = rebuild(old, operands)[0].node
+        assert node is not None
+        for source, result in zip(old.outputs, node.outputs, strict=True):
+            result.name = source.name
+        if folded := _folded(node):
+            return [folded]
+        self.w.add.hint = node.name or self.w.add.hint
+        mark, emitter = next_serial(), _EMITTERS.get(type(node.op))
+        answer = emitter(self.w, node.op, node) if emitter else None
+        if answer is None:
+            return self._lower(node, mark)
+        results = [answer] if isinstance(answer, Held | Value) else answer
+        if values := [result for result in results if isinstance(result, Value)]:
+            return self._replace(node, values, mark)
+        tensors = [result for result in results if isinstance(result, Held)]
+        self.w.held.update(zip(node.outputs, tensors, strict=True))
+        return node.outputs
+
+    def _lower(self, node: Node, mark: int) -> Sequence[Value]:
+        rules = rules_for(node.op, None) if len(self.active) < _MAX_NESTING else []
+        for rule in sorted(rules, key=lambda rule: rule in self.active):
+            try:
+                answer = rule.function(b, node.op, *node.inputs)
+            except GraphError as error:
+                raise UnsupportedError(f"cannot export {node.label} to ONNX: {error}") from None
+            if not isinstance(answer, Declined):
+                self.active.append(rule)
+                results = self._replace(node, as_tuple(answer), mark)
+                self.active.pop()
+                return results
+        operands = ", ".join(str(x.type) for x in node.inputs)
+        raise UnsupportedError(f"ONNX cannot express {node.label} of {operands}")
+
+    def _replace(self, node: Node, values: Sequence[Value], mark: int) -> list[Value]:
+        results = []
+        for old, new in zip(node.outputs, values, strict=True):
+            if new.serial > mark and not new.name:
+                new.name = old.name
+            results.append(new if new.qtype == old.qtype else retype(new, old.qtype))
+        return self.write(nodes_behind(results, since=mark), results, {})
+
+
+def _folded(node: Node) -> Value | None:
+    """A primitive of constants as a constant, unless that would be much larger than they are."""
+    arrays = [x.data for x in node.inputs if x.data is not None]
+    if not isinstance(node.op, prim.Primitive) or len(arrays) < len(node.inputs):
+        return None
+    result = node.outputs[0]
+    moves_openly = isinstance(node.op, prim.Slice) and not dims.is_static(node.op.starts)
+    if isinstance(node.op, prim.Scan | prim.Sizes) or moves_openly:
+        return None
+    if not dims.is_static(result.shape):
+        return None
+    size = sum(array.nbytes for array in arrays)
+    if math.prod(dims.static(result.shape)) * result.dtype.itemsize > max(size, 4096):
+        return None
+    data = constant_value(result)
+    name = result.name or next((x.name for x in node.inputs), "")
+    return None if data is None else const(data, result.qtype, name=name)

@@ -1,0 +1,140 @@
+"""The primitives that combine many elements. Integer sums are exact."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8
+from qnn.export.onnx.emission import Answer, b, emits
+from qnn.export.onnx.ops.elementwise import working_type
+from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Writer, plain
+from qnn.ir import Node, Op, Value, const, dims
+from qnn.op import nn, prim, window
+from qnn.op.ort.dynamic import MatMulInteger
+
+_COMBINE = {"sum": prim.Add(), "prod": prim.Mul(), "max": prim.Max(), "min": prim.Min()}
+
+
+def conv_attributes(op: Any, weights: Value) -> dict[str, Any]:
+    return {
+        "kernel_shape": dims.static(weights.shape[1:3]),
+        "strides": op.strides,
+        "pads": dims.static(op.padding),
+        "dilations": op.dilation,
+        "group": op.groups,
+    }
+
+
+@emits(prim.Reduce)
+def reduce(w: Writer, op: prim.Reduce, node: Node) -> Answer:
+    (x,) = node.inputs
+    if not op.axes:
+        return b.cast(x, op.dtype)
+    order, wide = w.order(x), working_type(op.dtype)
+    data = w.add.cast(w.get(x, order), x.dtype, wide)
+    total = w.add(f"Reduce{op.kind.title()}", data, w.add.sizes(list(map(order.index, op.axes))))
+    return Held(w.add.cast(total, wide, op.dtype), order)
+
+
+@emits(prim.ReduceWindow)
+def reduce_window(w: Writer, op: prim.ReduceWindow, node: Node) -> Answer:
+    x, shape = b.cast(node.inputs[0], op.dtype), node.outputs[0].shape
+    for axis in (1, 2):
+        starts = range(0, op.size[axis - 1] * op.dilation[axis - 1], op.dilation[axis - 1])
+        taps = [b.slice(x, axis, start, shape[axis], op.strides[axis - 1]) for start in starts]
+        x = functools.reduce(_COMBINE[op.kind], taps)
+    return x
+
+
+def _is_zero(x: Value) -> bool:
+    return x.data is not None and not x.data.any()
+
+
+def _centered(x: Value, zero: Value, dtype: np.dtype[Any]) -> Value:
+    return b.cast(x, dtype) if _is_zero(zero) else b.cast(x, dtype) - b.cast(zero, dtype)
+
+
+def _bytes(x: Value, zero: Value) -> Iterator[tuple[Value, Value, int]]:
+    """x - zero as a sum of differences of uint8, each with its weight."""
+    for at in range(x.dtype.itemsize):
+        top = at == x.dtype.itemsize - 1 and x.dtype.kind == "i"
+        planes = []
+        for each in map(b.raw, (x, zero)):
+            if each.data is not None:
+                data = (each.data >> 8 * at).astype(UINT8) ^ np.uint8(128 * top)
+                planes.append(const(data, name=x.name if each.rank == x.rank else ""))
+            else:
+                plane = b.cast(each >> 8 * at if at else each, UINT8)
+                planes.append(plane ^ 128 if top else plane)
+        yield planes[0], planes[1], at
+
+
+@emits(MatMulInteger, prim.MatMul)
+def matmul(w: Writer, op: Op, node: Node) -> Answer:
+    x, weights, x_zero, w_zero = node.inputs
+    dtype = node.outputs[0].dtype
+    if dtype.kind == "f":
+        return nn.MatMul()(_centered(x, x_zero, dtype), _centered(weights, w_zero, dtype))
+    simple_zeros = x_zero.rank == 0 and w_zero.rank <= (weights.rank == 2)
+    if not (x.dtype.itemsize == weights.dtype.itemsize == 1 and simple_zeros):
+        if max(x.dtype.itemsize, weights.dtype.itemsize) > 2:
+            left, right = x.dtype == INT64 and _is_zero(x_zero), weights.dtype == INT64
+            if not (left and right and _is_zero(w_zero) and dtype == INT64):
+                operands = _centered(x, x_zero, INT64), _centered(weights, w_zero, INT64)
+                return b.cast(b.matmul(*operands, dtype=INT64), dtype)
+            return Held(w.add("MatMul", w.get(x), w.get(weights)), plain(node.outputs[0].rank))
+        # float64 holds these sums exactly.
+        operands = _centered(x, x_zero, FLOAT64), _centered(weights, w_zero, FLOAT64)
+        product = nn.MatMul()(*operands)
+        return b.cast(b.cast(product, INT64), dtype)
+    # Without VNNI, ONNX Runtime's uint8 x int8 sums saturate unless it can convert the weights.
+    convertible = isinstance(op, MatMulInteger) and weights.data is not None and not w.add.is_loop
+    if x.dtype != UINT8 or (weights.dtype != UINT8 and not convertible):
+        ((x, x_zero, _),), ((weights, w_zero, _),) = _bytes(x, x_zero), _bytes(weights, w_zero)
+        return b.cast(MatMulInteger()(x, weights, x_zero, w_zero), dtype)
+    total = w.add("MatMulInteger", *map(w.get, (x, weights, x_zero)), _own_copy(w, w_zero))
+    return Held(w.add.cast(total, INT32, dtype), plain(node.outputs[0].rank))
+
+
+def _own_copy(w: Writer, zero: Value) -> str:
+    """ONNX Runtime rewrites the zero point of weights in place, so no other node may read it."""
+    if zero.data is None:
+        return w.get(zero)
+    return w.add.constant(zero.data, name=zero.name or "zero_point")
+
+
+@emits(prim.Conv)
+def conv(w: Writer, op: prim.Conv, node: Node) -> Answer:
+    x, weights, x_zero, w_zero = node.inputs
+    if not dims.is_static(op.padding):
+        padded = b.pad(b.raw(x), window.pad_widths(op.padding), x_zero)
+        return attrs.evolve(op, padding=(0, 0, 0, 0))(padded, weights, x_zero, w_zero)
+    if op.dtype.kind == "f":
+        by_filter = b.reshape(w_zero, (*w_zero.shape, 1, 1, 1)) if w_zero.rank else w_zero
+        operands = _centered(x, x_zero, FLOAT32), _centered(weights, by_filter, FLOAT32)
+        layer = nn.Conv2d(op.strides, op.padding, op.dilation, op.groups)
+        return layer(*operands) if op.dtype == FLOAT32 else None
+    if w_zero.rank:
+        # ONNX Runtime takes one zero point, so each filter's is applied to the window's sum.
+        ones, zero = np.ones(dims.static(weights.shape), UINT8), const(0, weights.dtype)
+        sums = op(x, const(ones), x_zero, const(0, UINT8))
+        return op(x, weights, x_zero, zero) - sums * b.cast(w_zero, op.dtype)
+    if (x.dtype, weights.dtype, op.dtype) != (UINT8, UINT8, INT32):
+        narrow, planes = attrs.evolve(op, dtype=INT32), list(_bytes(weights, w_zero))
+        terms = (
+            _weighted(b.cast(narrow(left, right, left_zero, right_zero), op.dtype), i + j)
+            for left, left_zero, i in _bytes(x, x_zero)
+            for right, right_zero, j in planes
+            if i + j < op.dtype.itemsize
+        )
+        return functools.reduce(operator.add, terms)
+    inputs = w.get(x, CHANNELS_FIRST), w.get(weights, CHANNELS_FIRST), w.get(x_zero), w.get(w_zero)
+    return Held(w.add("ConvInteger", *inputs, **conv_attributes(op, weights)), CHANNELS_FIRST)
+
+
+def _weighted(x: Value, place: int) -> Value:
+    return x * 256**place if place else x

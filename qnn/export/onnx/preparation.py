@@ -1,0 +1,99 @@
+"""What is done to a graph before it is written."""
+
+import math
+from typing import Any, ClassVar, TypeGuard
+
+import attrs
+
+from qnn.ir import Graph, Node, Op, Tensor, Value, const
+from qnn.ir.rewrite import rebuild, rewrite
+from qnn.op import nn, prim
+from qnn.op.linear import Linear
+from qnn.op.matmul import BatchMatmul
+from qnn.op.quantization import Dequantize, Quantize, Requantize
+
+#: ONNX Runtime swaps these for 8-bit kernels when it finds them between dequantize and quantize,
+#: and quantizes a layer's float weights to do so.
+_FUSED = (
+    nn.Add,
+    nn.AveragePool2d,
+    nn.Conv2d,
+    nn.Conv2dTranspose,
+    nn.Dense,
+    nn.MatMul,
+    nn.Mean,
+    nn.Mul,
+    nn.Softmax,
+)
+
+
+@attrs.frozen
+class DequantizedLayer(Op):
+    """A layer that returns its accumulator, together with the dequantize of that."""
+
+    name: ClassVar[str] = "qnn.dequantize"
+    layer: Linear | BatchMatmul
+
+    def infer(self, *operands: Tensor) -> Tensor:
+        layer: Any = self.layer
+        return Dequantize().infer(layer.infer(*operands))
+
+
+def prepare(graph: Graph, exact: bool) -> Graph:
+    """Join each layer with what scales its sums. With `exact`, keep float ops from being fused."""
+    users, results = graph.users(), set(graph.results)
+    exposed = _between_pairs(graph) if exact else set()
+
+    def rule(node: Node, operands: tuple[Value, ...]) -> Value | tuple[Value, ...] | None:
+        op = node.op
+        if isinstance(op, prim.Scan):
+            return attrs.evolve(op, body=prepare(op.body, exact)).apply(*operands)
+        result = None
+        if isinstance(op, Requantize | Dequantize) and _accumulates(operands[0].node):
+            (total,) = node.inputs
+            if len(users[total]) == 1 and total not in results:
+                result = _joined(op, operands[0].node)
+        return barrier(result or rebuild(node, operands)[0]) if node in exposed else result
+
+    return rewrite(graph, rule)
+
+
+def barrier(x: Value) -> Value:
+    """x, behind an operator that changes nothing and that no optimizer looks through."""
+    return nn.Maximum()(x, const(-math.inf, x.dtype))
+
+
+def _accumulates(node: Node | None) -> TypeGuard[Node]:
+    return node is not None and isinstance(node.op, Linear | BatchMatmul) and node.op.out is None
+
+
+def _joined(op: Requantize | Dequantize, layer: Node) -> Value:
+    first: Any = layer.op
+    if isinstance(op, Dequantize):
+        return DequantizedLayer(first)(*layer.inputs)
+    fused: Op = attrs.evolve(first, out=op.out, rounding=op.rounding)
+    return fused(*layer.inputs)
+
+
+def _origin(value: Value) -> Node | None:
+    """The node that computes a value, seen through those that only move or clip it."""
+    node = value.node
+    while node and (node.op.shares_parameters or isinstance(node.op, nn.Relu | nn.Clip)):
+        node = node.inputs[0].node
+    return node
+
+
+def _between_pairs(graph: Graph) -> set[Node]:
+    def is_dequantized(value: Value) -> bool:
+        node = _origin(value)
+        if node and isinstance(node.op, nn.Dense | nn.MatMul):  # It merges with a bias after it.
+            node = _origin(node.inputs[0])
+        return node is not None and isinstance(node.op, Dequantize)
+
+    def would_fuse(node: Node) -> bool:
+        if isinstance(node.op, Dequantize):
+            return _accumulates(node.inputs[0].node)
+        return isinstance(node.op, _FUSED) and is_dequantized(node.inputs[0])
+
+    origins = (_origin(node.inputs[0]) for node in graph.nodes if isinstance(node.op, Quantize))
+    return {node for node in origins if node and would_fuse(node)}
