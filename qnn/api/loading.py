@@ -96,8 +96,7 @@ class ModelFile:
         if kind == "ONNX":
             from qnn.frontend.onnx import import_onnx
 
-            folder = None if self.path is None else self.path.parent
-            return import_onnx(self.data, folder=folder, shapes=shapes)
+            return import_onnx(self.data, path=self.path, shapes=shapes)
         from qnn.export import archive
 
         return pin_shapes(archive.from_bytes(self.data), shapes or {})

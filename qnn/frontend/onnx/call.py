@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from qnn.dtypes import Array
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.frontend.onnx.tensors import read_tensor
 from qnn.ir import Shape, Value, dims
 from qnn.transform.canonicalization import constant_value
@@ -47,12 +48,30 @@ class Call:
     def has(self, index: int) -> bool:
         return index < self.count and bool(self.node.input[index])
 
-    def laid(self, index: int) -> Laid:
-        """An input, in whatever order it is stored."""
+    def with_attributes(self, attributes: Mapping[str, AttributeProto]) -> Call:
+        """The same node with other attributes. What is read there counts as read here."""
+        other = copy.copy(self)
+        other.attributes = attributes
+        return other
+
+    def bound(self, index: int) -> Bound:
         if not self.has(index):
             raise ModelError(f"input {index} is missing")
         self.unread_inputs.discard(index)
         return self.scope.lookup(self.node.input[index])
+
+    def laid(self, index: int) -> Laid:
+        """An input, in whatever order it is stored."""
+        found = self.bound(index)
+        if not isinstance(found, Laid):
+            raise ModelError(f"input {index} is a sequence; expected a tensor")
+        return found
+
+    def sequence(self, index: int) -> list[Laid]:
+        found = self.bound(index)
+        if isinstance(found, Laid):
+            raise ModelError(f"input {index} is a tensor; expected a sequence")
+        return found
 
     def all_laid(self) -> list[Laid]:
         return [self.laid(index) for index in range(max(self.count, 1))]
@@ -152,7 +171,9 @@ class Call:
         return chosen
 
     def tensor(self, name: str) -> Array:
-        return read_tensor(self._attribute(name, AttributeProto.TENSOR, None), self.scope.directory)
+        return read_tensor(
+            self._attribute(name, AttributeProto.TENSOR, None), self.scope.source.files
+        )
 
     def graph(self, name: str) -> GraphProto:
         graph: GraphProto = self._attribute(name, AttributeProto.GRAPH, None)

@@ -8,6 +8,7 @@ from onnx import FunctionProto, ModelProto
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.onnx import structure
 from qnn.frontend.onnx.batching import check_independent
+from qnn.frontend.onnx.external import DataFiles
 from qnn.frontend.onnx.inputs import BATCH, Shapes, declare_inputs
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.passes import PASSES
@@ -17,17 +18,17 @@ from qnn.ir import Graph, Value
 from qnn.transform.specialization import specialize
 
 
-def import_onnx(data: bytes, *, folder: Path | None = None, shapes: Shapes | None = None) -> Graph:
-    """Import a model. Its external data is read from `folder`, and `shapes` pins its inputs."""
+def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None = None) -> Graph:
+    """Import a model. Its external data lies beside its `path`, and `shapes` pins its inputs."""
     model = structure.parse_model(data)
     missing = [f"{name} (x{count})" for name, count, known in _support(model) if not known]
     if missing:
         raise UnsupportedError(f"the model uses unsupported ONNX operators: {', '.join(missing)}")
     inputs, batch = declare_inputs(model.graph, shapes)
     if batch is None:
-        return _convert(model, inputs, folder, rebatched=False)
+        return _convert(model, inputs, path, rebatched=False)
     try:
-        graph = _convert(model, inputs, folder, rebatched=True)
+        graph = _convert(model, inputs, path, rebatched=True)
         check_independent(graph)
         return specialize(graph, {str(BATCH): batch})
     except (GraphError, InputError, ModelError, UnsupportedError) as error:
@@ -57,15 +58,26 @@ def _support(model: ModelProto) -> list[tuple[str, int, bool]]:
             counts[name] += 1
             if name not in converters() and (name, node.overload) in functions:
                 bodies.append(functions.pop((name, node.overload)).node)
-    return [(name, counts[name], name in converters() or name in local) for name in sorted(counts)]
+    known = local.union(converters())
+    for node in structure.nodes_on_data(model.graph):
+        name = structure.operator_name(node.domain, node.op_type)
+        if name in converters() and converters()[name].only_constants:
+            known.discard(name)
+    return [(name, counts[name], name in known) for name in sorted(counts)]
 
 
-def _convert(model: ModelProto, inputs: list[Value], folder: Path | None, rebatched: bool) -> Graph:
+def _convert(model: ModelProto, inputs: list[Value], path: Path | None, rebatched: bool) -> Graph:
     names = [structure.checked_name(entry.name) for entry in model.graph.output]
-    source = Source(folder, _functions(model), frozenset(names), BATCH if rebatched else None)
+    source = Source(
+        DataFiles(path), _functions(model), frozenset(names), BATCH if rebatched else None
+    )
     scope = Scope(source, structure.opset_versions(model.opset_import))
     results = scope.run_graph(model.graph, {value.name: Laid.of(value) for value in inputs})
-    outputs = {name: result.plain.named(name) for name, result in zip(names, results, strict=True)}
+    outputs = {}
+    for name, result in zip(names, results, strict=True):
+        if not isinstance(result, Laid):
+            raise UnsupportedError(f"the output {name!r} is not a tensor")
+        outputs[name] = result.plain.named(name)
     graph = Graph(inputs, [outputs[name] for name in names])
     for run in PASSES:
         graph = run(graph)

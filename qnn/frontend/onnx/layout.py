@@ -28,7 +28,7 @@ def channels_last(rank: int) -> Order:
     if rank < 3:
         raise GraphError(f"the data has rank {rank}; expected batch, channel and spatial axes")
     if rank > 4:
-        raise UnsupportedError(f"{rank - 2} spatial axes are not supported, only one or two")
+        raise UnsupportedError(f"{rank - 2} spatial axes are not supported for this operator")
     return (0, 2, 3, 1) if rank == 4 else (0, None, 2, 1)
 
 
@@ -136,6 +136,10 @@ class Laid:
         return Laid(reshaped(source, [shape[axis] for axis in order]), order)
 
 
+#: What a name of the file stands for: a tensor, or a sequence of them.
+Bound: TypeAlias = Laid | list[Laid]
+
+
 def _matching_axes(old: Shape, new: Shape) -> list[tuple[range, range]] | None:
     """Split two shapes into the shortest runs of axes that hold equally many elements."""
     if 0 in old or not old or not new:
@@ -177,3 +181,18 @@ def aligned(operands: Sequence[Laid]) -> tuple[list[Value], Order]:
     order = common_order(operands)
     rank = len(order) - order.count(None)
     return [x.arranged(order) if x.rank == rank else spread(x, order) for x in operands], order
+
+
+def joined(parts: Sequence[Laid], axis: int) -> Laid:
+    """Concatenate along an axis of the file."""
+    order = common_order(parts)
+    values = [part.arranged(order) for part in parts]
+    at = order.index(dims.normalize_axis(axis, parts[0].rank))
+    filled = [value for value in values if value.shape[at] != 0] or values
+    return Laid(filled[0] if len(filled) == 1 else b.concat(filled, at), order)
+
+
+def stacked(parts: Sequence[Value], axis: int) -> Value:
+    """Join along a new axis."""
+    raised = [b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    return raised[0] if len(parts) == 1 else b.concat(raised, axis)

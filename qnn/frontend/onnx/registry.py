@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import attrs
 
-from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.ir import Value
 
 if TYPE_CHECKING:
     from qnn.frontend.onnx.call import Call
 
 #: A node's outputs. A bare value has its axes in the file's order; None is a missing output.
-Results: TypeAlias = Value | Laid | Sequence[Value | Laid | None]
+Results: TypeAlias = Value | Laid | Sequence[Value | Bound | None]
 Function = TypeVar("Function", bound="Callable[[Call], Results]")
 
 
@@ -25,23 +25,30 @@ class Converter:
     ignores: tuple[str, ...]
     folds: bool
     four_bit: bool
+    only_constants: bool = False
 
 
 _CONVERTERS: dict[str, Converter] = {}
 
 
 def converter(
-    *names: str, ignores: tuple[str, ...] = (), folds: bool = True, four_bit: bool = False
+    *names: str,
+    ignores: tuple[str, ...] = (),
+    folds: bool = True,
+    four_bit: bool = False,
+    only_constants: bool = False,
 ) -> Callable[[Function], Function]:
     """Register `function(call)` for operators such as `Conv` or `com.microsoft.Gelu`.
 
     A node is refused if the function leaves an input unread, or an attribute that is neither
     at its default nor among `ignores`. Unless `folds` is off, a node whose inputs are constants
     becomes a constant. With `four_bit`, 4-bit tensors are accepted, and arrive widened to 8 bits.
+    With `only_constants`, the operator counts as unsupported wherever it is given run-time data.
     """
 
     def register(function: Function) -> Function:
-        _CONVERTERS.update(dict.fromkeys(names, Converter(function, ignores, folds, four_bit)))
+        entry = Converter(function, ignores, folds, four_bit, only_constants)
+        _CONVERTERS.update(dict.fromkeys(names, entry))
         return function
 
     return register

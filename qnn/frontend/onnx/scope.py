@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import attrs
 import onnx
@@ -14,11 +14,13 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
 from qnn.frontend.onnx import structure
 from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.external import DataFiles
 from qnn.frontend.onnx.folding import Folder
-from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.frontend.onnx.registry import Converter, converters
 from qnn.frontend.onnx.tensors import FOUR_BIT, read_tensor
 from qnn.ir import Dim, Value, const
+from qnn.ir.graph import nodes_behind
 from qnn.ir.node import next_serial
 from qnn.resources import limits
 
@@ -27,7 +29,7 @@ from qnn.resources import limits
 class Source:
     """What all scopes of one import share."""
 
-    directory: Path | None
+    files: DataFiles
     functions: Mapping[tuple[str, str], FunctionProto]
     outputs: frozenset[str]
     #: The size that stands in for a batch that the file fixes at 1, if it is being changed.
@@ -47,48 +49,53 @@ class Scope:
     #: What goes before the names of this scope's tensors.
     prefix: str = ""
     depth: int = 0
-    _tensors: dict[str, Laid | QnnError] = attrs.field(factory=dict, init=False)
+    _tensors: dict[str, Bound | QnnError] = attrs.field(factory=dict, init=False)
     _stored: dict[str, TensorProto] = attrs.field(factory=dict, init=False)
-
-    @property
-    def directory(self) -> Path | None:
-        return self.source.directory
 
     @property
     def folder(self) -> Folder:
         return self.source.folder
 
-    def lookup(self, name: str) -> Laid:
+    def lookup(self, name: str) -> Bound:
         if name not in self._tensors and name in self._stored:
-            data = read_tensor(self._stored[name], self.directory)
+            data = read_tensor(self._stored[name], self.source.files)
             self._tensors[name] = Laid.of(const(data, name=structure.checked_name(name)))
         found = self._tensors.get(name)
         if isinstance(found, QnnError):
             raise found
-        if found is None and self.parent is None:
+        if found is not None:
+            return found
+        if self.parent is None:
             raise ModelError(f"nothing produces the tensor {name!r}")
-        return found or (self.parent or self).lookup(name)
+        return self.parent.lookup(name)
+
+    def count_node(self) -> None:
+        self.source.converted += 1
+        limits.check("nodes", self.source.converted, "the model")
 
     def stored_type(self, name: str) -> int:
         if name in self._stored:
             return self._stored[name].data_type
         return self.parent.stored_type(name) if self.parent and name not in self._tensors else 0
 
-    def run_graph(self, graph: GraphProto, inputs: Mapping[str, Laid]) -> list[Laid]:
+    def run_graph(self, graph: GraphProto, inputs: Mapping[str, Bound]) -> list[Bound]:
         """Convert a graph in this scope, and return its outputs."""
         if graph.sparse_initializer:
             raise UnsupportedError("sparse initializers are not supported")
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         return self._run(graph.node, inputs, [entry.name for entry in graph.output])
 
-    def run_branch(self, graph: GraphProto, inputs: Sequence[Laid] = ()) -> list[Laid]:
+    def run_branch(
+        self, graph: GraphProto, inputs: Sequence[Bound] = (), prefix: str = ""
+    ) -> list[Bound]:
         """Convert a subgraph, which sees the tensors of this scope."""
         if len(inputs) != len(graph.input):
             raise ModelError(f"its subgraph has {len(graph.input)} inputs; expected {len(inputs)}")
-        inner = Scope(self.source, self.opsets, self, self.arguments, self.prefix, self.depth + 1)
+        prefix = self.prefix + prefix
+        inner = Scope(self.source, self.opsets, self, self.arguments, prefix, self.depth + 1)
         return inner.run_graph(graph, {e.name: x for e, x in zip(graph.input, inputs, strict=True)})
 
-    def run_function(self, function: FunctionProto, call: Call) -> list[Laid | None]:
+    def run_function(self, function: FunctionProto, call: Call) -> list[Bound | None]:
         """Convert a function's body in place of a node."""
         call.unread_attributes.clear()
         arguments = {default.name: default for default in function.attribute_proto}
@@ -97,24 +104,23 @@ class Scope:
         inner = Scope(
             self.source, opsets, None, {**arguments, **call.attributes}, prefix, self.depth + 1
         )
-        inputs = {name: call.laid(at) for at, name in enumerate(function.input) if call.has(at)}
+        inputs = {name: call.bound(at) for at, name in enumerate(function.input) if call.has(at)}
         absent = set(function.input) - set(inputs)
         wanted = [own for own, name in zip(function.output, call.node.output, strict=False) if name]
         nodes = [_without_inputs(node, absent) for node in function.node]
         results = dict(zip(wanted, inner._run(nodes, inputs, wanted), strict=True))
         for result in results.values():
-            if result.stored.name.startswith(prefix):
+            if isinstance(result, Laid) and result.stored.name.startswith(prefix):
                 result.stored.name = ""
         return [results.get(name) for name in function.output]
 
     def _run(
-        self, nodes: Sequence[NodeProto], inputs: Mapping[str, Laid], outputs: Sequence[str]
-    ) -> list[Laid]:
+        self, nodes: Sequence[NodeProto], inputs: Mapping[str, Bound], outputs: Sequence[str]
+    ) -> list[Bound]:
         limits.check("nesting", self.depth, "the model")
         self._tensors.update(inputs)
         for node in structure.execution_order(nodes, outputs):
-            self.source.converted += 1
-            limits.check("nodes", self.source.converted, "the model")
+            self.count_node()
             try:
                 self._convert(node)
             except UnsupportedError as error:
@@ -143,14 +149,17 @@ class Scope:
             if name and result is None:
                 missing = f"output {index} of {structure.label(node)} is not supported"
                 self._tensors[name] = UnsupportedError(missing)
-            elif name and result is not None:
+            elif name and isinstance(result, list):
+                self._tensors[name] = result
+            elif name and isinstance(result, Value | Laid):
                 self._tensors[name] = self._finish(name, Laid.of(result), mark, folds)
         if node.op_type == "Constant" and "value" in call.attributes:
             self._stored[node.output[0]] = call.attributes["value"].t
 
     def _has_known_inputs(self, call: Call) -> bool:
-        inputs = (self.lookup(name).stored for name in call.node.input if name)
-        return call.op_type in ("Shape", "Size") or all(map(self.folder.knows, inputs))
+        inputs = (self.lookup(name) for name in call.node.input if name)
+        known = (isinstance(x, Laid) and self.folder.knows(x.stored) for x in inputs)
+        return call.op_type in ("Shape", "Size") or all(known)
 
     def _finish(self, name: str, result: Laid, mark: int, folds: bool) -> Laid:
         """Check a node's result, fold it if possible, and name it."""
@@ -163,6 +172,7 @@ class Scope:
             # An output keeps its name for the value that is in the file's order.
             moved = name in self.source.outputs and not result.is_plain
             result.stored.name = self.prefix + structure.checked_name(name) + "/stored" * moved
+        _name_steps(result.stored, self.prefix + structure.checked_name(name), mark)
         return result
 
     def _converter(self, node: NodeProto) -> Converter:
@@ -180,6 +190,16 @@ class Scope:
             for each in attributes
         }
         return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+
+def _name_steps(result: Value, name: str, mark: int) -> None:
+    """Name the layers and gathers within a node after its result, for profiles and errors."""
+    counts: Counter[str] = Counter()
+    for node in nodes_behind([result], mark):
+        dialect, _, kind = node.op.name.partition(".")
+        if not node.name and (dialect == "nn" or kind == "gather"):
+            node.outputs[0].name = f"{name}/{kind}{counts[kind] or ''}"
+            counts[kind] += 1
 
 
 def _without_inputs(node: NodeProto, absent: set[str]) -> NodeProto:

@@ -5,6 +5,7 @@ An integer is a `Size`, a truth value is a `Size` that is 0 or 1, and a float is
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from qnn.ir import Dim, Op, Size, dims
 from qnn.op import nn, prim
 
 _MAX_TEXT = 4000
+_TYPICAL_SIZE = 960
 
 
 class Inexpressible(Exception):
@@ -45,6 +47,20 @@ def least(x: Size, y: Size) -> Size:
 
 def greatest(x: Size, y: Size) -> Size:
     return y if is_natural(y - x) else x if is_natural(x - y) else dims.maximum(x, y)
+
+
+def typical(size: Size) -> Size:
+    """What an expression comes to when each open size is large."""
+
+    def factor(each: str | dims.Call) -> Size:
+        if isinstance(each, str):
+            return _TYPICAL_SIZE
+        call = dims.Call(each.function, typical(each.left), typical(each.right))
+        return dims.substitute(Dim((((call,), 1),)), {})
+
+    if isinstance(size, int):
+        return size
+    return sum(dims.product(map(factor, factors)) * times for factors, times in size.terms)
 
 
 def less(x: Size, y: Size) -> Size:
@@ -97,6 +113,17 @@ class Ratio:
     def __float__(self) -> float:
         numerator, denominator = dims.static((self.numerator, self.denominator))
         return numerator / denominator
+
+    def maximum(self, other: Ratio) -> Ratio:
+        gap = self - other
+        return other + Ratio(greatest(gap.numerator, 0), gap.denominator)
+
+    def minimum(self, other: Ratio) -> Ratio:
+        return -(-self).maximum(-other)
+
+    def clipped(self, op: nn.Clip) -> Ratio:
+        result = self if op.low == -math.inf else self.maximum(Ratio.of(op.low))
+        return result if op.high == math.inf else result.minimum(Ratio.of(op.high))
 
     def floor(self) -> Size:
         return self.numerator // self.denominator
@@ -155,9 +182,14 @@ _FUNCTIONS: dict[str, dict[type[Op], Callable[..., Any]]] = {
         nn.Mul: operator.mul,
         nn.Div: operator.truediv,
         nn.Neg: operator.neg,
+        nn.Minimum: Ratio.minimum,
+        nn.Maximum: Ratio.maximum,
+        nn.Relu: lambda x: x.maximum(Ratio(0)),
+        nn.Abs: lambda x: x.maximum(-x),
+        nn.Reciprocal: lambda x: Ratio(1) / x,
     },
 }
-ELEMENTWISE = (prim.Elementwise, nn.Round, *_FUNCTIONS["f"])
+ELEMENTWISE = (prim.Elementwise, nn.Round, nn.Clip, *_FUNCTIONS["f"])
 
 
 def apply(op: Op, dtype: DType, *entries: Any) -> Size | Ratio:
@@ -167,8 +199,11 @@ def apply(op: Op, dtype: DType, *entries: Any) -> Size | Ratio:
         entries = tuple(Ratio.of(entry) for entry in entries)
     if isinstance(op, prim.Cast):
         return _cast(op.dtype, *entries)
-    if isinstance(op, prim.Compare) and dtype.kind != "f":
+    if isinstance(op, prim.Compare):
         function = _RELATIONS[op.relation]
+        entries = ((entries[0] - entries[1]).numerator, 0) if dtype.kind == "f" else entries
+    if isinstance(op, nn.Clip):
+        function = functools.partial(Ratio.clipped, op=op)
     if isinstance(op, nn.Round):
         function = _ROUNDINGS.get(op.mode)
     if function is None:

@@ -16,13 +16,17 @@ from qnn.op.nn.activation import (
     Tanh,
 )
 from qnn.op.nn.arithmetic import Add, Div, Maximum, Minimum, Mul, Pow, PRelu, SquaredDifference, Sub
+from qnn.op.nn.assumption import Assume
 from qnn.op.nn.detection import DecodeBoxes, SelectDetections
 from qnn.op.nn.functions import (
     Abs,
+    Atan,
     Cos,
     Erf,
     Exp,
+    Expm1,
     Log,
+    Log1p,
     Neg,
     Reciprocal,
     Round,
@@ -46,6 +50,8 @@ __all__ = [
     "Add",
     "ArgMax",
     "ArgMin",
+    "Assume",
+    "Atan",
     "AveragePool2d",
     "BatchNorm",
     "Clip",
@@ -58,6 +64,7 @@ __all__ = [
     "Elu",
     "Erf",
     "Exp",
+    "Expm1",
     "Gelu",
     "Gru",
     "HardSigmoid",
@@ -65,6 +72,7 @@ __all__ = [
     "LayerNorm",
     "LeakyRelu",
     "Log",
+    "Log1p",
     "LogSoftmax",
     "Lstm",
     "MatMul",

@@ -64,7 +64,18 @@ def _power_of_two(b: Builder, biased: Value) -> Value:
     return b.bitcast(biased << 23, FLOAT32)
 
 
+def _wide_exp(b: Builder, x: Value, terms: int) -> Value:
+    """exp in float64 for |x| <= 700, from this many terms of the series."""
+    n = b.round(x * (1 / math.log(2)), "even")
+    series = polynomial(b, x - n * math.log(2), [1 / math.factorial(k) for k in range(terms)])
+    return series * b.bitcast(b.cast(b.cast(n, INT32) + 1023, INT64) << 52, FLOAT64)
+
+
 def exp(b: Builder, x: Value) -> Value:
+    """The exponential in float32, or in float64 with 12 digits."""
+    if x.dtype == FLOAT64:
+        root = _wide_exp(b, b.clamp(x * 0.5, -400.0, 400.0), 13)
+        return root * root
     r, bits = _split_exponent(b, b.clamp(x, -104.0, 89.0))
     # 2^n may be no float32, so it is applied in halves.
     n = bits - int(np.float32(_ROUNDER).view(INT32))
@@ -117,16 +128,23 @@ def power(b: Builder, x: Value, y: Value) -> Value:
     size = b.abs(x)
     # In float32, y would magnify the error of the logarithm.
     exponent = b.clamp(log(b, b.cast(size, FLOAT64)) * b.cast(y, FLOAT64), -200.0, 200.0)
-    n = b.round(exponent * (1 / math.log(2)), "even")
-    series = polynomial(b, exponent - n * math.log(2), [1 / math.factorial(k) for k in range(9)])
-    scale = b.bitcast(b.cast(b.cast(n, INT32) + 1023, INT64) << 52, FLOAT64)
-    result = b.cast(series * scale, FLOAT32)
+    result = b.cast(_wide_exp(b, exponent, 9), FLOAT32)
     result = b.select(b.eq(y, 0.0) | b.eq(x, 1.0), 1.0, result)
     whole = b.eq(b.round(y, "floor"), y)
     result = b.select(whole & b.eq(size, 1.0), 1.0, result)
     odd = whole & b.ne(b.round(y * 0.5, "floor"), y * 0.5)
     undefined = b.lt(x, 0.0) & b.gt(x, -np.inf) & (whole ^ True)
     return b.select(undefined, np.nan, b.select(odd, with_sign_of(b, x, result), result))
+
+
+def arc_tangent(b: Builder, x: Value) -> Value:
+    size = b.abs(x)
+    # Bring the argument within tan(pi / 8) of zero, where the Taylor series is short.
+    steep, middle = b.gt(size, math.tan(3 * math.pi / 8)), b.gt(size, math.tan(math.pi / 8))
+    t = b.select(steep, -1 / size, b.select(middle, (size - 1) / (size + 1), size))
+    start = b.select(steep, math.pi / 2, b.cast(middle, FLOAT32) * (math.pi / 4))
+    series = polynomial(b, t * t, [(-1) ** k / (2 * k + 1) for k in range(1, 10)])
+    return with_sign_of(b, x, start + b.fma(t * t * t, series, t))
 
 
 def sigmoid(b: Builder, x: Value) -> Value:

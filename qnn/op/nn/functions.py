@@ -134,7 +134,7 @@ def round_elements(b: Builder, op: Round, x: Value) -> Value:
 
 @define_op("nn.exp")
 @attrs.frozen
-class Exp(Transcendental):
+class Exp(Unary):
     """e to the power x."""
 
     def reference(self, x: Array) -> Array:
@@ -148,7 +148,7 @@ def approximate_exp(b: Builder, op: Exp, x: Value) -> Value:
 
 @define_op("nn.log")
 @attrs.frozen
-class Log(Transcendental):
+class Log(Unary):
     """The natural logarithm."""
 
     def reference(self, x: Array) -> Array:
@@ -200,3 +200,49 @@ class Cos(Transcendental):
 @lowering(Cos)
 def approximate_cos(b: Builder, op: Cos, x: Value) -> Value:
     return approximation.cos(b, x)
+
+
+@define_op("nn.atan")
+@attrs.frozen
+class Atan(Transcendental):
+    """The arc tangent."""
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.arctan(x))
+
+
+@lowering(Atan)
+def approximate_atan(b: Builder, op: Atan, x: Value) -> Value:
+    return approximation.arc_tangent(b, x)
+
+
+@define_op("nn.expm1")
+@attrs.frozen
+class Expm1(Transcendental):
+    """exp(x) - 1, accurate near 0 too."""
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.expm1(x))
+
+
+@lowering(Expm1)
+def approximate_expm1(b: Builder, op: Expm1, x: Value) -> Value:
+    below = approximation.expm1_of_negative(b, -b.abs(x))
+    result = b.select(b.lt(x, 0.0), below, -below * approximation.exp(b, x))
+    return b.select(b.eq(x, 0.0), x, result)
+
+
+@define_op("nn.log1p")
+@attrs.frozen
+class Log1p(Unary):
+    """log(1 + x), accurate near 0 too."""
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.log1p(x))
+
+
+@lowering(Log1p)
+def approximate_log1p(b: Builder, op: Log1p, x: Value) -> Value:
+    limit = b.select(b.eq(x, -1.0), -np.inf, x)
+    at_limit = b.eq(x, -1.0) | b.eq(x, np.inf) | b.eq(x, 0.0)
+    return b.select(at_limit, limit, approximation.log1p(b, x))

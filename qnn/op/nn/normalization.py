@@ -58,8 +58,11 @@ class LogSoftmax(Distribution):
 @lowering(LogSoftmax)
 def subtract_log_sum(b: Builder, op: LogSoftmax, x: Value) -> Value:
     shifted = x - b.reduce("max", x, [op.axis])
-    total = b.reduce("sum", approximation.exp_of_negative(b, shifted), [op.axis])
-    return shifted - approximation.log(b, total)
+    # The peak's own 1 stays out of the sum, where it would swallow the small terms.
+    peak = b.eq(shifted, 0.0)
+    rest = b.select(peak, 0.0, approximation.exp_of_negative(b, shifted))
+    ties = b.reduce("sum", b.cast(peak, x.dtype), [op.axis]) - 1
+    return shifted - approximation.log1p(b, b.reduce("sum", rest, [op.axis]) + ties)
 
 
 @define_op("nn.batch_norm")

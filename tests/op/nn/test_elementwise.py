@@ -32,6 +32,9 @@ def lowered_and_exact(op, *arrays, constant=None):
         (nn.Sin(), 2, 0),
         (nn.Cos(), 2, 0),
         (nn.Tanh(), 3, 0),
+        (nn.Atan(), 3, 0),
+        (nn.Expm1(), 3, 0),
+        (nn.Log1p(), 3, 0),
         (nn.Sigmoid(), 3, 2e-38),
         (nn.Softplus(), 3, 2e-38),
         (nn.Elu(1.5, 1.1), 3, 0),
@@ -73,3 +76,13 @@ def test_binary_functions_handle_every_pair_of_special_values(op):
 def test_constant_exponents(exponent):
     got, exact = lowered_and_exact(nn.Pow(), samples(), constant=exponent)
     np.testing.assert_allclose(got, exact, rtol=2.0**-22, atol=3e-45)
+
+
+@pytest.mark.parametrize("op", [nn.Exp(), nn.Log(), nn.Log1p()], ids=str)
+def test_exponential_and_logarithms_keep_twelve_digits_in_float64(op):
+    spread = np.random.default_rng(0).uniform(-700, 700, 2000)
+    x = np.concatenate([spread, np.exp(spread), SPECIAL, [2.0**-53 - 1, 709.7, 709.8, -800]])
+    value = qnn.input("x", x.shape, "float64")
+    with np.errstate(all="ignore"):
+        exact = op.reference(x)
+    np.testing.assert_allclose(qnn.interpret(qnn.Graph([value], [op(value)]), x), exact, rtol=1e-12)

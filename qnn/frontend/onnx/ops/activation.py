@@ -6,23 +6,27 @@ from collections.abc import Callable
 from qnn.errors import UnsupportedError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
-from qnn.frontend.onnx.ops.arithmetic import arithmetic, elementwise
+from qnn.frontend.onnx.ops.arithmetic import arithmetic, elementwise, in_float32
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value, const
 from qnn.op import nn
+from qnn.op.nn.base import Transcendental
 
 _UNARY: dict[str, Callable[[Call], Op]] = {
+    "Atan": lambda call: nn.Atan(),
     "Ceil": lambda call: nn.Round("ceil"),
     "Cos": lambda call: nn.Cos(),
     "Elu": lambda call: nn.Elu(call.number("alpha", 1.0)),
     "Erf": lambda call: nn.Erf(),
     "Exp": lambda call: nn.Exp(),
+    "Expm1": lambda call: nn.Expm1(),
     "Floor": lambda call: nn.Round("floor"),
     "Gelu": lambda call: nn.Gelu(call.choice("approximate", "none", "tanh") == "tanh"),
     "HardSigmoid": lambda call: nn.HardSigmoid(call.number("alpha", 0.2), call.number("beta", 0.5)),
     "HardSwish": lambda call: nn.HardSwish(),
     "LeakyRelu": lambda call: nn.LeakyRelu(call.number("alpha", 0.01)),
     "Log": lambda call: nn.Log(),
+    "Log1p": lambda call: nn.Log1p(),
     "Mish": lambda call: nn.Mish(),
     "Reciprocal": lambda call: nn.Reciprocal(),
     "Round": lambda call: nn.Round("even"),
@@ -38,18 +42,14 @@ _UNARY: dict[str, Callable[[Call], Op]] = {
 
 @converter(*_UNARY, ignores=("consumed_inputs",))
 def unary(call: Call) -> Laid:
-    return elementwise(_UNARY[call.op_type](call), call.laid(0))
+    op = _UNARY[call.op_type](call)
+    return elementwise(in_float32(op) if isinstance(op, Transcendental) else op, call.laid(0))
 
 
 @converter("Relu", ignores=("consumed_inputs",))
 def relu(call: Call) -> Laid:
     x = call.laid(0)
     return x.like(nn.Relu()(x.stored) if x.stored.dtype.kind == "f" else b.max(x.stored, 0))
-
-
-@converter("Tan")
-def tangent(call: Call) -> Laid:
-    return elementwise(lambda x: nn.Div()(nn.Sin()(x), nn.Cos()(x)), call.laid(0))
 
 
 @converter("PRelu", ignores=("consumed_inputs",))

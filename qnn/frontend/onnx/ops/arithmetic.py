@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT64
-from qnn.errors import UnsupportedError
+from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx import tensors
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, aligned, b, folded
@@ -47,6 +47,17 @@ def elementwise(function: Callable[..., Value], *operands: Laid) -> Laid:
     """Apply a function to operands that broadcast, without moving the largest."""
     values, order = aligned(operands)
     return Laid(function(*values), order)
+
+
+def in_float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """Let a function that is approximated in float32 take float64 too."""
+
+    def narrowed(x: Value) -> Value:
+        if x.dtype.kind != "f":
+            raise ModelError(f"the data is {x.type}; expected floats")
+        return b.cast(function(b.cast(x, FLOAT32)), x.dtype)
+
+    return narrowed
 
 
 @converter("Add", "Sub", "Mul", "Div", ignores=("broadcast", "consumed_inputs"))
@@ -118,8 +129,8 @@ def power(call: Call) -> Laid:
         if x.dtype.kind != "f" and y.dtype.kind != "f":
             return _integer_power(x, b.cast(y, INT64))
         y = b.cast(y, FLOAT32) if y.data is None else const(y.data, FLOAT32)
-        if x.dtype.kind == "f":
-            return nn.Pow()(x, y)
+        if x.dtype == FLOAT64 and y.data is not None and y.data.tolist() == 2:
+            return nn.Square()(x)
         return b.cast(nn.Pow()(b.cast(x, FLOAT32), y), x.dtype)
 
     return elementwise(raised, call.laid(0), call.laid(1))
@@ -171,3 +182,14 @@ def cast_like(call: Call) -> Laid:
     x = call.laid(0)
     cast = b.cast(x.stored, call.laid(1).stored.dtype)
     return x.like(cast if cast is x.stored else folded(cast))
+
+
+@converter("BitCast")
+def bit_cast(call: Call) -> Laid:
+    x, code = call.laid(0), call.integer("to")
+    if code in tensors.HALF_FLOATS:
+        raise UnsupportedError(f"the element type {tensors.type_name(code)} is not supported")
+    dtype = tensors.element_type(code)
+    if BOOL in (dtype, x.stored.dtype) and dtype.itemsize == x.stored.dtype.itemsize:
+        return x.like(b.cast(x.stored, dtype))
+    return x.like(b.bitcast(x.stored, dtype))

@@ -171,6 +171,27 @@ def scatter_tuples(call: Call) -> Value:
     return b.reshape(_scatter(call, b.reshape(x, flat), offsets, call.value(2)), x.shape)
 
 
+def overwritten(cache: Value, update: Value, axis: int, starts: Value, circular: bool) -> Value:
+    """`cache`, with `update` written along `axis` from one start for each entry of the batch."""
+    if axis == 0 or update.rank != cache.rank or starts.dtype.kind != "i":
+        raise ModelError(f"cannot write {update.type} into {cache.type} along axis {axis}")
+    outer, size, count = cache.shape[:axis], cache.shape[axis], update.shape[axis]
+    starts = b.cast(b.reshape(starts, (outer[0], *[1] * axis)), INT64)
+    if not circular:
+        starts = b.gather(b.iota(size - count + 1, INT64), starts, 0)
+    sources = b.iota(size, INT64) - starts
+    if circular:
+        period = b.size(size, INT64)
+        sources = sources - sources / period * period
+        sources = b.select(b.lt(sources, 0), sources + period, sources)
+    lines, rest = dims.product(outer), cache.shape[axis + 1 :]
+    inside = b.ge(sources, 0) & b.lt(sources, b.size(count, INT64))
+    first = b.reshape(b.iota(lines, INT64), (*outer, 1)) * b.size(count, INT64)
+    rows = b.reshape(b.reshape(update, (*outer, count, *rest)), (lines * count, *rest))
+    written = b.gather(rows, first + b.select(inside, sources, 0), 0)
+    return b.select(b.reshape(inside, (*inside.shape, *[1] * len(rest))), written, cache)
+
+
 @converter("OneHot")
 def one_hot(call: Call) -> Value:
     indices, values = b.cast(call.value(0), INT64), reshaped(call.value(2), (2,))

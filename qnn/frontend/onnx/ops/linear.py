@@ -1,7 +1,7 @@
 """Convolutions and matrix products."""
 
 from qnn.errors import ModelError
-from qnn.frontend.onnx import geometry
+from qnn.frontend.onnx import geometry, volumes
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
 from qnn.frontend.onnx.ops.arithmetic import arithmetic
@@ -17,6 +17,10 @@ def _bias(call: Call) -> list[Value]:
 @converter("Conv")
 def conv(call: Call) -> Laid:
     x, w = call.laid(0), call.laid(1)
+    return volumes.convolve(call, x, w, _convolve) if x.rank == 5 else _convolve(call, x, w)
+
+
+def _convolve(call: Call, x: Laid, w: Laid) -> Laid:
     window = geometry.read_window(call, x, w)
     op = nn.Conv2d(window.strides, window.padding, window.dilation, call.integer("group", 1))
     return Laid(op(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
@@ -24,7 +28,18 @@ def conv(call: Call) -> Laid:
 
 @converter("ConvTranspose")
 def conv_transpose(call: Call) -> Laid:
-    x, w = call.laid(0), call.laid(1)
+    x, w = call.laid(0), _filters_first(call.laid(1), call.integer("group", 1))
+    if x.rank != 5:
+        return _spread_out(call, x, w)
+    deep = _upsampling(volumes.along(call, 0), *volumes.depths(x, w))
+    return volumes.spread_out(call, x, w, deep, _spread_out)
+
+
+def _spread_out(call: Call, x: Laid, w: Laid) -> Laid:
+    return Laid(_upsampling(call, x, w)(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
+
+
+def _upsampling(call: Call, x: Laid, w: Laid) -> nn.Conv2dTranspose:
     size, groups = geometry.kernel_size(call, x, w), call.integer("group", 1)
     strides = geometry.spatial_attribute(call, "strides", x, 1)
     dilation = geometry.spatial_attribute(call, "dilations", x, 1)
@@ -43,12 +58,13 @@ def conv_transpose(call: Call) -> Laid:
         padding[axis] = total // 2 if mode == "SAME_UPPER" else total - total // 2
         padding[axis + 2] = total - padding[axis]
     cuts = (*padding[:2], padding[2] - extra[0], padding[3] - extra[1])
-    op = nn.Conv2dTranspose(strides, cuts, dilation, groups)
-    return Laid(op(x.nhwc, _filters_first(w, groups).nhwc, *_bias(call)), channels_last(x.rank))
+    return nn.Conv2dTranspose(strides, cuts, dilation, groups)
 
 
 def _filters_first(w: Laid, groups: int) -> Laid:
     """Turn the (in, out / groups, ...) weights of a transposed convolution into (out, in / ...)."""
+    if w.rank < 3:
+        raise ModelError(f"the weights have the shape {w.shape}; expected spatial axes")
     depth, filters, *window = dims.static(w.shape)
     if groups < 1 or depth % groups:
         raise ModelError(f"{depth} input channels do not make {groups} groups")
@@ -94,7 +110,9 @@ def scaled(x: Value, factor: float) -> Value:
 
 @converter("Gemm", ignores=("broadcast",))
 def gemm(call: Call) -> Value:
-    x = call.laid(0).transposed((1, 0) if call.flag("transA") else (0, 1))
+    x = call.laid(0)
+    if call.flag("transA") and x.rank > 1:
+        x = x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2))
     w = call.laid(1).transposed((1, 0) if call.flag("transB") else (0, 1))
     alpha, beta = call.number("alpha", 1.0), call.number("beta", 1.0)
     bias = call.optional(2)

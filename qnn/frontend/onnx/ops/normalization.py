@@ -6,6 +6,7 @@ from qnn.dtypes import INT32
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
+from qnn.frontend.onnx.ops.arithmetic import in_float32
 from qnn.frontend.onnx.ops.pool import norm, spatial_positions
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const, dims
@@ -28,8 +29,8 @@ def _hardmax(x: Value) -> Value:
 
 
 _ROW_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
-    "Softmax": nn.Softmax(),
-    "LogSoftmax": nn.LogSoftmax(),
+    "Softmax": in_float32(nn.Softmax()),
+    "LogSoftmax": in_float32(nn.LogSoftmax()),
     "Hardmax": _hardmax,
 }
 

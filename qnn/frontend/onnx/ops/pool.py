@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from qnn.errors import ModelError
+from qnn.frontend.onnx import volumes
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last
@@ -13,9 +14,7 @@ from qnn.op.prim.anchor import neutral
 from qnn.op.window import pad_widths
 
 
-@converter("MaxPool", ignores=("storage_order",))
-def max_pool(call: Call) -> Laid:
-    x = call.laid(0)
+def _max_pool(call: Call, x: Laid) -> Laid:
     window, data = read_window(call, x), x.nhwc
     if data.dtype.kind == "f":
         result = nn.MaxPool2d(window.size, window.strides, window.padding, window.dilation)(data)
@@ -28,9 +27,7 @@ def max_pool(call: Call) -> Laid:
     return Laid(result, channels_last(x.rank))
 
 
-@converter("AveragePool")
-def average_pool(call: Call) -> Laid:
-    x = call.laid(0)
+def _average_pool(call: Call, x: Laid) -> Laid:
     window = read_window(call, x)
     counted = window.declared if call.flag("count_include_pad") else (0, 0, 0, 0)
     op = nn.AveragePool2d(window.size, window.strides, window.padding, window.dilation, counted)
@@ -62,9 +59,7 @@ def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     return nn.Pow()(total(nn.Pow()(nn.Abs()(x), const(p, x.dtype))), const(1 / p, x.dtype))
 
 
-@converter("LpPool")
-def norm_pool(call: Call) -> Laid:
-    x = call.laid(0)
+def _norm_pool(call: Call, x: Laid) -> Laid:
     window = read_window(call, x)
 
     def total(powers: Value) -> Value:
@@ -72,6 +67,15 @@ def norm_pool(call: Call) -> Laid:
         return b.reduce_window("sum", padded, window.size, window.strides, window.dilation)
 
     return Laid(norm(x.nhwc, call.integer("p", 2), total), channels_last(x.rank))
+
+
+_POOLS = {"MaxPool": _max_pool, "AveragePool": _average_pool, "LpPool": _norm_pool}
+
+
+@converter(*_POOLS, ignores=("storage_order",))
+def pool(call: Call) -> Laid:
+    x, function = call.laid(0), _POOLS[call.op_type]
+    return volumes.pool(call, x, function) if x.rank == 5 else function(call, x)
 
 
 @converter("GlobalLpPool")

@@ -7,7 +7,7 @@ import numpy as np
 from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import Call
-from qnn.frontend.onnx.layout import Laid, b, folded, reshaped
+from qnn.frontend.onnx.layout import Laid, b, folded, reshaped, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Value, const, dims
 from qnn.op import nn
@@ -122,12 +122,6 @@ def _direction(
     return outputs, *last
 
 
-def _stacked(parts: Sequence[Value], axis: int) -> Value:
-    shape = parts[0].shape
-    raised = [b.reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts]
-    return raised[0] if len(parts) == 1 else b.concat(raised, axis)
-
-
 @converter("RNN", "GRU", "LSTM", ignores=("output_sequence",))
 def recurrent(call: Call) -> list[Laid]:
     batch_first = call.flag("layout")
@@ -138,6 +132,6 @@ def recurrent(call: Call) -> list[Laid]:
     outputs, *states = zip(*runs, strict=True)
     # Exporters go on to join the directions along the last axis, which is free in this order.
     return [
-        Laid(_stacked(outputs, 2), (1, 0, 2, 3) if batch_first else (0, 2, 1, 3)),
-        *(Laid(_stacked(each, 0), (1, 0, 2) if batch_first else (0, 1, 2)) for each in states),
+        Laid(stacked(outputs, 2), (1, 0, 2, 3) if batch_first else (0, 2, 1, 3)),
+        *(Laid(stacked(each, 0), (1, 0, 2) if batch_first else (0, 1, 2)) for each in states),
     ]

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from qnn.dtypes import FLOAT32, INT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx import symbolic, tensors
@@ -9,7 +11,7 @@ from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Tensor, Value, broadcast, const, dims
-from qnn.op import prim
+from qnn.op import nn, prim
 
 
 @converter("Constant")
@@ -89,12 +91,15 @@ def flatten(call: Call) -> Laid:
 def squeeze(call: Call) -> Laid:
     x = call.laid(0)
     axes = call.listed("axes", 1)
-    if not axes and not dims.is_static(x.shape):
-        raise UnsupportedError(
-            f"without axes, the result's rank depends on the open sizes of {x.shape}; "
-            "pin them with load(..., shapes=...)"
-        )
-    axes = axes or tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    if not axes:
+        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+        if not dims.is_static(x.shape):
+            condition = dims.product(size - 1 for size in x.shape if not isinstance(size, int))
+            complaint = (
+                "a Squeeze without axes drops an open size of 1, which changes the rank; "
+                "pin it with load(..., shapes=...)"
+            )
+            x = x.like(nn.Assume(condition, complaint)(x.stored))
     gone = set(map(x.position, axes))
     if not all(dims.may_equal(x.stored.shape[at], 1) for at in gone):
         raise ModelError(f"the axes {list(axes)} of the shape {x.shape} are not all 1")
@@ -192,3 +197,14 @@ def eye(call: Call) -> Value:
         raise ModelError(f"the data has the shape {x.shape}; expected a matrix")
     ones = b.eq(_diagonals(*x.shape), call.integer("k", 0))
     return b.cast(ones, tensors.element_type(code) if code else x.stored.dtype)
+
+
+@converter("NonZero", only_constants=True)
+def non_zero(call: Call) -> Value:
+    """Before opset 11 had Range, exporters counted by finding the ones in a list of ones."""
+    x = source = call.value(0)
+    while source.node and isinstance(source.node.op, prim.Broadcast | prim.Cast | prim.Reshape):
+        source = source.node.inputs[0]
+    if x.rank == 1 and source.data is not None and (source.data == 1).all():
+        return b.reshape(b.iota(x.shape[0], INT64), (1, *x.shape))
+    return const(np.argwhere(call.array(0)).T, INT64)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import Call
-from qnn.frontend.onnx.layout import Laid, b, common_order, reshaped
+from qnn.frontend.onnx.layout import Laid, b, joined, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.symbolic import greatest, is_natural, least, less
 from qnn.ir import Size, Value, const, dims
@@ -79,12 +79,7 @@ def split(call: Call) -> list[Laid]:
 
 @converter("Concat")
 def concat(call: Call) -> Laid:
-    parts = call.all_laid()
-    order = common_order(parts)
-    values = [part.arranged(order) for part in parts]
-    at = order.index(dims.normalize_axis(call.integer("axis"), parts[0].rank))
-    filled = [value for value in values if value.shape[at] != 0] or values
-    return Laid(filled[0] if len(filled) == 1 else b.concat(filled, at), order)
+    return joined(call.all_laid(), call.integer("axis"))
 
 
 def _pad_widths(call: Call, x: Laid) -> list[tuple[Size, Size]]:
@@ -102,19 +97,27 @@ def _pad_widths(call: Call, x: Laid) -> list[tuple[Size, Size]]:
 @converter("Pad")
 def pad(call: Call) -> Laid:
     x, mode = call.laid(0), call.choice("mode", "constant", "reflect", "edge", "wrap", "symmetric")
-    data, widths = x.stored, []
-    for at, (before, after) in enumerate(_pad_widths(call, x)):
-        cuts = greatest(-before, 0), greatest(-after, 0)
-        if cuts != (0, 0):
-            data = b.slice(data, at, cuts[0], data.shape[at] - sum(cuts))
-        widths.append((greatest(before, 0), greatest(after, 0)))
+    data, given = x.stored, _pad_widths(call, x)
+    widths = [(greatest(before, 0), greatest(after, 0)) for before, after in given]
     fill: Value = const(call.number("value", 0.0), data.dtype)
     if call.has(2) and 0 not in call.value(2).shape:
         fill = reshaped(call.value(2), ())
-    if all(pair == (0, 0) for pair in widths):
-        return x.like(data)
     if mode != "constant":
-        return x.like(nn.Pad(widths, mode)(data))
-    if data.dtype.kind == "f" and fill.data is not None:
-        return x.like(nn.Pad(widths, value=fill.data.item())(data))
-    return x.like(b.pad(data, widths, fill))
+        data = _cropped(data, given)
+    if any(pair != (0, 0) for pair in widths):
+        if mode != "constant":
+            data = nn.Pad(widths, mode)(data)
+        elif data.dtype.kind == "f" and fill.data is not None:
+            data = nn.Pad(widths, value=fill.data.item())(data)
+        else:
+            data = b.pad(data, widths, fill)
+    return x.like(_cropped(data, given) if mode == "constant" else data)
+
+
+def _cropped(x: Value, widths: Sequence[tuple[Size, Size]]) -> Value:
+    """Cut off what negative widths ask for."""
+    for at, (before, after) in enumerate(widths):
+        cuts = greatest(-before, 0), greatest(-after, 0)
+        if cuts != (0, 0):
+            x = b.slice(x, at, cuts[0], x.shape[at] - sum(cuts))
+    return x

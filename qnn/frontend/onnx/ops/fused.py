@@ -1,0 +1,102 @@
+"""The fused float operators that ONNX Runtime's optimizers write, other than attention."""
+
+import functools
+
+from qnn.dtypes import INT32, INT64
+from qnn.errors import ModelError
+from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.ops import linear
+from qnn.frontend.onnx.ops.activation import gated
+from qnn.frontend.onnx.ops.arithmetic import elementwise
+from qnn.frontend.onnx.registry import converter
+from qnn.ir import Op, Value
+from qnn.op import nn
+from qnn.op.nn.recurrent import activation_op
+
+_ACTIVATIONS = {
+    "Clip": "clip",
+    "HardSigmoid": "hard_sigmoid",
+    "LeakyRelu": "leaky_relu",
+    **{name: name.lower() for name in ("Elu", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+}
+
+
+@converter("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+def gelu(call: Call) -> Laid:
+    x = elementwise(nn.Add(), call.laid(0), call.laid(1)) if call.has(1) else call.laid(0)
+    return x.like(nn.Gelu(approximate=call.op_type == "FastGelu")(x.stored))
+
+
+@converter("com.microsoft.QuickGelu")
+def quick_gelu(call: Call) -> Laid:
+    x = call.laid(0)
+    return x.like(gated(x.stored, call.number("alpha", 1.702)))
+
+
+@converter("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_layer_norm(call: Call) -> list[Value | None]:
+    center = call.op_type == "SkipLayerNormalization"
+    bias = 4 if center else 3
+    x = nn.Add()(call.value(0), call.value(bias)) if call.has(bias) else call.value(0)
+    total = nn.Add()(x, call.value(1))
+    affine = [call.value(at) for at in range(2, bias) if at == 2 or call.has(at)]
+    norm = nn.LayerNorm(epsilon=call.number("epsilon", 1e-12), center=center)
+    return [norm(total, *affine), None, None, total]
+
+
+@converter("com.microsoft.EmbedLayerNormalization", ignores=("mask_index_type",))
+def embed(call: Call) -> list[Value]:
+    tokens = call.value(0)
+    if tokens.rank != 2:
+        raise ModelError(f"the token ids have the shape {tokens.shape}; expected (batch, length)")
+    lookups = {2: tokens, 3: call.optional(8) or b.iota(tokens.shape[1], INT64)}
+    if call.has(1):
+        lookups[4] = call.value(1)
+    total = functools.reduce(
+        nn.Add(), [b.gather(call.value(at), i, 0) for at, i in lookups.items()]
+    )
+    result = nn.LayerNorm(epsilon=call.number("epsilon", 1e-12))(
+        total, call.value(5), call.value(6)
+    )
+    mask = call.optional(7) or b.broadcast(b.const(0, INT32), tokens.shape)
+    lengths = b.reduce("sum", b.cast(b.eq(mask, 1), INT32), [1])
+    return [result, b.reshape(lengths, tokens.shape[:1]), total]
+
+
+def _matrices(call: Call, index: int, name: str) -> Laid:
+    x = call.laid(index)
+    axes = list(range(x.rank))
+    if call.flag(f"transBatch{name}") and x.rank > 2:
+        axes = [*axes[1:-1], 0, axes[-1]]
+    if call.flag(f"trans{name}"):
+        axes[-2:] = reversed(axes[-2:])
+    return x.transposed(axes)
+
+
+@converter("com.microsoft.FusedMatMul")
+def matmul(call: Call) -> Value:
+    product = linear.matrix_product(_matrices(call, 0, "A"), _matrices(call, 1, "B"))
+    return linear.scaled(product, call.number("alpha", 1.0))
+
+
+def _activation(call: Call, parameters: tuple[float, ...]) -> Op:
+    return activation_op((_ACTIVATIONS[call.choice("activation", *_ACTIVATIONS)], *parameters))
+
+
+@converter("com.microsoft.FusedConv")
+def conv(call: Call) -> Laid:
+    x = linear.conv(call)
+    x = elementwise(nn.Add(), x, call.laid(3)) if call.has(3) else x
+    if "activation" not in call.attributes:
+        return x
+    return elementwise(_activation(call, call.numbers("activation_params", ())), x)
+
+
+@converter("com.microsoft.FusedGemm")
+def gemm(call: Call) -> Value:
+    names = [name for name in ("activation_alpha", "activation_beta") if name in call.attributes]
+    product = linear.gemm(call)
+    if "activation" not in call.attributes:
+        return product
+    return _activation(call, tuple(map(call.number, names)))(product)
