@@ -1,6 +1,8 @@
 """How large a model may be. Past a limit qnn refuses, before it spends the time or the memory."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import attrs
 
@@ -58,3 +60,12 @@ class Limits:
 
 
 limits = Limits()
+
+
+@contextlib.contextmanager
+def refusing_when_memory_ends() -> Iterator[None]:
+    """The limits may allow more than this process can get."""
+    try:
+        yield
+    except MemoryError as error:
+        raise LimitError(f"out of memory: {str(error) or 'the model is too large'}") from error

@@ -38,6 +38,30 @@ def test_a_huge_tensor_is_refused_before_any_work(shape):
         qnn.compile(affine(shape))
 
 
+def test_constants_that_fit_one_by_one_are_limited_together(monkeypatch):
+    b, x = qnn.Builder(), qnn.input("x", (1,), "int32")
+    ramps = [prim.Iota(2**16 + index, np.dtype("int32"))() for index in range(8)]
+    graph = qnn.Graph([x], [b.gather(ramp, x, 0) for ramp in ramps])
+    monkeypatch.setattr(qnn.limits, "arena_bytes", 2**20)
+    with pytest.raises(qnn.LimitError, match="constants expand to"):
+        qnn.compile(graph)
+
+
+def test_the_operands_of_a_wide_node_count_as_nodes(monkeypatch):
+    x = qnn.input("x", (1,), "int32")
+    monkeypatch.setattr(qnn.limits, "nodes", 100)
+    with pytest.raises(qnn.LimitError, match="nodes"):
+        qnn.compile(qnn.Graph([x], [qnn.Builder().concat([x] * 200, 0)]))
+
+
+def test_running_out_of_memory_is_a_refusal(monkeypatch):
+    x = qnn.input("x", (1,), "int8")
+    graph = qnn.Graph([x], [qnn.Builder().broadcast(x, (2**30, 2**30))])
+    monkeypatch.setattr(qnn.limits, "arena_bytes", 2**62)
+    with pytest.raises(qnn.LimitError, match="out of memory"):
+        qnn.interpret(graph, [1])
+
+
 def test_a_limit_must_be_a_positive_integer(monkeypatch):
     with pytest.raises(qnn.InputError, match="the limit rank is 0"):
         qnn.limits.rank = 0

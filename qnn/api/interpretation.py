@@ -9,10 +9,12 @@ from qnn.api.loading import Source, as_graph
 from qnn.dtypes import Array
 from qnn.ir import Graph
 from qnn.ir.measure import check_limits
+from qnn.resources import refusing_when_memory_ends
 from qnn.transform.canonicalization import canonicalize
 from qnn.transform.specialization import bind_sizes, specialize
 
 
+@refusing_when_memory_ends()
 def interpret(graph: Graph | Source, *inputs: ArrayLike) -> Array | tuple[Array, ...]:
     """Run a graph, or anything that `load` takes, in NumPy, from its initial state."""
     graph = as_graph(graph)

@@ -1,7 +1,10 @@
 """`qnn.load`."""
 
+import contextlib
+import mmap
 import operator
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -12,7 +15,7 @@ from qnn import files
 from qnn.errors import InputError, ModelError, QnnError
 from qnn.ir import Graph
 from qnn.ir.measure import check_limits
-from qnn.resources import limits
+from qnn.resources import limits, refusing_when_memory_ends
 from qnn.transform.specialization import pin_shapes
 
 Source: TypeAlias = files.PathLike | bytes | bytearray | memoryview
@@ -20,6 +23,7 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 REFERENCES = ("litert", "tflite-micro")
 
+_WORTH_SETTING_ASIDE = 2**23
 #: The tags that can open a ModelProto: those of its fields, which protobuf allows in any order.
 _ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
 _LOOKALIKES = {
@@ -53,11 +57,11 @@ def as_graph(source: Graph | Source) -> Graph:
     return source if isinstance(source, Graph) else load(source)
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class ModelFile:
     """A model that has been read, but not yet imported."""
 
-    data: bytes = attrs.field(repr=False)
+    _contents: bytes | mmap.mmap = attrs.field(repr=False)
     path: Path | None
 
     @staticmethod
@@ -70,10 +74,30 @@ class ModelFile:
         return ModelFile(files.read_file(source), files.as_path(source))
 
     @property
+    def data(self) -> bytes:
+        return bytes(self._contents)
+
+    def set_aside(self) -> None:
+        """Move a large model out of this process's memory, to a temporary file.
+
+        A compiled model needs it again for new shapes and for pickling, and by then the original
+        file may have changed or gone.
+        """
+        if isinstance(self._contents, bytes) and len(self._contents) >= _WORTH_SETTING_ASIDE:
+            with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+                file.write(self._contents)
+                file.flush()
+                self._contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ModelFile, (self.data, self.path)
+
+    @property
     def may_name_other_files(self) -> bool:
         """Whether the bytes alone may not be the whole model, as with ONNX's external data."""
         return self.data[:1] in _ONNX_TAGS and b"location" in self.data
 
+    @refusing_when_memory_ends()
     def parse(self, shapes: Shapes | None = None, reference: str | None = None) -> Graph:
         try:
             graph = self._import(shapes, reference)
@@ -86,20 +110,21 @@ class ModelFile:
 
     def _import(self, shapes: Shapes | None, reference: str | None) -> Graph:
         # Each reader is imported on demand, since its schema package is slow to load.
-        kind = _format_of(self.data)
+        data = self.data
+        kind = _format_of(data)
         if kind == "TFLite":
             from qnn.frontend.tflite import import_tflite
 
-            return import_tflite(self.data, shapes=shapes, reference=reference or "litert")
+            return import_tflite(data, shapes=shapes, reference=reference or "litert")
         if reference is not None:
             raise InputError(f"reference={reference!r} is for TFLite models, and this is {kind}")
         if kind == "ONNX":
             from qnn.frontend.onnx import import_onnx
 
-            return import_onnx(self.data, path=self.path, shapes=shapes)
+            return import_onnx(data, path=self.path, shapes=shapes)
         from qnn.export import archive
 
-        return pin_shapes(archive.from_bytes(self.data), shapes or {})
+        return pin_shapes(archive.from_bytes(data), shapes or {})
 
 
 def _format_of(data: bytes) -> str:

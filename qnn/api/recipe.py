@@ -16,7 +16,7 @@ from qnn.ir import Graph, Value
 from qnn.ir.flat import fingerprint
 from qnn.ir.measure import check_limits
 from qnn.op.lowering import has_third_party_code
-from qnn.resources import limits
+from qnn.resources import limits, refusing_when_memory_ends
 from qnn.target import Target
 from qnn.transform.canonicalization import canonicalize
 from qnn.transform.specialization import specialize
@@ -50,6 +50,8 @@ class Recipe:
         self._graph: Graph | None = None
         self._digest = None if cache.folder() is None else _digest_of(source)
         self.interface = self._interface()
+        if isinstance(source, ModelFile):
+            source.set_aside()
 
     def graph(self) -> Graph:
         if self._graph is None:
@@ -60,6 +62,7 @@ class Recipe:
         """Free what was imported from a file."""
         self._graph = None
 
+    @refusing_when_memory_ends()
     def binary(self, sizes: Mapping[str, int]) -> Binary:
         """Return the binary for these sizes of the open dimensions."""
         key = self._binary_key(sizes)
@@ -96,6 +99,7 @@ class Recipe:
         return cache.key_of(self._digest, lowered, sorted(sizes.items()), code_for, _limits())
 
 
+@refusing_when_memory_ends()
 def program_for(graph: Graph, target: Target, *, timed: bool = False) -> Program:
     """Generate code for a static graph that is within the limits."""
     check_limits(graph)

@@ -47,10 +47,15 @@ def _undisturbed() -> Iterator[None]:
 
 
 @functools.cache
-def _initialize() -> None:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    binding.initialize_native_asmparser()
+def _initialize(triple: str) -> None:
+    """The other back ends take memory, so they wait for a triple that needs them."""
+    if triple == host_triple():
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        binding.initialize_native_asmparser()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
 
 
 @functools.cache
@@ -107,7 +112,7 @@ def _parsed(llvm_ir: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
 
 
 def _emitter(machine: Machine) -> Any:
-    _initialize()
+    _initialize(machine.triple)
     try:
         target = binding.Target.from_triple(machine.triple)
     except RuntimeError:
@@ -133,7 +138,7 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         with _undisturbed():
-            _initialize()
+            _initialize(host_triple())
             # A linker never forgets a library's name, so each library has its own linker.
             linker = binding.create_lljit_compiler(
                 use_jit_link=sys.platform != "win32", suppress_errors=False

@@ -12,6 +12,8 @@ from qnn.resources import limits
 
 #: Small tensors are not worth reading the limit for.
 _ALWAYS_ALLOWED = 2**20
+#: Past this many, as in a wide concatenation, each operand costs as much to compile as a node.
+_FREE_OPERANDS = 32
 
 
 def check_limits(graph: Graph) -> None:
@@ -20,7 +22,7 @@ def check_limits(graph: Graph) -> None:
     pending = [(graph, 0)]
     while pending:
         graph, depth = pending.pop()
-        nodes += len(graph.nodes)
+        nodes += sum(max(1, len(node.inputs) - _FREE_OPERANDS) for node in graph.nodes)
         limits.check("nodes", nodes, "the graph")
         limits.check("nesting", depth, "the graph")
         values = list(graph.values())

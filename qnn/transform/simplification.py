@@ -10,9 +10,11 @@ from qnn.dtypes import Array
 from qnn.ir import Graph, Node, Op, Value, broadcast, const, dims, retype
 from qnn.ir.rewrite import rebuild, rewrite
 from qnn.op import prim
+from qnn.resources import limits
 
 #: Constants up to this size are compared by value.
 _SMALL = 64
+_NEGLIGIBLE_BYTES = 2**16
 _NEUTRAL_ON_THE_RIGHT: dict[type[Op], int] = {
     prim.Add: 0,
     prim.Sub: 0,
@@ -49,6 +51,8 @@ class _Simplifier:
     users: dict[Value, list[Node]]
     seen: dict[Hashable, tuple[Value, ...]] = attrs.Factory(dict)
     constants: dict[Hashable, Value] = attrs.Factory(dict)
+    #: By how many bytes folding has outgrown the constants that it started from.
+    growth: int = 0
 
     def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         op = node.op
@@ -59,6 +63,7 @@ class _Simplifier:
             return attrs.evolve(op, body=simplify(op.body)).apply(*operands)
         folded = _fold(node, operands)
         if folded is not None:
+            self._count_growth(folded, operands)
             return (folded,)
         if isinstance(op, prim.Elementwise):
             operands = tuple(map(self._plain, _tidy_operands(op, operands)))
@@ -67,6 +72,14 @@ class _Simplifier:
             shortcut = _shortcut(node, operands) or self._before_reshape(node, operands)
             self.seen[key] = (shortcut,) if shortcut else _apply(node, operands)
         return self.seen[key]
+
+    def _count_growth(self, folded: Value, operands: tuple[Value, ...]) -> None:
+        made, *read = (0 if v.data is None else v.data.nbytes for v in (folded, *operands))
+        if made > sum(read) + _NEGLIGIBLE_BYTES:
+            self.growth += made - sum(read)
+            limits.check(
+                "arena_bytes", self.growth, "the data that the model's constants expand to"
+            )
 
     def _plain(self, value: Value) -> Value:
         """The value without a QType. Equal small constants become one value."""

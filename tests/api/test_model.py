@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.api import dispatch, inspection
+from qnn.api import dispatch, inspection, loading
 from tests.support import small_graphs as graphs
 from tests.support.processes import passes_in_a_fork, resident_bytes
 
@@ -146,6 +146,17 @@ def test_a_model_pickles_without_its_file(tmp_path):
     qnn.cache.clear()
     model = pickle.loads(pickled)
     assert (model([1, 2]).tolist(), model.target, model.threads) == ([3, 5], "generic", 3)
+
+
+def test_a_large_file_may_change_once_it_is_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_WORTH_SETTING_ASIDE", 1)
+    path = tmp_path / "model.qnn"
+    qnn.save(graphs.affine(("n",)), path)
+    qnn.compile(path)
+    model = qnn.compile(path)  # from the cache, without importing the file
+    path.write_bytes(b"something else")
+    assert model([1, 2]).tolist() == [3, 5]
+    assert pickle.loads(pickle.dumps(model))([3]).tolist() == [7]
 
 
 @pytest.mark.parametrize("make", [graphs.affine, graphs.accumulator])

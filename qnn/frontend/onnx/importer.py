@@ -15,12 +15,14 @@ from qnn.frontend.onnx.passes import PASSES
 from qnn.frontend.onnx.registry import converters
 from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
+from qnn.resources import limits
 from qnn.transform.specialization import specialize
 
 
 def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None = None) -> Graph:
     """Import a model. Its external data lies beside its `path`, and `shapes` pins its inputs."""
     model = structure.parse_model(data)
+    limits.check("nodes", len(model.graph.node), "the model")
     missing = [f"{name} (x{count})" for name, count, known in _support(model) if not known]
     if missing:
         raise UnsupportedError(f"the model uses unsupported ONNX operators: {', '.join(missing)}")
