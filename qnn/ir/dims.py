@@ -9,12 +9,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
 from typing import TypeAlias
 
 import attrs
 
 from qnn.errors import GraphError
 
+#: Expressions can double with each layer, so past this length they are refused.
+_MAX_TEXT = 20_000
+_TOO_INTRICATE = "an open size is too intricate; pin it with load(..., shapes=...)"
 _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {}
 
 
@@ -55,6 +59,8 @@ class Dim:
         return _collect([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Size) -> Size:
+        if len(self.terms) * len(_terms(other)) > _MAX_TEXT:
+            raise GraphError(_TOO_INTRICATE)
         return _collect((f + g, c * d) for f, c in self.terms for g, d in _terms(other))
 
     __radd__ = __add__
@@ -105,7 +111,10 @@ def _collect(terms: Iterable[tuple[Factors, int]]) -> Size:
     kept = sorted(((f, c) for f, c in sums.items() if c), key=lambda t: (not t[0], str(t[0])))
     if not any(factors for factors, _ in kept):
         return sums.get((), 0)
-    return Dim(tuple(kept))
+    size = Dim(tuple(kept))
+    if any(abs(c) >> 1024 for _, c in kept) or len(str(size)) > _MAX_TEXT:
+        raise GraphError(_TOO_INTRICATE)
+    return size
 
 
 def _call(function: str, left: Size, right: Size) -> Dim:
@@ -119,6 +128,8 @@ def _floordiv(left: Size, right: Size) -> Size:
         return left // right
     if left == right:
         return 1
+    if isinstance(left, Dim) and isinstance(right, int) and right > 0:
+        return _divide_by_number(left, right)
     if len(_terms(right)) > 1:
         return _call("floordiv", left, right)
     ((divisors, by),) = _terms(right)
@@ -135,18 +146,75 @@ def _floordiv(left: Size, right: Size) -> Size:
     return _collect(quotient)
 
 
+def _divide_by_number(left: Dim, by: int) -> Size:
+    """The quotient in one form, so that a chain of strides stays one division."""
+    whole = _collect((f, c // by) for f, c in left.terms if not f or c % by == 0)
+    rest = left - whole * by
+    if isinstance(rest, int):
+        return whole
+    coefficients = [c for factors, c in rest.terms if factors]
+    if max(coefficients) < 0:
+        return whole - (by - 1 - rest) // by
+    if (common := math.gcd(by, *coefficients)) > 1:
+        return whole + _collect((f, c // common) for f, c in rest.terms) // (by // common)
+    for term in rest.terms:
+        match term:
+            case (Call("floordiv", inner, int(first)),), 1 if first > 0:
+                return whole + (inner + (rest - Dim((term,))) * first) // (first * by)
+    low, high = bounds(rest)
+    return whole if low >= 0 and high < by else whole + _call("floordiv", rest, by)
+
+
+def bounds(size: Size) -> tuple[float, float]:
+    """Whole numbers or infinities between which a size lies, as no named size is negative."""
+    if isinstance(size, int):
+        return size, size
+    weights: dict[Factors, Fraction] = {}
+    spans: list[tuple[Fraction, float, float]] = []
+    pending = [(factors, Fraction(c)) for factors, c in _terms(size)]
+    while pending:
+        match pending.pop():
+            case (Call("floordiv", left, int(by)),), weight if by > 0:
+                # A quotient is (left - remainder) / by, and `left` may cancel against other terms.
+                pending += [(factors, weight * c / by) for factors, c in _terms(left)]
+                spans.append((-weight / by, 0, by - 1))
+            case factors, weight:
+                weights[factors] = weights.get(factors, Fraction()) + weight
+    spans += [(weight, *_product_bounds(factors)) for factors, weight in weights.items() if weight]
+    return _least(spans), -_least([(-weight, low, high) for weight, low, high in spans])
+
+
+def _least(spans: list[tuple[Fraction, float, float]]) -> float:
+    ends = [(weight, low if weight > 0 else high) for weight, low, high in spans]
+    if any(end in (math.inf, -math.inf) for _, end in ends):
+        return -math.inf
+    return math.ceil(sum(weight * end for weight, end in ends))
+
+
+def _product_bounds(factors: Factors) -> tuple[float, float]:
+    match factors:
+        case ():
+            return 1, 1
+        case (str(),):
+            return 0, math.inf
+        case (Call("min" | "max" as function, left, right),):
+            low, high = map(min if function == "min" else max, bounds(left), bounds(right))
+            return low, high
+        case (Call(_, left, right),):
+            parts = [left, right]
+        case _:
+            parts = [Dim((((factor,), 1),)) for factor in factors]
+    return (0 if all(bounds(part)[0] >= 0 for part in parts) else -math.inf), math.inf
+
+
 def minimum(left: Size, right: Size) -> Size:
-    gap = left - right
-    if isinstance(gap, int):
-        return left if gap <= 0 else right
-    return _call("min", left, right)
+    low, high = bounds(left - right)
+    return left if high <= 0 else right if low >= 0 else _call("min", left, right)
 
 
 def maximum(left: Size, right: Size) -> Size:
-    gap = left - right
-    if isinstance(gap, int):
-        return left if gap >= 0 else right
-    return _call("max", left, right)
+    low, high = bounds(left - right)
+    return left if low >= 0 else right if high <= 0 else _call("max", left, right)
 
 
 _FUNCTIONS.update(floordiv=_floordiv, min=minimum, max=maximum)

@@ -33,14 +33,32 @@ def evaluate(expression, names, column):
 
 
 @settings(max_examples=400)
-@given(expressions, st.integers(1, 20), st.integers(1, 20))
+@given(expressions, st.integers(0, 20), st.integers(0, 20))
 def test_symbolic_arithmetic_agrees_with_integers(expression, n, m):
     sizes = {"n": n, "m": m}
     try:
         expected = evaluate(expression, sizes, 1)
     except ZeroDivisionError:
         return
-    assert dims.substitute(evaluate(expression, {"n": N, "m": M}, 0), sizes) == expected
+    size = evaluate(expression, {"n": N, "m": M}, 0)
+    assert dims.substitute(size, sizes) == expected
+    low, high = dims.bounds(size)
+    assert low <= expected <= high
+
+
+def test_a_chain_of_padded_strides_stays_one_division():
+    size = N
+    for _ in range(5):
+        padding = dims.maximum((-(-size // 2) - 1) * 2 + 3 - size, 0)
+        size = (size + padding - 3) // 2 + 1
+    assert str(size) == "floordiv(n + 31, 32)"
+
+
+def test_an_expression_that_keeps_doubling_is_refused():
+    size = N
+    with pytest.raises(qnn.GraphError, match="too intricate"):
+        for _ in range(30):
+            size = dims.minimum(size, M) + dims.maximum(size, 7)
 
 
 def test_names_cancel_to_integers():

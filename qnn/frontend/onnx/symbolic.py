@@ -19,7 +19,7 @@ from qnn.dtypes import DType
 from qnn.ir import Dim, Op, Size, dims
 from qnn.op import nn, prim
 
-_MAX_TEXT = 4000
+_MAX_BITS = 512
 _TYPICAL_SIZE = 960
 
 
@@ -29,24 +29,7 @@ class Inexpressible(Exception):
 
 def is_natural(size: Size) -> bool:
     """Whether `size` is sure to be 0 or more."""
-    if isinstance(size, int):
-        return size >= 0
-    return all(c > 0 and all(map(_is_natural_factor, factors)) for factors, c in size.terms)
-
-
-def _is_natural_factor(factor: str | dims.Call) -> bool:
-    if isinstance(factor, str):
-        return True
-    sides = map(is_natural, (factor.left, factor.right))
-    return any(sides) if factor.function == "max" else all(sides)
-
-
-def least(x: Size, y: Size) -> Size:
-    return x if is_natural(y - x) else y if is_natural(x - y) else dims.minimum(x, y)
-
-
-def greatest(x: Size, y: Size) -> Size:
-    return y if is_natural(y - x) else x if is_natural(x - y) else dims.maximum(x, y)
+    return dims.bounds(size)[0] >= 0
 
 
 def typical(size: Size) -> Size:
@@ -64,13 +47,13 @@ def typical(size: Size) -> Size:
 
 
 def less(x: Size, y: Size) -> Size:
-    return least(greatest(y - x, 0), 1)
+    return dims.minimum(dims.maximum(y - x, 0), 1)
 
 
 def truncating_division(x: Size, y: Size) -> Size:
     if y == 0 or not is_natural(y):
         raise Inexpressible
-    return greatest(x, 0) // y - greatest(-x, 0) // y
+    return dims.maximum(x, 0) // y - dims.maximum(-x, 0) // y
 
 
 @attrs.frozen
@@ -116,7 +99,7 @@ class Ratio:
 
     def maximum(self, other: Ratio) -> Ratio:
         gap = self - other
-        return other + Ratio(greatest(gap.numerator, 0), gap.denominator)
+        return other + Ratio(dims.maximum(gap.numerator, 0), gap.denominator)
 
     def minimum(self, other: Ratio) -> Ratio:
         return -(-self).maximum(-other)
@@ -166,14 +149,14 @@ _FUNCTIONS: dict[str, dict[type[Op], Callable[..., Any]]] = {
         prim.Sub: operator.sub,
         prim.Mul: operator.mul,
         prim.Div: truncating_division,
-        prim.Min: least,
-        prim.Max: greatest,
-        prim.Abs: lambda x: greatest(x, -x),
+        prim.Min: dims.minimum,
+        prim.Max: dims.maximum,
+        prim.Abs: lambda x: dims.maximum(x, -x),
         prim.Select: lambda condition, x, y: y + condition * (x - y),
     },
     "b": {
         prim.And: operator.mul,
-        prim.Or: greatest,
+        prim.Or: dims.maximum,
         prim.Xor: lambda x, y: x + y - 2 * x * y,
     },
     "f": {
@@ -209,6 +192,7 @@ def apply(op: Op, dtype: DType, *entries: Any) -> Size | Ratio:
     if function is None:
         raise Inexpressible
     result: Size | Ratio = function(*entries)
-    if len(str(result)) > _MAX_TEXT:
+    parts = attrs.astuple(result, recurse=False) if isinstance(result, Ratio) else (result,)
+    if any(isinstance(part, int) and abs(part) >> _MAX_BITS for part in parts):
         raise Inexpressible
     return result

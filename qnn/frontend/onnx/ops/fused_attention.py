@@ -10,7 +10,6 @@ from qnn.frontend.onnx.layout import Laid, b, folded, joined, stacked
 from qnn.frontend.onnx.ops.indexing import overwritten
 from qnn.frontend.onnx.ops.linear import matrix_product
 from qnn.frontend.onnx.registry import converter
-from qnn.frontend.onnx.symbolic import greatest
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
 
@@ -141,7 +140,7 @@ def _cache(call: Call, index: int, new: Laid, starts: Value) -> Laid:
         return new
     past = call.laid(index)
     attention.require_heads(past)
-    growth = greatest(dims.product(call.sizes(6)) - past.shape[2], 0)
+    growth = dims.maximum(dims.product(call.sizes(6)) - past.shape[2], 0)
     grown = b.pad(past.plain, [(0, 0), (0, 0), (0, growth), (0, 0)], 0)
     return Laid.of(overwritten(grown, new.plain, 2, starts, circular=False))
 

@@ -11,7 +11,6 @@ from qnn.frontend.onnx.layout import Bound, Laid, b, reshaped, stacked
 from qnn.frontend.onnx.ops.branch import truth
 from qnn.frontend.onnx.ops.reduction import axis_first
 from qnn.frontend.onnx.registry import converter
-from qnn.frontend.onnx.symbolic import greatest
 from qnn.ir import Graph, Size, Tensor, Value, const, dims
 from qnn.ir.graph import nodes_behind
 from qnn.ir.node import next_serial
@@ -71,7 +70,9 @@ def _trip_count(call: Call) -> Size | None:
     counts = call.sizes(0)
     if len(counts) != 1:
         raise ModelError(f"the trip count is {list(counts)}; expected one number")
-    return None if isinstance(counts[0], int) and counts[0] >= _ENDLESS else greatest(counts[0], 0)
+    return (
+        None if isinstance(counts[0], int) and counts[0] >= _ENDLESS else dims.maximum(counts[0], 0)
+    )
 
 
 def _rolled(call: Call, body: GraphProto, start: Value, count: Size) -> list[Value]:

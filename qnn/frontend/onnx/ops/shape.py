@@ -63,7 +63,7 @@ def arange(call: Call) -> Value:
         count = -((first - limit if step > 0 else limit - first) / gap).floor()
     else:
         count = math.ceil(min(max((float(bounds[1]) - float(bounds[0])) / step, 0), 2**62))
-    return b.iota(symbolic.greatest(count, 0), start.dtype) * delta + start
+    return b.iota(dims.maximum(count, 0), start.dtype) * delta + start
 
 
 @converter("Reshape")

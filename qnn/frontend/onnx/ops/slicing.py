@@ -6,7 +6,7 @@ from qnn.errors import ModelError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, joined, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.frontend.onnx.symbolic import greatest, is_natural, least, less
+from qnn.frontend.onnx.symbolic import is_natural, less
 from qnn.ir import Size, Value, const, dims
 from qnn.op import nn
 
@@ -19,8 +19,8 @@ def _bound(index: Size, size: Size, low: int, high: Size) -> Size:
     if isinstance(index, int) and not isinstance(size, int) and abs(index) >= _ENDLESS:
         return high if index > 0 else low
     if not is_natural(index):
-        index = greatest(index + size * less(index, 0), low)
-    return high if index == size else least(index, high)
+        index = dims.maximum(index + size * less(index, 0), low)
+    return high if index == size else dims.minimum(index, high)
 
 
 def sliced(x: Laid, axis: int, start: Size, end: Size, step: int) -> Laid:
@@ -34,7 +34,7 @@ def sliced(x: Laid, axis: int, start: Size, end: Size, step: int) -> Laid:
     else:
         first = _bound(start, size, 0, size - 1)
         length = first - _bound(end, size, -1, size - 1)
-    count = (greatest(length, 0) + abs(step) - 1) // abs(step) if size != 0 else 0
+    count = (dims.maximum(length, 0) + abs(step) - 1) // abs(step) if size != 0 else 0
     if count == size and step == 1:
         return x
     return x.like(
@@ -98,7 +98,7 @@ def _pad_widths(call: Call, x: Laid) -> list[tuple[Size, Size]]:
 def pad(call: Call) -> Laid:
     x, mode = call.laid(0), call.choice("mode", "constant", "reflect", "edge", "wrap", "symmetric")
     data, given = x.stored, _pad_widths(call, x)
-    widths = [(greatest(before, 0), greatest(after, 0)) for before, after in given]
+    widths = [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in given]
     fill: Value = const(call.number("value", 0.0), data.dtype)
     if call.has(2) and 0 not in call.value(2).shape:
         fill = reshaped(call.value(2), ())
@@ -117,7 +117,7 @@ def pad(call: Call) -> Laid:
 def _cropped(x: Value, widths: Sequence[tuple[Size, Size]]) -> Value:
     """Cut off what negative widths ask for."""
     for at, (before, after) in enumerate(widths):
-        cuts = greatest(-before, 0), greatest(-after, 0)
+        cuts = dims.maximum(-before, 0), dims.maximum(-after, 0)
         if cuts != (0, 0):
             x = b.slice(x, at, cuts[0], x.shape[at] - sum(cuts))
     return x
