@@ -53,7 +53,7 @@ class Model:
         """A constant. Python integers become int32, and Python floats float32."""
         if dtype is None and not isinstance(data, np.ndarray | np.generic):
             dtype = {"i": "int32", "f": "float32", "b": "bool"}[np.asarray(data).dtype.kind]
-        array = np.asarray(data, None if dtype == "int4" else dtype)
+        array = np.asarray(data, None if dtype in ("int2", "int4", "uint4") else dtype)
         buffer = schema.BufferT()
         buffer.data = np.frombuffer(array.tobytes(), np.uint8)
         self.root.buffers.append(buffer)
@@ -61,7 +61,9 @@ class Model:
         index = len(self.root.buffers) - 1
         return self.tensor(shape, dtype or array.dtype, *args, buffer=index, **kwargs)
 
-    def op(self, name, inputs, outputs, options=None, *, intermediates=(), custom=None, **fields):
+    def op(
+        self, name, inputs, outputs, options=None, /, *, intermediates=(), custom=None, **fields
+    ):
         """Add an operator and return `outputs`, which is one tensor or a list.
 
         `options` names the options table, and `fields` fill it, in the schema's snake case.
@@ -81,9 +83,11 @@ class Model:
         operator.outputs = [outputs] if isinstance(outputs, int) else list(outputs)
         operator.intermediates = list(intermediates) or None
         if options is not None:
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
-            operator.builtinOptions = getattr(schema, options + "T")()
-            _assign(operator.builtinOptions, fields)
+            union = "Options" if hasattr(schema.BuiltinOptions, options) else "Options2"
+            kind = getattr(getattr(schema, f"Builtin{union}"), options)
+            table = getattr(schema, options + "T")()
+            _assign(table, fields)
+            _assign(operator, {f"builtin{union}": table, f"builtin{union}Type": kind})
         self.subgraph.operators.append(operator)
         return outputs
 

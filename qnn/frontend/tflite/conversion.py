@@ -7,6 +7,7 @@ import numpy as np
 
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.tflite.call import Call, dtype_of, type_of
+from qnn.frontend.tflite.constants import WIDENED
 from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.frontend.tflite.state import Variables
@@ -78,7 +79,8 @@ class Conversion:
     def define(self, tensor: TensorInfo, value: Value) -> None:
         if tensor in self.values or tensor.data is not None:
             raise ModelError(f"writes tensor {tensor.name!r}, which has a value already")
-        if value.dtype != dtype_of(tensor):
+        widened = value.data is not None and tensor.type_name in WIDENED
+        if value.dtype != (WIDENED[tensor.type_name] if widened else dtype_of(tensor)):
             raise ModelError(f"gives {value.dtype}, but the file declares {tensor.type_name}")
         # Kernels that only move integers ignore their scales, so the file has the last word.
         if value.qtype != tensor.qtype:

@@ -94,5 +94,12 @@ def operator_support(data: bytes) -> list[tuple[str, int, bool]]:
 
 
 def _support(subgraphs: Sequence[Subgraph]) -> list[tuple[str, int, bool]]:
-    counts = Counter(operator.name for subgraph in subgraphs for operator in subgraph.operators)
+    """Count in the subgraphs that the first can reach: not in the file's other signatures."""
+    counts: Counter[str] = Counter()
+    pending, unseen = [0], set(range(1, len(subgraphs)))
+    while pending:
+        for operator in subgraphs[pending.pop()].operators:
+            counts[operator.name] += 1
+            pending += unseen.intersection(operator.callees)
+            unseen.difference_update(operator.callees)
     return [(name, count, name in CONVERTERS) for name, count in sorted(counts.items())]

@@ -19,7 +19,7 @@ class TensorInfo:
     open_axes: tuple[int, ...]
     #: The schema's name for the type, such as FLOAT16.
     type_name: str
-    #: None for a type that qnn lacks. Constants of float16 and int4 arrive as float32 and int8.
+    #: None for a type that qnn lacks. Constants are widened: float16 to float32, int4 to int8.
     dtype: DType | None
     qtype: QType | None
     data: Array | None
@@ -42,6 +42,11 @@ class Operator:
     def label(self) -> str:
         """The operator, as an error message names it."""
         return f"{self.name} {self.outputs[0].name!r}" if self.outputs else self.name
+
+    @property
+    def callees(self) -> list[int]:
+        """The subgraphs that the operator names. These indices have not been checked."""
+        return [at for field, at in self.options.items() if field.endswith("subgraph_index")]
 
 
 @attrs.frozen(eq=False)

@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 
 from qnn import dtypes
-from qnn.dtypes import FLOAT32, INT8, Array, DType
+from qnn.dtypes import Array, DType
 from qnn.errors import GraphError, ModelError, UnsupportedError
+from qnn.frontend.tflite import constants
 from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.ir import QType, Tensor
+from qnn.resources import limits
 
 Item = TypeVar("Item")
 
@@ -33,9 +36,11 @@ def _names(enum: type) -> dict[int, str]:
 
 _OPERATORS = _names(tflite.BuiltinOperator)
 _OPTIONS = _names(tflite.BuiltinOptions)
-_TYPES = _names(tflite.TensorType)
-_DTYPES = {dtype.name.upper(): dtype for dtype in dtypes.SUPPORTED}
-_WIDENED = {"FLOAT16": FLOAT32, "BFLOAT16": FLOAT32, "INT4": INT8}
+_LATER_OPTIONS = _names(tflite.BuiltinOptions2)
+_INDEX_VECTORS = _names(tflite.SparseIndexVector)
+# These are newer than the schema package.
+_TYPES = _names(tflite.TensorType) | {19: "INT2", 20: "UINT4"}
+_BLOCKWISE = 2
 
 
 def read(data: bytes) -> tuple[Subgraph, ...]:
@@ -59,6 +64,8 @@ class _Reader:
     root: Any
     #: Tables may be shared, so a small file could ask for any amount of work. This bounds it.
     entries_left: int
+    #: The size of the constants that are no view of the file.
+    expanded_bytes: int = 0
 
     def spend(self, entries: int) -> None:
         self.entries_left -= entries
@@ -92,7 +99,8 @@ class _Reader:
         return tuple(self.subgraph(table, names) for table in tables)
 
     def operator_name(self, table: Any) -> str:
-        code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
+        # The schema package's BuiltinCode() gives the deprecated field, which some tools leave 0.
+        code = max(_int_field(table._tab, 3), table.DeprecatedBuiltinCode())
         name = _OPERATORS.get(code, f"BUILTIN_{code}")
         return f"CUSTOM:{self.text(table.CustomCode())}" if name == "CUSTOM" else name
 
@@ -105,7 +113,7 @@ class _Reader:
                 name = f"{name}_{index}"
             taken.add(name)
             try:
-                tensors.append(self.tensor(entry, name))
+                tensors.append(self.tensor(entry, name, table))
             except (GraphError, ModelError) as error:
                 raise ModelError(f"tensor {name!r}: {error}") from None
         operators = self.tables(table.Operators, table.OperatorsLength())
@@ -137,11 +145,12 @@ class _Reader:
 
     def options(self, operator: Any) -> dict[str, Any]:
         union, kind = operator.BuiltinOptions(), _OPTIONS.get(operator.BuiltinOptionsType(), "")
+        if union is None:
+            union = operator.BuiltinOptions2()
+            kind = _LATER_OPTIONS.get(operator.BuiltinOptions2Type(), "")
         if union is None or not hasattr(tflite, kind):
             return {}
-        table = getattr(tflite, kind)()
-        table.Init(union.Bytes, union.Pos)
-        options = {}
+        table, options = _as_table(union, kind), {}
         for field, getter in _fields(kind).items():
             value = getattr(table, getter)()
             if getter.endswith("AsNumpy"):
@@ -149,25 +158,72 @@ class _Reader:
             options[field] = self.text(value) if isinstance(value, bytes) else value
         return options
 
-    def tensor(self, table: Any, name: str) -> TensorInfo:
+    def shape(self, table: Any) -> tuple[int, ...]:
         shape = tuple(self.vector(table.ShapeAsNumpy()))
         if len(shape) > _MAX_RANK:
             raise ModelError(f"the rank is {len(shape)}; the limit is {_MAX_RANK}")
         if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise ModelError(f"the shape {shape} is negative, or has 2^31 elements or more")
+        return shape
+
+    def tensor(self, table: Any, name: str, subgraph: Any) -> TensorInfo:
+        shape = self.shape(table)
         signature = self.vector(table.ShapeSignatureAsNumpy())[: len(shape)]
         type_name = _TYPES.get(table.Type(), f"type {table.Type()}")
-        dtype = _DTYPES.get(type_name)
-        stored = self.buffer(table.Buffer())
-        data = None
-        if stored and table.Sparsity() is not None:
-            raise UnsupportedError(f"tensor {name!r} is sparse; convert the model without sparsity")
-        if stored and (dtype is not None or type_name in _WIDENED):
-            data = _decode(stored, type_name, shape)
-            dtype = data.dtype
-        qtype = self.qtype(table.Quantization(), dtype, shape, data is not None)
+        data, quantization = self.constant(table, shape), table.Quantization()
+        if quantization is not None and quantization.DetailsType():
+            data, quantization = self.blockwise(data, quantization, subgraph), None
+        dtype = constants.DTYPES.get(type_name) if data is None else data.dtype
+        qtype = self.qtype(quantization, dtype, shape, data is not None)
         open_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
         return TensorInfo(name, shape, open_axes, type_name, dtype, qtype, data, table.IsVariable())
+
+    def constant(self, table: Any, shape: tuple[int, ...]) -> Array | None:
+        stored, type_name = self.buffer(table.Buffer()), _TYPES.get(table.Type(), "")
+        if not stored or type_name not in constants.DTYPES | constants.WIDENED:
+            return None
+        if (sparsity := table.Sparsity()) is None:
+            data = constants.decode(stored, type_name, shape)
+        else:
+            levels = self.tables(sparsity.DimMetadata, sparsity.DimMetadataLength())
+            axes = map(self.vector, (sparsity.TraversalOrderAsNumpy(), sparsity.BlockMapAsNumpy()))
+            layout = constants.Sparsity(next(axes), next(axes), list(map(self.level, levels)))
+            data = layout.decode(stored, type_name, shape)
+        if sparsity is not None or type_name in constants.WIDENED:
+            self.expanded_bytes += data.nbytes
+            limits.check("file_bytes", self.expanded_bytes, "the model, once unpacked,")
+        return data
+
+    def level(self, table: Any) -> int | tuple[Array, Array]:
+        if table.Format() == tflite.DimensionType.DENSE:
+            return int(table.DenseSize())
+        return (
+            self.indices(table.ArraySegments(), table.ArraySegmentsType()),
+            self.indices(table.ArrayIndices(), table.ArrayIndicesType()),
+        )
+
+    def indices(self, union: Any, kind: int) -> Array:
+        if union is None or not hasattr(tflite, _INDEX_VECTORS.get(kind, "")):
+            raise ModelError("it is sparse, but has no indices")
+        values = _as_table(union, _INDEX_VECTORS[kind]).ValuesAsNumpy()
+        return np.array(self.vector(values), np.int64)
+
+    def blockwise(self, integers: Array | None, quantization: Any, subgraph: Any) -> Array:
+        """The real numbers of weights whose scales are another tensor."""
+        details = quantization.Details()
+        known = quantization.DetailsType() == _BLOCKWISE and details is not None
+        # The fields are the scales, the zero points, the block's size, and its shape.
+        if not known or integers is None or _int_field(details, 1) >= 0 or details.Offset(10):
+            raise UnsupportedError(
+                "of the custom quantizations, only symmetric blocks along a row of constant "
+                "weights are supported"
+            )
+        at = _entry(range(subgraph.TensorsLength()), _int_field(details, 0), "it", "tensor")
+        table = subgraph.Tensors(at)
+        scales = self.constant(table, self.shape(table))
+        if scales is None:
+            raise ModelError("the scales of its blocks are not a constant")
+        return constants.scale_blocks(integers, scales, _int_field(details, 2))
 
     def buffer(self, index: int) -> memoryview:
         if index == 0:
@@ -187,8 +243,6 @@ class _Reader:
     ) -> QType | None:
         if table is None or dtype is None or dtype not in dtypes.QUANTIZED:
             return None
-        if table.DetailsType():
-            raise UnsupportedError("custom and blockwise quantization are not supported")
         scales = np.array(self.vector(table.ScaleAsNumpy()))
         zeros = np.array(self.vector(table.ZeroPointAsNumpy()) or [0])
         if not scales.any() and scales.size < 2:
@@ -203,6 +257,16 @@ class _Reader:
             raise ModelError(f"it has {scales.size} scales, but {zeros.size} zero points")
         qtype = QType(dtype, scales, zeros[0] if (zeros == zeros[0]).all() else zeros, axis)
         return Tensor(shape, qtype).qtype
+
+
+def _as_table(union: Any, kind: str) -> Any:
+    table = getattr(tflite, kind)()
+    table.Init(union.Bytes, union.Pos)
+    return table
+
+
+def _int_field(table: Any, index: int) -> int:
+    return int(table.GetSlot(4 + 2 * index, 0, Int32Flags))
 
 
 def _entry(items: Sequence[Item], index: int, owner: str, noun: str) -> Item:
@@ -222,24 +286,3 @@ def _fields(kind: str) -> dict[str, str]:
         for name in methods
         if name not in helpers and name not in ("Init", "__init__")
     }
-
-
-def _decode(stored: memoryview, type_name: str, shape: tuple[int, ...]) -> Array:
-    count = math.prod(shape)
-    layout = np.dtype(
-        {"INT4": "u1", "BFLOAT16": "u2", "BOOL": "u1"}.get(type_name, type_name.lower())
-    )
-    entries = (count + 1) // 2 if type_name == "INT4" else count
-    if len(stored) < entries * layout.itemsize:
-        raise ModelError(
-            f"its buffer has {len(stored)} bytes; {type_name} of shape {shape} needs "
-            f"{entries * layout.itemsize}"
-        )
-    flat = np.frombuffer(stored, layout.newbyteorder("<"), entries)
-    if type_name == "INT4":
-        flat = np.stack([flat << 4, flat], axis=1).view(INT8).ravel()[:count] >> 4
-    elif type_name == "BFLOAT16":
-        flat = (flat.astype(np.uint32) << 16).view(FLOAT32)
-    array = np.require(flat, _WIDENED.get(type_name, _DTYPES.get(type_name)), "A").reshape(shape)
-    array.flags.writeable = False
-    return array

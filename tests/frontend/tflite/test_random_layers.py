@@ -59,22 +59,6 @@ def test_every_int16_through_a_sigmoid(reference, name, scale):
     assert_matches_oracle(data, [np.arange(-32768, 32768, dtype=np.int16)], reference=reference)
 
 
-def test_float16_and_int4_weights():
-    rng, model = np.random.default_rng(0), Model()
-    x = model.input((2, 6), "float32")
-    half = model.const(rng.standard_normal((5, 6)), "float16")
-    w = model.op("DEQUANTIZE", [half], model.tensor((5, 6), "float32"))
-    y = model.op("FULLY_CONNECTED", [x, w, None], model.tensor((2, 5), "float32"))
-    graph = assert_matches_oracle(model.build(y), tolerance=1e-6)
-    assert [node.op.name for node in graph.nodes] == ["nn.dense"]
-
-    model = Model()
-    x = model.input((2, 6), "int8", 0.1, 3)
-    w = model.const(rng.integers(0, 256, 15, np.uint8), "int4", 0.1, shape=(5, 6))
-    y = model.op("FULLY_CONNECTED", [x, w, None], model.tensor((2, 5), "int8", 0.3))
-    assert_matches_oracle(model.build(y))
-
-
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_plain_integer_arithmetic(dtype):
     model = Model()

@@ -21,9 +21,15 @@ def quantize(call: Call) -> Value:
 def dequantize(call: Call) -> Value:
     x = call.input()
     if x.data is not None and x.dtype == FLOAT32:
-        # float16 weights, which the reader has widened.
+        # Weights in float16 or in scaled blocks, which the reader has widened.
         return x
     y = Dequantize()(x)
     # Weights stored as integers make a float layer.
     data = None if x.data is None else constant_value(y)
     return y if data is None else const(data)
+
+
+@converts("DENSIFY")
+def densify(call: Call) -> Value:
+    """The reader has filled in the zeros."""
+    return call.input()

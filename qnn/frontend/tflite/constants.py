@@ -1,0 +1,114 @@
+"""The ways in which a file stores a constant: plain, narrow, sparse, or scaled block by block."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from qnn import dtypes
+from qnn.dtypes import FLOAT32, INT8, UINT8, Array, DType
+from qnn.errors import ModelError
+from qnn.resources import limits
+
+#: The schema's types that qnn has, by the schema's names.
+DTYPES = {dtype.name.upper(): dtype for dtype in dtypes.SUPPORTED}
+#: Types that only constants may have, each with the dtype that it is read as.
+WIDENED = {"FLOAT16": FLOAT32, "BFLOAT16": FLOAT32, "INT4": INT8, "UINT4": UINT8, "INT2": INT8}
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
+
+
+def decode(stored: memoryview, type_name: str, shape: tuple[int, ...]) -> Array:
+    """The numbers in a buffer. Plain ones are a view of the file."""
+    count, dtype = math.prod(shape), (DTYPES | WIDENED)[type_name]
+    bits = _PACKED_BITS.get(type_name)
+    layout = np.dtype(
+        "u1" if bits else {"BFLOAT16": "u2", "BOOL": "u1"}.get(type_name, type_name.lower())
+    )
+    entries = (count * bits + 7) // 8 if bits else count
+    if len(stored) < entries * layout.itemsize:
+        raise ModelError(
+            f"its buffer has {len(stored)} bytes; {type_name} of shape {shape} needs "
+            f"{entries * layout.itemsize}"
+        )
+    flat = np.frombuffer(stored, layout.newbyteorder("<"), entries)
+    if bits:
+        # The first number of a byte is in its lowest bits.
+        raised = np.stack([flat << shift for shift in range(8 - bits, -1, -bits)], axis=1)
+        flat = raised.view(dtype).ravel()[:count] >> (8 - bits)
+    elif type_name == "BFLOAT16":
+        flat = (flat.astype(np.uint32) << 16).view(FLOAT32)
+    return _read_only(np.require(flat, dtype, "A").reshape(shape))
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+@attrs.frozen
+class Sparsity:
+    """Which elements a sparse constant stores, as a tree with one level for each axis in `order`.
+
+    Axes past the tensor's own run within a block, along the axes that `blocked` lists. A level is
+    a size if it is full. Otherwise it has the bounds of each parent's run of indices, and those.
+    """
+
+    order: Sequence[int]
+    blocked: Sequence[int]
+    levels: Sequence[int | tuple[Array, Array]]
+
+    def decode(self, stored: memoryview, type_name: str, shape: tuple[int, ...]) -> Array:
+        """The whole tensor, with zeros where nothing is stored."""
+        dtype: DType = (DTYPES | WIDENED)[type_name]
+        limits.check("file_bytes", math.prod(shape) * dtype.itemsize, "a sparse tensor")
+        sizes, strides = self._axes(shape)
+        places = np.zeros(1, np.int64)
+        for axis, level in zip(self.order, self.levels, strict=True):
+            if isinstance(level, int):
+                _require(level == sizes[axis], "a full axis has another size than the tensor")
+                limits.check("file_bytes", 8 * len(places) * level, "a sparse tensor's index")
+                places = (places[:, None] + np.arange(level) * strides[axis]).ravel()
+                continue
+            bounds, indices = level
+            runs = np.diff(bounds)
+            whole = len(runs) == len(places) and runs.sum() == len(indices) and (runs >= 0).all()
+            _require(whole, "its segments do not add up")
+            _require(((indices >= 0) & (indices < sizes[axis])).all(), "an index is out of range")
+            places = np.repeat(places, runs) + indices * strides[axis]
+        dense = np.zeros(math.prod(shape), dtype)
+        dense[places] = decode(stored, type_name, places.shape)
+        return _read_only(dense.reshape(shape))
+
+    def _axes(self, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
+        """The size and the stride of each axis, those within a block included."""
+        rank, count = len(shape), len(shape) + len(self.blocked)
+        usable = sorted(self.order) == list(range(count)) and len(self.levels) == count
+        _require(usable and set(self.blocked) <= set(range(rank)), "its axes are inconsistent")
+        sizes, strides = list(shape), [math.prod(shape[axis + 1 :]) for axis in range(rank)]
+        for inner, axis in enumerate(self.blocked, rank):
+            side = self.levels[self.order.index(inner)]
+            if not isinstance(side, int) or side < 1 or sizes[axis] % side:
+                raise ModelError(f"it is sparse, but its blocks do not divide axis {axis}")
+            sizes.append(side)
+            strides.append(strides[axis])
+            sizes[axis], strides[axis] = sizes[axis] // side, strides[axis] * side
+        return sizes, strides
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ModelError(f"it is sparse, but {problem}")
+
+
+def scale_blocks(integers: Array, scales: Array, size: int) -> Array:
+    """The real numbers of a tensor that has a scale for every `size` entries of its last axis."""
+    whole = integers.ndim and size > 0 and integers.shape[-1] % size == 0
+    if not whole or scales.size * size != integers.size or not np.isfinite(scales).all():
+        raise ModelError(
+            f"it has {scales.size} scales for blocks of {size}; expected a finite one for each "
+            f"block of the shape {integers.shape}"
+        )
+    with np.errstate(over="ignore"):
+        reals = integers.reshape(-1, size) * scales.astype(FLOAT32).reshape(-1, 1)
+    return _read_only(reals.astype(FLOAT32, copy=False).reshape(integers.shape))
