@@ -43,6 +43,14 @@ def read_file(path: PathLike) -> bytes:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
 
 
+def require_folder_of(path: PathLike) -> None:
+    """Refuse a mistyped output path before the long work that ends in writing to it."""
+    path = as_path(path)
+    if path.is_dir() or not path.parent.is_dir():
+        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise ModelError(f"cannot write {path}: {problem}")
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only if the block ends without an exception."""

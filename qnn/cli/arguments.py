@@ -30,9 +30,21 @@ def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(positive(size.strip()) for size in sizes.replace("x", ",").split(","))
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_list(group: argparse._ActionsContainer, flag: str, item: str, about: str) -> None:
+    """Add an option that takes names with commas between them, and may be repeated."""
+    group.add_argument(
+        flag,
+        type=lambda text: [name.strip() for name in text.split(",") if name.strip()],
+        action="extend",
+        default=[],
+        metavar=f"{item},...",
+        help=about,
+    )
+
+
+def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
     """Add MODEL, and the options that `load_model` reads."""
-    parser.add_argument("model", metavar="MODEL", help="a .tflite, .onnx or .qnn file")
+    parser.add_argument("model", metavar=metavar, help="a .tflite, .onnx or .qnn file")
     parser.add_argument(
         "--shape",
         type=named_shape,

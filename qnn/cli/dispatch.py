@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from qnn.cli import bench, build, demo, inspect, run
+from qnn.cli import bench, build, compare, demo, inspect, profile, quantize, run
 from qnn.cli.output import printable
 from qnn.errors import QnnError
 from qnn.op.lowering import load_plugins
 
-COMMANDS = (demo, run, bench, inspect, build)
+COMMANDS = (demo, run, bench, inspect, profile, quantize, compare, build)
 
 _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 

@@ -7,6 +7,7 @@ from typing import Any
 import qnn
 from qnn.cli import arguments, output, stages
 from qnn.ir import Graph, Node, Value
+from qnn.transform.rescales import free_standing_rescales
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +59,10 @@ def _contents(graph: Graph) -> dict[str, Any]:
         "states": [output.describe(state.value) for state in graph.states],
         "constant_bytes": sum(constants.values()),
         "ops": dict(collections.Counter(node.op.name for node in graph.nodes).most_common()),
+        "rescales": [
+            {"name": node.name or node.inputs[0].name, "reason": reason}
+            for node, reason in free_standing_rescales(graph).items()
+        ],
         "layers": [
             {
                 "name": node.name,
@@ -99,14 +104,12 @@ def _show(graph: Graph, report: dict[str, Any]) -> None:
     output.show(output.table(["layer", "op", "arithmetic", *types], layers) + "\n")
     output.show(output.table(["", "name", *types], ends) + "\n")
     floats = collections.Counter(n.op.name for n in graph.nodes if _arithmetic(n) == "float")
-    output.show(f"Ops: {_counts(report['ops'])}")
-    output.show(f"In float: {_counts(dict(floats.most_common()))}")
+    output.show(f"Ops: {output.counts_text(report['ops'])}")
+    output.show(f"In float: {output.counts_text(dict(floats.most_common()))}")
+    for rescale in report["rescales"]:
+        output.show(f"Free-standing rescale {rescale['name']!r}: {rescale['reason']}")
     output.show(f"Constants: {output.size_text(report['constant_bytes'])}")
     output.show("Supported: yes" if report["supported"] else f"Supported: no. {report['reason']}")
-
-
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} x{count}" for name, count in counts.items()) or "none"
 
 
 def _cells(value: Value) -> tuple[str, str, str]:

@@ -43,6 +43,10 @@ def shortened(name: str, width: int = 44) -> str:
     return name if len(name) <= width else "..." + name[3 - width :]
 
 
+def counts_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in counts.items()) or "none"
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if size < 1024:

@@ -29,10 +29,10 @@ class Recurrence(prim.Scan):
         return prim.Scan(body, self.length, self.carries, self.sequences, self.reverse)
 
 
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """The nodes in execution order, with those of each recurrence before the loop itself."""
+def all_nodes(graph: Graph, loops: type[prim.Scan] = prim.Scan) -> Iterator[Node]:
+    """The nodes in execution order, with those of each loop before the loop itself."""
     for node in graph.nodes:
-        if isinstance(node.op, Recurrence):
+        if isinstance(node.op, loops):
             yield from node.op.body.nodes
         yield node
 

@@ -35,7 +35,7 @@ class Parts:
             return decompose(graph, lambda node: names[node.outputs[0]] in chosen, kinds)
 
         self.graph = split(split(prepared, self.lowered, True), self.recurrent, False)
-        self.nodes = list(all_nodes(self.graph))
+        self.nodes = list(all_nodes(self.graph, Recurrence))
         self.keys = tensor_keys(self.graph)
         self.users = self.graph.users()
         for loop in self.loops():

@@ -1,0 +1,105 @@
+"""Show where accuracy is lost: compare two models tensor by tensor.
+
+The data is for the first model. Either may be quantized.
+"""
+
+import argparse
+from typing import Any
+
+import qnn
+from qnn import files
+from qnn.cli import arguments, output
+from qnn.cli.data import DataOptions, Dataset, add_data_options
+from qnn.cli.report import formats, page
+from qnn.dtypes import Array
+from qnn.ptq.comparison import Comparison, Difference, holds_scores
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser, "FLOAT")
+    parser.add_argument("other", metavar="QUANTIZED", help="the model to compare with it")
+    parser.add_argument("data", nargs="+", metavar="DATA", help="arrays, images or folders")
+    add_report_options(parser)
+    parser.add_argument(
+        "--top", type=arguments.positive, default=15, metavar="N", help="list the N worst layers"
+    )
+    add_data_options(parser)
+
+
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--labels",
+        metavar="FILE|KEY",
+        help="a class for each sample: a .npy or text file, or an array of the .npz data "
+        "(default: its y or labels)",
+    )
+    parser.add_argument("--html", metavar="OUT", help="write the comparison as one page")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.html:
+        files.require_folder_of(args.html)
+    first = arguments.load_model(args)
+    second = arguments.load_model(argparse.Namespace(**vars(args) | {"model": args.other}))
+    data = Dataset(first, args.data, DataOptions.of(args))
+    found = measure(first, second, data, data.labels(args.labels), args)
+    if args.html:
+        save_page(args.html, found, args.model, args.other)
+    if args.json:
+        output.show_json(as_json(found))
+        return
+    output.show(f"On {found.samples} samples:")
+    show(found, args.top)
+    if found.first_difference is None:
+        output.show("\nThe models do not differ on this data.")
+    else:
+        output.show(f"\nFirst layer that differs: {found.first_difference}")
+    if args.html:
+        output.show(f"Wrote {args.html}")
+
+
+def measure(
+    first: qnn.Graph,
+    second: qnn.Graph,
+    data: Dataset,
+    labels: Array | None,
+    args: argparse.Namespace,
+) -> Comparison:
+    # Labels that merely lie beside the data are no reason to refuse a model without classes.
+    usable = args.labels or holds_scores(first.outputs[0].shape)
+    return qnn.ptq.compare(first, second, data, labels if usable else None)
+
+
+def save_page(path: str, found: Comparison, first: str, second: str) -> None:
+    files.write_file(path, page.render(found, first, second).encode(errors="replace"))
+
+
+def show(found: Comparison, count: int) -> None:
+    output.show(output.table(None, [("", *row) for row in formats.summary(found)]))
+    worst = [each for each in found.ranking if each.differing][:count]
+    if worst:
+        rows = [(output.shortened(each.name), *formats.cells(each)) for each in worst]
+        output.show(f"\nThe noisiest {len(worst)} of {len(found.tensors)} tensors:")
+        output.show(output.table(["tensor", *formats.COLUMNS], rows))
+
+
+def as_json(found: Comparison) -> dict[str, Any]:
+    accuracy = found.accuracy and dict(zip(("first", "second"), found.accuracy, strict=True))
+    return {
+        "samples": found.samples,
+        "top1_agreement": found.agreement,
+        "accuracy": accuracy,
+        "first_difference": found.first_difference,
+        "outputs": list(map(_tensor_json, found.outputs)),
+        "layers": list(map(_tensor_json, found.ranking)),
+    }
+
+
+def _tensor_json(each: Difference) -> dict[str, Any]:
+    fields = ("name", "kind", "clipped", "differing", "max_error", "relative_error", "cosine")
+    return {field: getattr(each, field) for field in fields} | {
+        "snr_db": each.snr,
+        "drop_db": each.drop,
+        "dtype": each.qtype.dtype.name if each.qtype else None,
+        "range": each.qtype.real_range if each.qtype else None,
+    }

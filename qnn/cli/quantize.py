@@ -1,0 +1,114 @@
+"""Quantize a float model, and report how accurate the result is.
+
+The report is measured on --eval, or else on the first samples of --data.
+"""
+
+import argparse
+import collections
+from typing import Any
+
+import attrs
+
+import qnn
+from qnn import files
+from qnn.cli import arguments, compare, output, profile
+from qnn.cli.data import DataOptions, Dataset, add_data_options
+from qnn.ptq.calibration import CALIBRATIONS
+from qnn.ptq.decomposition import all_nodes
+from qnn.ptq.schema import PRECISIONS, SCHEMAS
+
+_REPORT_SAMPLES = 200
+_WORST_LAYERS = 5
+_PASSED_ON = (
+    *("schema", "precision", "calibration", "per_channel", "bias_correction"),
+    *("keep_float", "keep_int16", "lower"),
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--profile", metavar="P.json", help="a profile from `qnn profile`")
+    source.add_argument("--data", nargs="+", metavar="DATA", help="data to profile on now")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a .qnn or .onnx file")
+    parser.add_argument("--eval", nargs="+", metavar="DATA", help="other data to measure on")
+    compare.add_report_options(parser)
+    group = parser.add_argument_group("quantization")
+    add = group.add_argument
+    add("--schema", choices=SCHEMAS, default="asymmetric", help="default: %(default)s")
+    add("--precision", choices=PRECISIONS, default="int8", help="default: %(default)s")
+    add("--calibration", choices=CALIBRATIONS, default="mse", help="default: %(default)s")
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
+    add("--per-channel", help="one weight scale for each channel", **switch)
+    add("--bias-correction", help="cancel the mean error of rounded weights", **switch)
+    arguments.add_list(group, "--keep-float", "NAME", "op kinds or nodes to leave in float")
+    arguments.add_list(group, "--keep-int16", "NAME", "op kinds or nodes to compute in int16")
+    arguments.add_list(group, "--lower", "KIND", "op kinds to quantize component by component")
+    add(
+        "--max-error",
+        type=arguments.positive_number,
+        metavar="E",
+        help="move layers to int16 or float until each output's relative RMS error is within E",
+    )
+    profile.add_profiling_options(parser)
+    add_data_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if files.as_path(args.output).suffix.lower() not in (".qnn", ".onnx"):
+        raise qnn.InputError(f"cannot tell the format of {args.output}; expected .qnn or .onnx")
+    for path in filter(None, (args.output, args.html)):
+        files.require_folder_of(path)
+    graph, options = arguments.load_model(args), DataOptions.of(args)
+    trial = _trial(graph, options, args)
+    labels = trial.labels(args.labels) if trial else None
+    if args.profile:
+        recorded = qnn.ptq.Profile.load(args.profile)
+    else:
+        recorded = profile.record(graph, Dataset(graph, args.data, options), args)
+    chosen = {name: getattr(args, name) for name in _PASSED_ON}
+    bound = {"max_error": args.max_error, "batches": trial} if args.max_error else {}
+    quantized = qnn.ptq.quantize(graph, recorded, **chosen, **bound)
+    found = compare.measure(graph, quantized, trial, labels, args) if trial else None
+    qnn.save(quantized, args.output)
+    if found and args.html:
+        compare.save_page(args.html, found, args.model, args.output)
+    layers, floats = _census(quantized)
+    if args.json:
+        report = {"saved": args.output, "layers_by_type": layers, "float_ops": floats}
+        measured_on = "eval" if args.eval else "calibration" if found else None
+        figures = compare.as_json(found) if found else {}
+        output.show_json(report | {"measured_on": measured_on} | figures)
+        return
+    output.show(f"Saved {args.output}, calibrated on {recorded.samples} samples.")
+    output.show(f"Layers: {output.counts_text(layers)}. In float: {output.counts_text(floats)}.")
+    if found is None:
+        output.show("Accuracy was not measured; --eval DATA does that.")
+        return
+    which = "evaluation samples" if args.eval else "calibration samples (--eval takes others)"
+    output.show(f"\nAgainst the float model, on {found.samples} {which}:")
+    compare.show(found, _WORST_LAYERS)
+
+
+def _trial(graph: qnn.Graph, options: DataOptions, args: argparse.Namespace) -> Dataset | None:
+    """The data that the result is measured on."""
+    if args.eval:
+        return Dataset(graph, args.eval, options)
+    if args.data:
+        limit = min(options.limit or _REPORT_SAMPLES, _REPORT_SAMPLES)
+        return Dataset(graph, args.data, attrs.evolve(options, limit=limit))
+    for option in ("max_error", "labels", "html"):
+        if getattr(args, option):
+            raise qnn.InputError(f"--{option.replace('_', '-')} needs data; pass --eval DATA")
+    return None
+
+
+def _census(graph: qnn.Graph) -> tuple[dict[str, int], dict[str, int]]:
+    """The layers by the dtype of their weights, and the float ops by name."""
+    products = ("conv2d", "conv2d_transpose", "dense", "matmul", "batch_matmul")
+    nodes = list(all_nodes(graph))
+    layers = (node for node in nodes if node.op.name.partition(".")[2] in products)
+    return (
+        collections.Counter(node.inputs[1].dtype.name for node in layers),
+        collections.Counter(node.op.name for node in nodes if node.op.name.startswith("nn.")),
+    )
