@@ -45,7 +45,7 @@ def render(found: Comparison, first: str, second: str) -> str:
         tag(
             "p",
             "The first model's values, with counts on a logarithmic scale. The band is the range "
-            "that was chosen. Before a ReLU or a max pool, it covers only what that op lets through.",
+            "that was chosen. Before a ReLU or a max pool, it covers only what gets through.",
         ),
         tag("div", *(_card(each, at) for at, each in enumerate(found.tensors)), class_="cards"),
     )
