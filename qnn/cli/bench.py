@@ -80,12 +80,13 @@ def _per_layer(
 ) -> dict[str, Any]:
     options = {"target": args.target, "threads": args.threads}
     steps = inspection.step_times(graph, inputs, seconds=args.seconds, **options)
-    quantized = any(value.dtype.itemsize == 1 and value.rank > 1 for value in graph.values())
-    peak = _peak_rate(quantized, args)
+    peaks = {dtype: _peak_rate(dtype, args) for dtype in ("int8", "float32")}
+    quantized = any(value.dtype.itemsize <= 2 and value.rank > 1 for value in graph.values())
     total = sum(each.seconds for each in steps)
     layers = []
     for each in steps:
         rate = each.step.operations / each.seconds / 1e9 if each.seconds else 0.0
+        dtype = "int8" if quantized and "float" not in each.step.algorithm else "float32"
         layers.append(
             {
                 "name": each.step.name,
@@ -93,19 +94,21 @@ def _per_layer(
                 "ms": each.seconds * 1e3,
                 "share_of_time": each.seconds / total if total else 0.0,
                 "gops": rate,
-                "share_of_peak": rate / peak,
+                "share_of_peak": rate / peaks[dtype],
             }
         )
-    return {"peak_gops": peak, "peak_dtype": "int8" if quantized else "float32", "layers": layers}
+    return {"peak_gops": peaks, "layers": layers}
 
 
-def _peak_rate(quantized: bool, args: argparse.Namespace) -> float:
+def _peak_rate(dtype: str, args: argparse.Namespace) -> float:
     """The GOP/s of the best call of a matrix product that stays in the cache."""
     rows, depth, columns = 768, 512, 128
-    element = qnn.QType("int8", 1.0) if quantized else np.dtype("float32")
+    element = qnn.QType(dtype, 1.0) if dtype == "int8" else np.dtype(dtype)
     random = np.random.default_rng(0)
-    x, w = qnn.input("x", (rows, depth), element), qnn.input("w", (depth, columns), element)
-    product = qnn.Builder().matmul(x, qnn.const(random_input(w, random), element))
+    x = qnn.input("x", (rows, depth), element)
+    # Small weights allow the quickest instructions, which large ones would overflow.
+    weights = qnn.const(random.integers(-3, 4, (depth, columns)), element)
+    product = qnn.Builder().matmul(x, weights)
     model = qnn.compile(qnn.Graph([x], [product]), target=args.target, threads=args.threads)
     data = random_input(x, random)
     best = call_times(lambda: model(data), min(args.seconds, 0.3)).min()
@@ -147,7 +150,5 @@ def _show_layers(report: dict[str, Any]) -> None:
         for each in report["layers"]
     ]
     output.show("\n" + output.table(["layer", "algorithm", "ms", "time", "GOP/s", "of peak"], rows))
-    output.show(
-        f"\nThe peak is {report['peak_gops']:.1f} GOP/s, "
-        f"measured just now on a matrix product of {report['peak_dtype']}."
-    )
+    peaks = " and ".join(f"{rate:.1f} for {dtype}" for dtype, rate in report["peak_gops"].items())
+    output.show(f"\nThe peak GOP/s, measured just now on a matrix product, is {peaks}.")

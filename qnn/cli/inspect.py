@@ -65,15 +65,24 @@ def _contents(graph: Graph) -> dict[str, Any]:
         ],
         "layers": [
             {
-                "name": node.name,
+                "name": name,
                 "op": node.op.name,
                 "arithmetic": _arithmetic(node),
                 "inputs": [output.describe(value) for value in node.inputs],
                 "outputs": [output.describe(value) for value in node.outputs],
             }
-            for node in graph.nodes
+            for node, name in _layer_names(graph).items()
         ],
     }
+
+
+def _layer_names(graph: Graph) -> dict[Node, str]:
+    """A node without a name, such as an accumulator's, is part of the layer that reads it."""
+    names, users = {node: node.name for node in graph.nodes}, graph.users()
+    for node in reversed(graph.nodes):
+        if not node.name and (readers := users.get(node.outputs[0])):
+            names[node] = names[readers[0]]
+    return names
 
 
 def _arithmetic(node: Node) -> str:
@@ -91,8 +100,8 @@ def _arithmetic(node: Node) -> str:
 
 def _show(graph: Graph, report: dict[str, Any]) -> None:
     layers = [
-        (output.shortened(node.name), node.op.name, _arithmetic(node), *_cells(node.outputs[0]))
-        for node in graph.nodes
+        (output.shortened(name), node.op.name, _arithmetic(node), *_cells(node.outputs[0]))
+        for node, name in _layer_names(graph).items()
     ]
     groups = {
         "input": graph.inputs,

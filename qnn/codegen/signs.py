@@ -50,7 +50,14 @@ def prefer(graph: Graph, stored: DType) -> Graph:
             return _reduced(op, flip(data[0]), offset)
         return None
 
-    return rewrite(graph, rule)
+    def naming_rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
+        """The next node usually cancels the flip, so the name must be on what lies before it."""
+        result = rule(node, operands)
+        if result is not None and (flipped := producer(result, Flip)):
+            flipped.inputs[0].name = node.name
+        return result
+
+    return rewrite(graph, naming_rule)
 
 
 def _reduced(op: prim.Reduce | prim.ReduceWindow, x: Value, offset: int) -> Value | None:

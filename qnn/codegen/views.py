@@ -110,6 +110,8 @@ class View:
 
     def reshape(self, shape: Sequence[int]) -> View | None:
         """The same elements under another shape, or None if no strides express that."""
+        if 0 in shape:
+            return self.restride(shape, [0] * len(shape))
         runs: list[list[int]] = []  # [length, stride], innermost first
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
             if runs and (size == 1 or stride == runs[-1][0] * runs[-1][1]):

@@ -58,6 +58,8 @@ class _Simplifier:
         op = node.op
         operands = tuple(map(self._plain, operands))
         if isinstance(op, prim.Identity):
+            if operands[0].node and not operands[0].name:
+                operands[0].name = node.name  # which per-layer reports show
             return operands
         if isinstance(op, prim.Scan):
             return attrs.evolve(op, body=simplify(op.body)).apply(*operands)

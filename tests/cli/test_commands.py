@@ -108,6 +108,19 @@ def test_bench_reports_each_kernel(command):
     assert "GOP/s" in command(line)
 
 
+@pytest.mark.parametrize("target", qnn.targets())
+def test_reports_name_the_layers_of_a_quantized_model(command, target):
+    x = y = qnn.input("x", (1, 2), Q)
+    for name in ("first", "second", "third"):
+        y = qnn.op.requantize(qnn.op.dense(y, qnn.const([[2, 4], [-2, 0]], Q)), Q).named(name)
+    qnn.save(qnn.Graph([x], [y]), "chain.qnn")
+    kernels = command(f"bench chain.qnn --target {target} --seconds 0.01 --per-layer --json")
+    products = [each["name"] for each in kernels["layers"] if "gemm" in each["algorithm"]]
+    assert products == ["first", "second", "third"]
+    layers = command("inspect chain.qnn --json")["layers"]
+    assert [each["name"] for each in layers if each["op"] == "qnn.dense"] == products
+
+
 def test_inspect_tells_float_from_integer_without_compiling(command, monkeypatch):
     monkeypatch.setattr("qnn.codegen.llvm.object_code", None)
     report = command("inspect model.qnn --json")
