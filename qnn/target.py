@@ -37,9 +37,14 @@ TARGETS = {
     target.name: target
     for target in (
         Target("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 64, 32),
+        # Second until it has been tested on hardware, so that "native" does not pick it.
+        Target("amx", "x86_64", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8"), 64, 32),
         Target("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 32, 16),
         Target("avx512", "x86_64", _AVX512, 64, 32),
         Target("avx2", "x86_64", _AVX2, 32, 16),
+        Target("i8mm", "aarch64", ("neon", "dotprod", "i8mm"), 16, 32),
+        Target("neondot", "aarch64", ("neon", "dotprod"), 16, 32),
+        Target("neon", "aarch64", ("neon",), 16, 32),
         Target("generic", "", (), 16, 16),
     )
 }

@@ -87,7 +87,8 @@ class _Product:
         bytes_only = x.dtype.itemsize == w.dtype.itemsize == 1 and op.dtype == INT32
         dtype = INT16 if bytes_only else op.dtype
         x, w = _centered(x, x_zero, dtype), _centered(w, w_zero, dtype)
-        if bytes_only and (depth := x.shape[-1] // getattr(op, "groups", 1)) % 2:
+        depth = x.shape[-1] // getattr(op, "groups", 1)
+        if bytes_only and depth % self.isa.word_step.depth:
             x, w = self._with_even_depth(x, w, dims.static([depth])[0])
         return self._plain(x, const(0, dtype), w, op.dtype)
 

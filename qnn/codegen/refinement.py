@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.codegen.isa import TowardZero
+from qnn.codegen.isa import Isa, TowardZero
 from qnn.codegen.ops import Flip
 from qnn.codegen.ranges import Bounds, Ranges
 from qnn.codegen.rescale import cheaper_form, match_rescale
@@ -19,7 +19,7 @@ from qnn.op import prim
 from qnn.transform.simplification import producer
 
 
-def refine(root: Value, ranges: Ranges, rounding: TowardZero) -> Value:
+def refine(root: Value, ranges: Ranges, isa: Isa) -> Value:
     """Return a cheaper value that equals `root`."""
     algebra = _Algebra(ranges)
     memo: dict[Value, Value] = {}
@@ -27,6 +27,7 @@ def refine(root: Value, ranges: Ranges, rounding: TowardZero) -> Value:
     root = memo.get(root, root)
     nodes = nodes_behind([root])
     has_floats = any(v.dtype.kind == "f" for node in nodes for v in (*node.inputs, *node.outputs))
+    rounding = isa.toward_zero
     if has_floats and rounding is TowardZero.BY_MODE:
         rounding = TowardZero.UNAVAILABLE
     readers: dict[Value, list[Node]] = {}
@@ -43,6 +44,8 @@ def refine(root: Value, ranges: Ranges, rounding: TowardZero) -> Value:
             return value
         return _with_cheaper_rescale(value, ranges, rounding) or value
 
+    if isa.rounds_integers:
+        return root
     memo = {}
     replay(nodes, memo, rescales)
     return memo.get(root, root)

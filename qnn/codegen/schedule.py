@@ -19,12 +19,11 @@ from qnn.codegen.kernel.depthwise import emit_depthwise
 from qnn.codegen.kernel.elementwise import emit_elementwise
 from qnn.codegen.kernel.expression import build_expression, copy_expression
 from qnn.codegen.kernel.frame import Frame, Kernel, Status
-from qnn.codegen.kernel.gemm import emit_gemm
 from qnn.codegen.kernel.row import emit_rows
 from qnn.codegen.kernel.winograd import emit_winograd
 from qnn.codegen.legalize import is_depthwise
 from qnn.codegen.ranges import Ranges
-from qnn.codegen.selection import WinogradConv
+from qnn.codegen.selection import WinogradConv, emit_product
 from qnn.codegen.views import Buffer, View
 from qnn.ir import Graph, Node, Value, dims
 from qnn.op import prim
@@ -182,12 +181,12 @@ class Scheduler:
         if isinstance(op, prim.Conv) and is_depthwise(op, anchor.inputs[1]):
             self._call(emit_depthwise(frame, expression, op, x, w.array(), step, copy))
             return
-        step = isa.matrix_steps[0] if x.dtype.itemsize == 1 else step
+        step = isa.matrix_steps[-1] if x.dtype.itemsize == 1 else step
         if isinstance(op, prim.Conv):
             problem = product.from_conv(expression, op, x, w, step, copy, isa.lanes)
         else:
             problem = product.from_matmul(expression, x, w, step, copy)
-        self._call(emit_gemm(frame, problem, step))
+        self._call(emit_product(frame, problem, step))
 
     def _scan(self, node: Node, op: prim.Scan) -> None:
         loop = Repeat(dims.static([op.length])[0], op.reverse)

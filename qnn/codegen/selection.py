@@ -1,22 +1,23 @@
-"""Picks the algorithm for a product of 8-bit data and constant weights, by estimated cycles."""
+"""Picks the algorithm and the tile of a convolution or matmul, by estimated cycles."""
 
 import math
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.isa import DotStep, Isa
-from qnn.codegen.kernel import excess, gemm_plan, winograd_plan
-from qnn.codegen.kernel.frame import ceil_div
+from qnn.codegen.kernel import excess, gemm_plan, matrix_unit, winograd_plan
+from qnn.codegen.kernel.frame import Frame, Kernel, ceil_div
+from qnn.codegen.kernel.gemm import Gemm
+from qnn.codegen.kernel.product import Product
 from qnn.codegen.ranges import Bounds
-from qnn.dtypes import Array, DType
+from qnn.dtypes import INT8, Array, DType
 from qnn.op import prim
 
 #: Winograd must be this much faster, since it takes more memory and longer to compile.
 _WINOGRAD_MARGIN = 1.1
-#: Instructions to widen and store one vector of x, for a 16-bit step.
-_WIDENING_COST = 1
 
 
 @attrs.frozen
@@ -34,31 +35,56 @@ class Choice:
     winograd: winograd_plan.Plan | None = None
 
 
+class _Shape(NamedTuple):
+    height: int
+    width: int
+    filters: int
+    taps: int
+    run: int
+
+    def tile(self, isa: Isa, step: DotStep, tail: float, per_step: float = 0) -> gemm_plan.Tile:
+        steps = self.taps * ceil_div(self.run, step.depth)
+        problem = gemm_plan.Problem(*self[:3], steps, tail + per_step * steps)
+        return gemm_plan.choose_tile(isa, step, problem)
+
+    def byte_tile(self, isa: Isa, w: Array, tail: float) -> tuple[gemm_plan.Tile, DotStep]:
+        options = excess.costs(w, isa.matrix_steps, isa.lanes)
+        tiles = [(self.tile(isa, step, tail, extra), step) for step, extra in options]
+        return min(tiles, key=lambda pair: pair[0])
+
+
+def _runs(op: prim.Conv | prim.MatMul, w: Array) -> Array:
+    """One group's weights as (..., run, filters), much as the kernel will see them."""
+    if isinstance(op, prim.MatMul):
+        return np.asarray(w[(0,) * (w.ndim - 2)])
+    runs = w[: len(w) // op.groups].transpose(1, 2, 3, 0)
+    joined = op.groups == 1 and op.dilation[1] == 1
+    return runs.reshape(w.shape[1], -1, runs.shape[-1]) if joined else runs
+
+
 def choose(
     op: prim.Conv | prim.MatMul, x: DType, w: Array, result: tuple[int, ...], isa: Isa
 ) -> Choice:
-    """`x` is the dtype that an 8-bit kernel would be given, and `w` is less its zero point."""
-    runs = w
-    if isinstance(op, prim.Conv):
-        joined = op.groups == 1 and op.dilation[1] == 1
-        runs = w[: len(w) // op.groups].transpose(1, 2, 3, 0)
-        runs = runs.reshape(w.shape[1], -1, runs.shape[-1]) if joined else runs
-    elif w.ndim > 2:
-        runs = w[(0,) * (w.ndim - 2)]
-    pixels = math.prod(result) // runs.shape[-1]
+    """Decide what must be known before fusion, for 8-bit data and constant weights.
 
-    def cycles(step: DotStep, extra: float) -> float:
-        steps = math.prod(runs.shape[:-2]) * ceil_div(runs.shape[-2], step.depth)
-        problem = gemm_plan.Problem(1, pixels, runs.shape[-1], steps, extra * steps)
-        size = w.size * (1 if pixels <= gemm_plan.FEW_PIXELS else step.w.itemsize)
-        return gemm_plan.with_cold_weights(gemm_plan.choose_tile(isa, step, problem).cycles, size)
-
-    widening = pixels * w.shape[-1 if w is not runs else -2] / isa.lanes * _WIDENING_COST
-    best = cycles(isa.word_step, float(pixels <= gemm_plan.FEW_PIXELS)) + widening / isa.ports
-    choice = Choice(bytes=False)
+    `x` is the dtype that an 8-bit kernel would be given, and `w` is less its zero point.
+    """
+    runs = _runs(op, w)
+    *taps, run, filters = runs.shape
+    pixels = math.prod(result) // filters
+    width = result[-2] if math.prod(taps) > 1 else pixels
+    shape, few = (
+        _Shape(pixels // width, width, filters, math.prod(taps), run),
+        pixels <= gemm_plan.FEW_PIXELS,
+    )
+    widening = pixels * w.shape[-1 if isinstance(op, prim.Conv) else -2] / isa.lanes / isa.ports
+    wide = shape.tile(isa, isa.word_step, 0, few).cycles + widening
+    best, choice = gemm_plan.with_cold_weights(wide, w.size * (2 - few)), Choice(bytes=False)
     if isa.matrix_steps:
-        narrow = cycles(*excess.cheapest(runs, isa.matrix_steps, isa.lanes))
-        if narrow <= best:
+        narrow = shape.byte_tile(isa, runs, 0)[0].cycles
+        if isa.matrix_unit and w.dtype == INT8:
+            narrow = min(narrow, matrix_unit.choose_tile(*shape, 0).cycles)
+        if (narrow := gemm_plan.with_cold_weights(narrow, w.size)) <= best:
             best, choice = narrow, Choice(bytes=True)
     if isinstance(op, prim.Conv) and isa.winograd:
         bounds = Bounds(*map(np.array, dtypes.int_range(x)))
@@ -66,3 +92,16 @@ def choose(
             if plan.cycles * _WINOGRAD_MARGIN < best and plan.is_exact(w, bounds):
                 return Choice(bytes=True, winograd=plan)
     return choice
+
+
+def emit_product(frame: Frame, product: Product, step: DotStep) -> Kernel:
+    """Emit the fastest kernel that takes x as `step` does."""
+    isa, tail, w = frame.isa, product.expression.cost, product.constant_weights()
+    *_, height, width, filters = product.expression.shape
+    shape = _Shape(height, width, filters, product.terms // product.run, product.run)
+    if w is None or step.w != INT8:
+        return Gemm(frame, product, step, shape.tile(isa, step, tail)).emit()
+    tile, step = shape.byte_tile(isa, w[(0,) * product.axes], tail)
+    if isa.matrix_unit and (large := matrix_unit.tile_for(product)) and large < tile:
+        return matrix_unit.MatrixUnitGemm(frame, product, large).emit()
+    return Gemm(frame, product, step, tile).emit()

@@ -2,6 +2,7 @@
 
 import functools
 
+from qnn.codegen.isa.arm import Arm
 from qnn.codegen.isa.generic import Isa, TowardZero
 from qnn.codegen.isa.steps import ChainStep, DotStep, Operands
 from qnn.codegen.isa.x86 import X86
@@ -9,7 +10,7 @@ from qnn.target import TARGETS, Target
 
 __all__ = ["ChainStep", "DotStep", "Isa", "Operands", "TowardZero", "isa_for"]
 
-_BY_ARCHITECTURE: dict[str, type[Isa]] = {"x86_64": X86, "": Isa}
+_BY_ARCHITECTURE: dict[str, type[Isa]] = {"x86_64": X86, "aarch64": Arm, "": Isa}
 
 
 @functools.cache

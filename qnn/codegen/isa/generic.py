@@ -8,6 +8,7 @@ import enum
 from collections.abc import Sequence
 
 from qnn import dtypes
+from qnn.codegen.isa.amx import MatrixUnit
 from qnn.codegen.isa.steps import DotStep, portable_dot
 from qnn.codegen.llvm_text import Function, Pointer, Vec, like, scalar_type, splat
 from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
@@ -30,6 +31,9 @@ class Isa:
         #: Vector instructions a cycle, and what a load into a register counts among them.
         self.ports, self.load_cost = 2.0, 0.25
         self.toward_zero = TowardZero.UNAVAILABLE
+        #: Whether `multiply_rounding` and `shift_rounding` are cheap enough to use as they are.
+        self.rounds_integers = False
+        self.matrix_unit: type[MatrixUnit] | None = None
         #: Off where memory is scarcer than time: it multiplies the size of weights.
         self.winograd = False
         #: Sums four 8-bit products a lane without saturating, if the target can.
@@ -45,6 +49,8 @@ class Isa:
         twin.ports, twin.load_cost, twin.winograd = self.ports, self.load_cost, self.winograd
         if self.toward_zero is not TowardZero.UNAVAILABLE:
             twin.toward_zero = TowardZero.BY_INSTRUCTION
+        twin.rounds_integers = self.rounds_integers
+        twin.matrix_unit = self.matrix_unit and MatrixUnit
         twin.byte_step = self.byte_step and self.byte_step.twin()
         twin.matrix_steps = tuple(step.twin() for step in self.matrix_steps)
         twin.word_step, twin.float_step = self.word_step.twin(), self.float_step.twin()
@@ -77,15 +83,44 @@ class Isa:
         total = fn.binary("add", fn.binary("mul", fn.resize(x, INT64), fn.resize(y, INT64)), addend)
         return fn.resize(fn.binary("lshr", total, shift), INT32)
 
+    def multiply_rounding(self, fn: Function, x: Vec, y: Vec) -> Vec:
+        """The high half of 2 * x * y, ties up. The one product that overflows may wrap."""
+        if x.dtype == INT32:
+            return self.multiply_high(fn, x, y, splat(2**30, INT64, x.lanes), 31)
+        product = fn.binary("mul", fn.resize(x, INT32), fn.resize(y, INT32))
+        halves = fn.binary("add", fn.binary("lshr", product, 14), 1)
+        return fn.resize(fn.binary("lshr", halves, 1), INT16)
+
+    def shift_rounding(self, fn: Function, x: Vec, count: Vec, plain: bool) -> Vec:
+        """Shift right, ties away from zero. `plain` rules out a count of 0 and the least x."""
+        # The magnitude plus a half fits the unsigned type.
+        half = fn.binary("lshr", fn.binary("shl", like(count, 1), count), 1)
+        size = fn.binary("lshr", fn.binary("add", fn.intrinsic("abs", x, "i1 false"), half), count)
+        return fn.select(fn.compare("slt", x, 0), fn.binary("sub", like(x, 0), size), size)
+
     def narrow(self, fn: Function, parts: Sequence[Vec], dtype: DType) -> Vec:
         """Saturate up to a register's worth of int32 vectors to `dtype`, end to end."""
         return fn.resize(fn.clamp(fn.concat(parts), *dtypes.int_range(dtype)), dtype)
 
     def interleave(self, fn: Function, rows: Sequence[Vec]) -> list[Vec]:
         """Zip the rows' elements, and return the result in as many vectors."""
-        joined, count, length = fn.concat(rows), len(rows), rows[0].lanes
-        order = [row * length + lane for lane in range(length) for row in range(count)]
-        return [fn.shuffle(joined, order[at * length : (at + 1) * length]) for at in range(count)]
+        count, length = len(rows), rows[0].lanes
+        if count != 4 or length != 4 * self.lanes or rows[0].dtype.itemsize != 1:
+            joined = fn.concat(rows)
+            order = [row * length + lane for lane in range(length) for row in range(count)]
+            return [
+                fn.shuffle(joined, order[at : at + length]) for at in range(0, len(order), length)
+            ]
+        # Unpacking works within 128-bit blocks, so first deal each row's words out to the blocks.
+        blocks = self.lanes // 4
+        order = [part * blocks + block for block in range(blocks) for part in range(4)]
+        a, b, c, d = (
+            fn.bitcast(fn.shuffle(fn.bitcast(row, INT32), order), row.dtype) for row in rows
+        )
+        quads = []
+        for top, bottom in zip(_unpack(fn, a, b), _unpack(fn, c, d), strict=True):
+            quads += _unpack(fn, fn.bitcast(top, INT16), fn.bitcast(bottom, INT16))
+        return [fn.bitcast(quad, a.dtype) for quad in quads]
 
     def round(self, fn: Function, x: Vec, mode: str) -> Vec:
         """Round to `even`, `floor`, `ceil` or `trunc`, without the C library."""
@@ -128,6 +163,32 @@ class Isa:
     def look_up(self, fn: Function, table: Pointer, size: int, index: Vec, dtype: DType) -> Vec:
         """Index a constant table, past whose end it is safe to read, by int32 lanes."""
         return self.gather(fn, table, fn.binary("mul", index, dtype.itemsize), dtype)
+
+
+class FloatUnit(Isa):
+    """A target with instructions that round floats, and a fused multiply-add."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.float_step = DotStep(
+            FLOAT32, FLOAT32, FLOAT32, 1, lambda fn, t, x, w: self.fma(fn, x, w, t)
+        )
+
+    def round(self, fn: Function, x: Vec, mode: str) -> Vec:
+        return fn.intrinsic("roundeven" if mode == "even" else mode, x)
+
+    def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+        return fn.intrinsic("fma", x, y, z)
+
+
+def _unpack(fn: Function, x: Vec, y: Vec) -> list[Vec]:
+    """Zip the low halves, then the high halves, of each 128-bit block."""
+    block = 16 // x.dtype.itemsize
+    starts = [start + lane for start in range(0, x.lanes, block) for lane in range(block // 2)]
+    return [
+        fn.shuffle(x, [lane + half + side for lane in starts for side in (0, x.lanes)], y)
+        for half in (0, block // 2)
+    ]
 
 
 def _sum_rounded_to_odd(fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:

@@ -44,6 +44,22 @@ def portable_dot(fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
     return fn.binary("add", total, sum_neighbours(fn, products, x.lanes // total.lanes))
 
 
+def outlined(emit: Callable[..., Vec]) -> Callable[..., Vec]:
+    """Emit a call in place of the instructions: a twin's steps are long, and slow to compile."""
+
+    def call(fn: Function, *operands: Vec) -> Vec:
+        name = ".".join([emit.__name__, *(f"{x.dtype.kind}{x.suffix}" for x in operands)])
+        inner, parameters = Function(), [x._replace(ref=f"%p{i}") for i, x in enumerate(operands)]
+        result = emit(inner, *parameters)
+        inner.do(f"ret {result}")
+        head = f"{result.type} @{name}({', '.join(map(str, parameters))})"
+        fn.declarations |= {*inner.declarations, f"define internal {head} {{\n{inner.body()}\n}}"}
+        text = f"call {result.type} @{name}({', '.join(map(str, operands))})"
+        return result._replace(ref=fn.emit(text))
+
+    return call
+
+
 def sum_neighbours(fn: Function, x: Vec, count: int) -> Vec:
     sums = fn.shuffle(x, range(0, x.lanes, count))
     for first in range(1, count):
@@ -79,11 +95,15 @@ class DotStep:
         return self.depth * self.x.itemsize
 
     @property
+    def word_dtype(self) -> DType:
+        return self.x if self.depth == 1 else dtypes.as_dtype(f"int{8 * self.word_bytes}")
+
+    @property
     def weight_range(self) -> tuple[int, int]:
         return dtypes.int_range(self.w)
 
     def twin(self) -> Self:
-        return attrs.evolve(self, emit=portable_dot)
+        return attrs.evolve(self, emit=outlined(portable_dot))
 
     def registers(self, pixels: int, vectors: int) -> int:
         # The smaller side of the tile stays in registers while the other passes through one.
@@ -115,9 +135,8 @@ class DotStep:
 
     def word(self, fn: Function, at: Operands, step: int, pixel: int, lanes: int) -> Vec:
         """A pixel's elements for one step, repeated for every lane."""
-        dtype = self.x if self.depth == 1 else dtypes.as_dtype(f"int{8 * self.word_bytes}")
         place = at.pixels[pixel].plus(step * self.word_bytes)
-        return fn.bitcast(fn.load_splat(place, dtype, lanes, at.fixed), self.x)
+        return fn.bitcast(fn.load_splat(place, self.word_dtype, lanes, at.fixed), self.x)
 
     def weights(
         self, fn: Function, at: Operands, step: int, vector: int, lanes: int, afresh: bool = False
@@ -165,7 +184,7 @@ class ChainStep(DotStep):
 
     def twin(self) -> Self:
         halves = portable_pairs if self.depth == 4 else portable_products
-        return attrs.evolve(self, halves=halves, flush=portable_flush)
+        return attrs.evolve(self, halves=outlined(halves), flush=outlined(portable_flush))
 
     def registers(self, pixels: int, vectors: int) -> int:
         held = 1 if self.folds_loads else 1 + vectors

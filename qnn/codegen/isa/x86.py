@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from qnn.codegen.isa.generic import Isa, TowardZero
+from qnn.codegen.isa.amx import Amx
+from qnn.codegen.isa.generic import FloatUnit, TowardZero
 from qnn.codegen.isa.steps import ChainStep, DotStep, portable_dot
 from qnn.codegen.llvm_text import Function, Pointer, Vec, like, splat
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
@@ -15,16 +16,14 @@ _CURRENT_ROUNDING = "i32 4"
 _MXCSR_TOWARD_ZERO = 0x6000
 
 
-class X86(Isa):
+class X86(FloatUnit):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.wide, self.winograd = target.vector_bytes == 64, True
         self.toward_zero = TowardZero.BY_INSTRUCTION if self.wide else TowardZero.BY_MODE
         if target.name == "avx2":
             self.ports, self.load_cost = 3.3, 0.7
-        self.float_step = attrs.evolve(
-            self.float_step, emit=lambda fn, t, x, w: self.fma(fn, x, w, t), cost=1, temporaries=0
-        )
+        self.matrix_unit = Amx if "amx-int8" in target.features else None
         if target.name in ("avx2", "avx512"):
             self.word_step = attrs.evolve(self.word_step, emit=self._pmaddwd)
             self.matrix_steps = tuple(map(self._chain, (1, 2, 4)))
@@ -98,23 +97,6 @@ class X86(Isa):
         order = [block * count + part for part in range(count) for block in range(blocks)]
         return fn.bitcast(fn.shuffle(pieces, order), dtype)
 
-    def interleave(self, fn: Function, rows: Sequence[Vec]) -> list[Vec]:
-        if len(rows) != 4 or rows[0].lanes != 4 * self.lanes or rows[0].dtype.itemsize != 1:
-            return super().interleave(fn, rows)
-        # Unpacking works within 128-bit blocks, so first deal each row's words out to the blocks.
-        blocks = self.lanes // 4
-        order = [part * blocks + block for block in range(blocks) for part in range(4)]
-        a, b, c, d = (
-            fn.bitcast(fn.shuffle(fn.bitcast(row, INT32), order), row.dtype) for row in rows
-        )
-        quads = []
-        for top, bottom in zip(_unpack(fn, a, b), _unpack(fn, c, d), strict=True):
-            quads += _unpack(fn, fn.bitcast(top, INT16), fn.bitcast(bottom, INT16))
-        return [fn.bitcast(quad, a.dtype) for quad in quads]
-
-    def round(self, fn: Function, x: Vec, mode: str) -> Vec:
-        return fn.intrinsic("roundeven" if mode == "even" else mode, x)
-
     def nearest_int(self, fn: Function, x: Vec) -> Vec:
         if x.dtype != FLOAT32 or x.lanes != self.lanes:
             return super().nearest_int(fn, x)
@@ -122,9 +104,6 @@ class X86(Isa):
             return fn.call("llvm.x86.avx.cvt.ps2dq.256", INT32, 8, x)
         unmasked = (splat(0, INT32, 16), "i16 -1", _CURRENT_ROUNDING)
         return fn.call("llvm.x86.avx512.mask.cvtps2dq.512", INT32, 16, x, *unmasked)
-
-    def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
-        return fn.intrinsic("fma", x, y, z)
 
     def truncated_fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
         if not self.wide:
@@ -167,13 +146,3 @@ class X86(Isa):
             return found[0]
         place = fn.binary("mul", fn.binary("and", index, per_word - 1), 8 * width)
         return fn.binary("lshr", found[0], place)
-
-
-def _unpack(fn: Function, x: Vec, y: Vec) -> list[Vec]:
-    """Zip the low halves, then the high halves, of each 128-bit block."""
-    block = 16 // x.dtype.itemsize
-    starts = [start + lane for start in range(0, x.lanes, block) for lane in range(block // 2)]
-    return [
-        fn.shuffle(x, [lane + half + side for lane in starts for side in (0, x.lanes)], y)
-        for half in (0, block // 2)
-    ]

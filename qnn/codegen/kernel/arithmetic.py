@@ -4,10 +4,10 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.isa import Isa
-from qnn.codegen.llvm_text import Function, Vec, like, splat
+from qnn.codegen.llvm_text import Function, Vec, like
 from qnn.codegen.ops import DotPair, Flip, ScaleFloor, ScaleTrunc
 from qnn.codegen.ranges import Ranges
-from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT16, INT32, INT64, UINT32, DType
+from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT16, INT32, UINT32, DType
 from qnn.ir import Node, Op, Value
 from qnn.op import prim
 
@@ -58,7 +58,7 @@ class Arithmetic:
             case prim.MulhRound():
                 return self._multiply_high(x, y, node)
             case prim.ShrRound():
-                return self._shift_rounding(x, y, node.inputs[1])
+                return self._shift_rounding(x, y, node)
             case prim.Compare():
                 return self._compare(op.relation, x, y)
             case prim.Select():
@@ -120,24 +120,17 @@ class Arithmetic:
 
     def _multiply_high(self, x: Vec, y: Vec, node: Node) -> Vec:
         fn, (least, most) = self.fn, dtypes.int_range(x.dtype)
-        if x.dtype == INT32:
-            result = self.isa.multiply_high(fn, x, y, splat(2**30, INT64, x.lanes), 31)
-        else:
-            product = fn.binary("mul", fn.resize(x, INT32), fn.resize(y, INT32))
-            halves = fn.binary("add", fn.binary("lshr", product, 14), 1)
-            result = fn.resize(fn.binary("lshr", halves, 1), INT16)
+        result = self.isa.multiply_rounding(fn, x, y)
         if any(self.ranges[value].within(least + 1, most) for value in node.inputs):
             return result
         return fn.select(fn.compare("eq", result, least), like(x, most), result)
 
-    def _shift_rounding(self, x: Vec, y: Vec, count: Value) -> Vec:
-        fn, last = self.fn, 8 * x.dtype.itemsize - 1
-        if not self.ranges[count].within(0, last):
-            y = fn.clamp(y, 0, last)
-        # The magnitude plus a half fits the unsigned type.
-        half = fn.binary("lshr", fn.binary("shl", like(y, 1), y), 1)
-        size = fn.binary("lshr", fn.binary("add", fn.intrinsic("abs", x, "i1 false"), half), y)
-        return fn.select(fn.compare("slt", x, 0), fn.binary("sub", like(x, 0), size), size)
+    def _shift_rounding(self, x: Vec, y: Vec, node: Node) -> Vec:
+        last, (least, most) = 8 * x.dtype.itemsize - 1, dtypes.int_range(x.dtype)
+        value, count = (self.ranges[each] for each in node.inputs)
+        y = y if count.within(0, last) else self.fn.clamp(y, 0, last)
+        plain = count.within(1, last) and value.within(least + 1, most)
+        return self.isa.shift_rounding(self.fn, x, y, plain)
 
     def _compare(self, relation: str, x: Vec, y: Vec) -> Vec:
         if x.dtype.kind == "f":

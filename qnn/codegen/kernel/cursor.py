@@ -51,6 +51,11 @@ class Cursor:
         assert self.expression.accumulator is not None
         self.store(points, {self.expression.accumulator: totals})
 
+    def finish_from_zero(self, points: Sequence[Point], sums: Sequence[Vec]) -> None:
+        """Like `finish`, for int32 sums that did not begin at `starts`."""
+        pairs = zip(sums, self.starts(points, INT32), strict=True)
+        self.finish(points, [self.fn.binary("add", *pair) for pair in pairs])
+
     def store(self, points: Sequence[Point], known: Known | None = None) -> None:
         view = self.expression.views[0]
         base = self.frame.pointer(view, self._indices)

@@ -75,7 +75,8 @@ class _Depthwise:
         self, frame: Frame, expression: Expression, op: prim.Conv, x: View, w: Array, step: DotStep
     ) -> None:
         self.frame, self.fn, self.op, self.x, self.step = frame, frame.fn, op, x, step
-        self.lanes = frame.isa.lanes
+        self.lanes, self.word = frame.isa.lanes, step.word_bytes
+        self.zips = step.depth > 1 or x.dtype != step.x
         #: Elements between the filter's columns, and between output pixels.
         self.tap_stride, self.pixel_stride = (
             n * x.shape[3] for n in (op.dilation[1], op.strides[1])
@@ -100,7 +101,7 @@ class _Depthwise:
         self.blocks = Tiling(channels, min(channels, vectors * self.lanes))
         most = totals // (vectors * self.plan.outputs)
         pixels = min(range(1, min(most, width) + 1), key=lambda n: ceil_div(width, n) * (n + 0.4))
-        per_pixel = len(self.plan.bands) * self.pixel_stride * 4
+        per_pixel = len(self.plan.bands) * self.pixel_stride * self.word
         tiles = ceil_div(width, pixels)
         fit = max(
             _SCRATCH_BYTES // (per_pixel * pixels),
@@ -142,7 +143,10 @@ class _Depthwise:
                 element = fn.add(fn.times(column, self.pixel_stride), channel)
                 cursor = Cursor(frame, self.expression, [image, top, fn.add(left, column), channel])
                 self._tile(
-                    cursor, [fn.advance(band, element, 4) for band in bands], weights, block.index
+                    cursor,
+                    [fn.advance(band, element, self.word) for band in bands],
+                    weights,
+                    block.index,
                 )
         vectors = shape[0] * shape[2] * ceil_div(shape[3], self.lanes)
         operations = 2 * math.prod(shape) * self.w.shape[0] * self.w.shape[1]
@@ -154,15 +158,16 @@ class _Depthwise:
         """Return where each band starts, with one word for each element of a row."""
         fn, step, x = self.fn, self.step, self.x
         row_bytes = x.strides[1] * x.dtype.itemsize
-        if step.depth == 1:
+        if not self.zips:
             return [source.plus(band[0] * row_bytes) for band in self.plan.bands]
         length = (self.segments.tile - 1) * self.pixel_stride + (
             self.w.shape[1] - 1
         ) * self.tap_stride
         length += self.blocks.length
-        chunk = self.lanes * step.depth
+        chunk = self.lanes * max(step.depth, 2)
         bands = [
-            self.frame.scratch(4 * (aligned(length, chunk) + self.lanes)) for _ in self.plan.bands
+            self.frame.scratch(self.word * (aligned(length, chunk) + self.lanes))
+            for _ in self.plan.bands
         ]
         with fn.loop(ceil_div(length, chunk)) as loop:
             at = fn.advance(source, loop.index, chunk * x.dtype.itemsize)
@@ -170,8 +175,8 @@ class _Depthwise:
                 padded = (rows + rows[-1:] * step.depth)[: step.depth]
                 loaded = [fn.load(at.plus(row * row_bytes), x.dtype, chunk) for row in padded]
                 for index, words in enumerate(self.frame.isa.interleave(fn, loaded)):
-                    place = fn.advance(band, loop.index, 4 * chunk).plus(4 * index * self.lanes)
-                    fn.store(place, fn.resize(words, step.x))
+                    place = fn.advance(band, loop.index, self.word * chunk)
+                    fn.store(place.plus(index * chunk * step.x.itemsize), fn.resize(words, step.x))
         return bands
 
     def _tile(self, cursor: Cursor, bands: list[Pointer], weights: View, block: Index) -> None:
@@ -182,7 +187,7 @@ class _Depthwise:
 
         def add_columns(first: Index, count: int, totals: list[Vec]) -> list[Vec]:
             totals = list(totals)
-            starts = [fn.advance(band, first, 4 * self.tap_stride) for band in bands]
+            starts = [fn.advance(band, first, self.word * self.tap_stride) for band in bands]
             filters = self.frame.pointer(weights, [block, first])
             loaded: dict[Pointer, Vec] = {}
             order = sorted(range(len(places)), key=lambda at: (places[at][2], places[at][1]))
@@ -193,10 +198,10 @@ class _Depthwise:
                 if row != out:
                     continue
                 place = starts[band].plus(
-                    4 * (pixel * self.pixel_stride + column * self.tap_stride + start)
+                    self.word * (pixel * self.pixel_stride + column * self.tap_stride + start)
                 )
                 if place not in loaded:
-                    loaded[place] = fn.load(place, step.x, lanes * step.depth, step.depth == 1)
+                    loaded[place] = fn.load(place, step.x, lanes * step.depth, not self.zips)
                 tap = filters.plus(Point((0, column, use, start, 0), 1).distance(weights))
                 totals[at] = step.emit(
                     fn, totals[at], loaded[place], fn.load(tap, step.w, lanes * step.depth)

@@ -79,23 +79,20 @@ def split(packed: Array, step: DotStep, lanes: int) -> Split:
     return Split(main.astype(INT8, copy=False), *columns)
 
 
-def cheapest(w: Array, steps: Sequence[DotStep], lanes: int) -> tuple[DotStep, float]:
-    """The best step for weights shaped (..., run, filters), and the cost of its extra steps.
+def costs(w: Array, steps: Sequence[DotStep], lanes: int) -> list[tuple[DotStep, float]]:
+    """The steps worth a look for weights shaped (..., run, filters), and what their excess costs.
 
     The cost is in instructions, for each ordinary step of one accumulator.
     """
     w = w[..., :_SAMPLE]
-    blocks = Tiling(w.shape[-1], w.shape[-1])
-    packed = pack_weights(w, blocks, aligned(w.shape[-1], lanes), steps[0].depth)
-    best = None
+    blocks, found = Tiling(w.shape[-1], w.shape[-1]), []
     for step in steps:
+        packed = pack_weights(w, blocks, aligned(w.shape[-1], lanes), step.depth)
         extra = len(split(packed, step, lanes).owners) * lanes * step.depth / packed.size
-        cost = extra * (steps[0].cost + _REPLAY_COST)
-        if best is not None and step.cost + cost >= best[0].cost + best[1]:
+        found.append((step, extra * (steps[0].cost + _REPLAY_COST)))
+        if found[-1][1] > step.cost / 2:  # and later steps have more
             break
-        best = step, cost
-    assert best is not None
-    return best
+    return found
 
 
 class Replay:

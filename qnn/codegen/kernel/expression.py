@@ -123,7 +123,7 @@ def build_expression(
         else:
             leaves[stand_in(result)] = _leaf(node, view_of, add_view, outer)
 
-    root = refine(inner[group.root], ranges, isa.toward_zero)
+    root = refine(inner[group.root], ranges, isa)
     accumulator = start = None
     if group.anchor is not None:
         accumulator, start = _absorb_bias(inner[group.anchor.outputs[0]], root)

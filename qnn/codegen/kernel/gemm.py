@@ -7,6 +7,7 @@ loads one vector of weights per vector of filters, and broadcasts one word of x 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,76 +22,84 @@ from qnn.codegen.llvm_text import Index
 from qnn.codegen.views import View
 from qnn.dtypes import INT8, INT16, Array
 
+#: Takes a tile's first pixel, its block of filters, and its place among how many tiles in a row
+#: that use that block.
+TileEmitter = Callable[[list[Index], Index, Index, int], None]
 
-def emit_gemm(frame: Frame, product: Product, step: DotStep) -> Kernel:
-    return _Gemm(frame, product, step).emit()
 
+class Tiled:
+    """A product cut into tiles, and the order in which they run."""
 
-class _Gemm:
-    def __init__(self, frame: Frame, product: Product, step: DotStep) -> None:
-        self.frame, self.fn, self.product, isa = frame, frame.fn, product, frame.isa
+    def __init__(self, frame: Frame, product: Product, tile: gemm_plan.Tile) -> None:
+        self.frame, self.fn, self.product, self.tile = frame, frame.fn, product, tile
         *self.outer, height, width, filters = product.expression.shape
-        data, extra = product.constant_weights(), 0.0
-        if data is not None and step.w == INT8:
-            step, extra = excess.cheapest(data, isa.matrix_steps, isa.lanes)
-        self.step, self.constant, steps = step, data is not None, product.steps(step)
-        tail = product.expression.cost + extra * steps
-        problem = gemm_plan.Problem(height, width, filters, steps, tail)
-        self.tile = gemm_plan.choose_tile(isa, step, problem)
-        self.rows = Tiling(height, self.tile.rows)
-        self.columns = Tiling(width, self.tile.columns)
-        self.blocks = Tiling(filters, min(filters, self.tile.vectors * isa.lanes))
-        self.width = aligned(self.blocks.tile, isa.lanes)
-        #: The trips of each loop in a tile's sum, and the bytes by which they move x.
-        self.loops = [(count, stride * step.x.itemsize) for count, stride in product.taps]
-        self.loops.append((ceil_div(product.run, step.depth), step.word_bytes))
-        self.replay: excess.Replay | None = None
-        self.w = product.w if data is None else self._packed(data)
-        self.block_bytes = steps * self.width * step.depth * self.w.dtype.itemsize
+        self.rows, self.columns = Tiling(height, tile.rows), Tiling(width, tile.columns)
+        self.blocks = Tiling(filters, min(filters, tile.vectors * frame.isa.lanes))
+        self.width = aligned(self.blocks.tile, frame.isa.lanes)
 
-    def _packed(self, data: Array) -> View:
-        """The weights as (*pixel axes, block, *taps, step, filter, depth)."""
-        shape, axes = self.product.w.shape, self.product.axes
-        few = math.prod(shape[:axes]) <= gemm_plan.FEW_PIXELS * math.prod(data.shape[:axes])
-        if self.step.w == INT16 and few and -128 <= data.min() <= data.max() < 128:
-            data = data.astype(INT8)
-        packed = np.moveaxis(pack_weights(data, self.blocks, self.width, self.step.depth), 0, axes)
-        whole = packed.shape
-        if self.step.w == INT8:
-            rest = excess.split(
-                packed.reshape(-1, *whole[axes + 1 :]), self.step, self.frame.isa.lanes
-            )
-            packed = rest.main
-            if len(rest.owners):
-                offsets = sum(np.ix_(*(np.arange(count) * stride for count, stride in self.loops)))
-                self.replay = excess.Replay(self.frame, self.step, rest, np.asarray(offsets))
-        view = View.packed(packed.reshape(whole))
-        return view.broadcast((*shape[:axes], *whole[axes:]))
+    def over_pixels(self, packed: Array) -> View:
+        """View what `pack_weights` gave as (*pixel axes, block, *taps, step, filter, depth)."""
+        axes = self.product.axes
+        view = View.packed(np.moveaxis(packed, 0, axes))
+        return view.broadcast((*self.product.w.shape[:axes], *view.shape[axes:]))
 
-    def emit(self) -> Kernel:
+    def each_tile(self, block_bytes: int, emit: TileEmitter) -> None:
         fn, product, blocks = self.fn, self.product, self.blocks
         pixel_axes = zip(product.expression.shape[:-1], product.w.strides, strict=False)
         own = max(
             (axis + 1 for axis, (n, stride) in enumerate(pixel_axes) if stride and n > 1), default=0
         )
         grid = [*self.outer[own:], self.rows.count, self.columns.count]
-        tiles, terms = math.prod(grid), math.prod(n for n, _ in product.taps) * product.run
-        pixels = math.prod(product.expression.shape[own:-1])
-        pixel_bytes = min(abs(product.x.strides[-2]) or product.run, terms) * self.step.x.itemsize
-        share = gemm_plan.pixel_tiles_per_pass(
-            tiles, pixels * pixel_bytes, self.block_bytes * blocks.count, blocks.count
-        )
+        tiles, pixels = math.prod(grid), math.prod(product.expression.shape[own:-1])
+        per_pixel = min(abs(product.x.strides[-2]) or product.run, product.terms)
+        input_bytes = pixels * per_pixel * product.x.dtype.itemsize
+        share = gemm_plan.pixel_tiles_per_pass(tiles, input_bytes, block_bytes, blocks.count)
         passes = Tiling(tiles, share)
         with self.frame.items([*self.outer[:own], passes.count, blocks.count, share]) as item:
             *groups, pass_, block, member = item
-            flat = fn.add(passes.start(fn, pass_), member)
-            *outer, row, column = fn.unravel(flat, grid)
+            *outer, row, column = fn.unravel(fn.add(passes.start(fn, pass_), member), grid)
             pixel = [*groups, *outer, self.rows.start(fn, row), self.columns.start(fn, column)]
-            self._tile(pixel, block, member, share)
-        operations = 2 * math.prod(product.expression.shape) * terms
-        name = f"gemm {self.step.name} {self.tile.rows * self.tile.columns}x{blocks.tile}"
-        name += " with excess" if self.replay else ""
+            emit(pixel, block, member, share)
+
+    def finish(self, how: str) -> Kernel:
+        name = f"gemm {how} {self.tile.rows * self.tile.columns}x{self.blocks.tile}"
+        operations = 2 * math.prod(self.product.expression.shape) * self.product.terms
         return self.frame.finish(name, operations, self.tile.cycles * math.prod(self.outer))
+
+
+class Gemm(Tiled):
+    def __init__(self, frame: Frame, product: Product, step: DotStep, tile: gemm_plan.Tile) -> None:
+        super().__init__(frame, product, tile)
+        self.step = step
+        #: The trips of each loop in a tile's sum, and the bytes by which they move x.
+        self.loops = [(count, stride * step.x.itemsize) for count, stride in product.taps]
+        self.loops.append((ceil_div(product.run, step.depth), step.word_bytes))
+        self.replay: excess.Replay | None = None
+        data = product.constant_weights()
+        self.constant = data is not None
+        self.w = product.w if data is None else self.over_pixels(self._packed(data))
+        self.block_bytes = product.steps(step) * self.width * step.depth * self.w.dtype.itemsize
+
+    def _packed(self, data: Array) -> Array:
+        axes, step = self.product.axes, self.step
+        reuse = math.prod(self.product.w.shape[:axes]) // math.prod(data.shape[:axes])
+        widens = step.w == INT16 and reuse <= gemm_plan.FEW_PIXELS
+        if widens and -128 <= data.min() <= data.max() < 128:
+            data = data.astype(INT8)
+        packed = pack_weights(data, self.blocks, self.width, step.depth)
+        if step.w != INT8:
+            return packed
+        by_owner = np.moveaxis(packed, 0, axes)
+        flat = by_owner.reshape(-1, *by_owner.shape[axes + 1 :])
+        rest = excess.split(flat, step, self.frame.isa.lanes)
+        if len(rest.owners):
+            offsets = sum(np.ix_(*(np.arange(count) * stride for count, stride in self.loops)))
+            self.replay = excess.Replay(self.frame, step, rest, np.asarray(offsets))
+        return np.moveaxis(rest.main.reshape(by_owner.shape), axes, 0)
+
+    def emit(self) -> Kernel:
+        self.each_tile(self.block_bytes, self._tile)
+        return self.finish(self.step.name + "+" * bool(self.replay))
 
     def _tile(self, pixel: list[Index], block: Index, member: Index, share: int) -> None:
         fn, frame, product = self.fn, self.frame, self.product

@@ -91,9 +91,9 @@ def with_cold_weights(cycles: float, weight_bytes: int) -> float:
     return overlapped(cycles, cold / _COLD_BYTES_PER_CYCLE)
 
 
-def pixel_tiles_per_pass(tiles: int, input_bytes: int, weight_bytes: int, blocks: int) -> int:
+def pixel_tiles_per_pass(tiles: int, input_bytes: int, block_bytes: int, blocks: int) -> int:
     """How many pixel tiles meet one block of filters before the next block has its turn."""
-    if blocks == 1 or weight_bytes <= RESIDENT_BYTES:
+    if blocks == 1 or blocks * block_bytes <= RESIDENT_BYTES:
         return 1
     passes = ceil_div(input_bytes, SECOND_LEVEL_BYTES // 4)
     return ceil_div(tiles, passes)

@@ -41,6 +41,10 @@ class Product:
     def axes(self) -> int:
         return len(self.expression.shape) - 1
 
+    @property
+    def terms(self) -> int:
+        return math.prod(count for count, _ in self.taps) * self.run
+
     def constant_weights(self) -> Array | None:
         """The weights, if they are known, with a size of 1 along the pixel axes that share them."""
         w = self.w

@@ -19,10 +19,10 @@ _UNROLLED_STEPS = 4
 _STEPS_PER_TRIP = 16
 
 
-def pack_weights(w: Array, blocks: Tiling, width: int, depth: int) -> Array:
+def pack_weights(w: Array, blocks: Tiling, width: int, depth: int, steps: int = 0) -> Array:
     """Turn (..., run, filters) into (block, ..., step, filter of the block, depth)."""
     *outer, run, _ = w.shape
-    steps = ceil_div(run, depth)
+    steps = steps or ceil_div(run, depth)
     packed = np.zeros((blocks.count, *outer, steps, width, depth), w.dtype)
     for block, start in enumerate(blocks.starts()):
         for term in range(depth):

@@ -221,10 +221,8 @@ class _Winograd:
                 cursor = Cursor(
                     self.frame, self.expression, [image, fn.add(top, row.index), left, channel]
                 )
-                totals = [column[pixel] for pixel in pixels for column in columns]
-                starts = cursor.starts(points, INT32)
-                cursor.finish(
-                    points, [fn.binary("add", *pair) for pair in zip(totals, starts, strict=True)]
+                cursor.finish_from_zero(
+                    points, [each[pixel] for pixel in pixels for each in columns]
                 )
 
     def _row(self, at: Pointer) -> list[Vec]:

@@ -1,0 +1,63 @@
+import itertools
+import operator
+
+import numpy as np
+import pytest
+
+import qnn
+from tests.support.native import Case, every_family
+
+b = qnn.Builder()
+INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
+FLOATS = ["float32", "float64"]
+
+
+def edges(dtype):
+    if np.dtype(dtype).kind == "f":
+        sizes = [0, 0.49999997, 0.5, 1.5, 2.5, 127.5, 255.5, 2**23 + 1, 2**31, 2**32, 1e19, np.inf]
+        return np.array([*sizes, *(-size for size in sizes), np.nan], dtype)
+    bits, limits = 8 * np.dtype(dtype).itemsize, np.iinfo(dtype)
+    values = [0, 1, 2, 3, 6, bits - 1, bits, -1, -2, -3, -6, limits.max // 2 + 1, limits.min + 1]
+    return np.array([v for v in [*values, limits.min, limits.max] if v >= limits.min], dtype)
+
+
+@every_family
+@pytest.mark.parametrize("dtype", INTEGERS + FLOATS)
+def test_every_op_on_every_pair_of_edge_values(dtype, target):
+    case, kind = Case(), np.dtype(dtype).kind
+    x, y = (case.given(each.ravel()) for each in np.meshgrid(edges(dtype), edges(dtype)))
+    ops = [operator.add, operator.sub, operator.mul, operator.truediv, b.min, b.max]
+    ops += [b.eq, b.ne, b.lt, b.le, lambda x, y: b.select(b.lt(x, 1), x, y), lambda x, _: b.abs(x)]
+    if kind == "f":
+        modes = ["even", "away", "floor", "ceil", "trunc"]
+        ops += [lambda x, _, mode=mode: b.round(x, mode) for mode in modes]
+        ops += [lambda x, _: b.sqrt(x), *[lambda x, y: b.fma(x, y, x)] * (dtype == "float32")]
+    else:
+        ops += [operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift]
+        ops += [lambda x, _: b.clz(x), lambda x, _: x / 7, lambda x, _: x >> 3]
+        ops += [b.shr_round, lambda x, _: b.shr_round(x, 2)] * (kind == "i")
+        ops += [b.mulh_round] * (dtype in ("int16", "int32"))
+    outputs = [op(x, y) for op in ops]
+    outputs += [b.cast(x, other) for other in ["bool", *INTEGERS, *FLOATS] if other != dtype]
+    case.check(outputs, target)
+
+
+@every_family
+def test_broadcasts_and_ragged_rows(target):
+    case, outputs = Case(), []
+    shapes = [(1,), (3,), (67,), (40, 3), (5, 1, 17), (2, 3, 4, 5), (4099,)]
+    for shape, dtype in zip(shapes, itertools.cycle(["int8", "float32", "int16"])):
+        thin = [size if at % 2 else 1 for at, size in enumerate(shape)]
+        x, y = case.input(shape, dtype), case.input(thin, dtype)
+        outputs.append(b.max(x * y, case.random(shape[-1:], dtype)))
+    case.check(outputs, target)
+
+
+@every_family
+def test_tables_clamp_their_index(target):
+    case = Case()
+    tables = [(256, "int8"), (513, "int16"), (7, "float32"), (300, "int32"), (40, "int64")]
+    index = case.input((3, 37), "int32", -20, 600)
+    outputs = [b.lut(index, case.random((size,), dtype)) for size, dtype in tables]
+    outputs.append(b.lut(case.input((50,), "uint8"), case.input((90,), "uint8")))
+    case.check(outputs, target)
