@@ -73,7 +73,9 @@ def softmax_by_tables(b: Builder, op: Softmax, x: Value) -> Value:
         index = distance if x.dtype.itemsize == 1 else (distance >> 8 * byte) & 255
         factors.append(b.lut(index, table))
     powers = functools.reduce(operator.mul, factors)
-    total = b.reduce("sum", powers, [op.axis])
+    # In float32, the order of the sum would show in a result of 16 bits.
+    wide = FLOAT64 if op.out.dtype.itemsize > 1 else dtype
+    total = b.cast(b.reduce("sum", powers, [op.axis], wide), dtype)
     return round_steps(b, powers / (total * scales), op.out, op.rounding)
 
 

@@ -67,6 +67,28 @@ class _Layers:
     def activation(self, x, shape):
         return self.net(self._pick("LeakyRelu", "Sigmoid", "Tanh"), x), shape
 
+    def rare_activation(self, x, shape):
+        kind = self._pick("Elu", "HardSigmoid", "HardSwish", "Mish", "Softplus", "Softsign")
+        return self.net(kind, x), shape
+
+    def prelu(self, x, shape):
+        return self.net("PRelu", x, self._weights(shape[1], *[1] * (len(shape) - 2))), shape
+
+    def difference(self, x, shape):
+        return self.net("Sub", x, self._conv(x, shape, shape[1])[0]), shape
+
+    def deconv(self, x, shape):
+        axes, groups = len(shape) - 2, self._pick(1, 2)
+        weights = self._weights(shape[1], 4 // groups, *[2] * axes, fan=shape[1])
+        y = self.net(
+            "ConvTranspose", x, weights, self._weights(4), strides=[2] * axes, group=groups
+        )
+        return y, (shape[0], 4, *(2 * n for n in shape[2:]))
+
+    def interpolate(self, x, shape):
+        scales = np.array([*[1] * (len(shape) - 1), 2], np.float32)
+        return self.net("Resize", x, "", scales, mode="linear"), (*shape[:-1], 2 * shape[-1])
+
     def pool(self, x, shape):
         axes, kind = len(shape) - 2, self._pick("MaxPool", "AveragePool")
         counted = {} if kind == "MaxPool" else {"count_include_pad": self._pick(0, 1)}

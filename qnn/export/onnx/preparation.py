@@ -5,12 +5,19 @@ from typing import Any, ClassVar, TypeGuard
 
 import attrs
 
-from qnn.ir import Graph, Node, Op, Tensor, Value, const
+from qnn.export.onnx.tables import survives_float_error, table_of
+from qnn.export.onnx.writer import is_activation
+from qnn.ir import Graph, Node, Op, Tensor, Value, const, dims
 from qnn.ir.rewrite import rebuild, rewrite
 from qnn.op import nn, prim
+from qnn.op.builder import Builder, qtype_of
 from qnn.op.linear import Linear
 from qnn.op.matmul import BatchMatmul
+from qnn.op.nn.base import Unary
+from qnn.op.nn.resize import weigh_neighbours
 from qnn.op.quantization import Dequantize, Quantize, Requantize
+from qnn.op.table import lookup
+from qnn.transform.integer_forms import stored
 
 #: ONNX Runtime swaps these for 8-bit kernels when it finds them between dequantize and quantize,
 #: and quantizes a layer's float weights to do so.
@@ -25,6 +32,8 @@ _FUSED = (
     nn.Mul,
     nn.Softmax,
 )
+#: Every runtime gives the same result for these.
+_ROUNDED_ONCE = (nn.Abs, nn.Clip, nn.LeakyRelu, nn.Neg, nn.Relu, nn.Sqrt, nn.Square)
 
 
 @attrs.frozen
@@ -48,17 +57,35 @@ def prepare(graph: Graph, exact: bool) -> Graph:
         op = node.op
         if isinstance(op, prim.Scan):
             return attrs.evolve(op, body=prepare(op.body, exact)).apply(*operands)
+        if exact and isinstance(op, Quantize) and (safer := _reproducible(op, *operands)):
+            return safer
         result = None
         if isinstance(op, Requantize | Dequantize) and _accumulates(operands[0].node):
             (total,) = node.inputs
             if len(users[total]) == 1 and total not in results:
                 result = _joined(op, operands[0].node)
-        return barrier(result or rebuild(node, operands)[0]) if node in exposed else result
+        return _barrier(result or rebuild(node, operands)[0]) if node in exposed else result
 
     return rewrite(graph, rule)
 
 
-def barrier(x: Value) -> Value:
+def _reproducible(quantize: Quantize, x: Value) -> Value | None:
+    """Another way to write a float op between integers, where a runtime's own could round apart."""
+    node = x.node
+    source = stored(node.inputs[0]) if node and node.inputs else None
+    if not (node and source and is_activation(source.qtype) and is_activation(quantize.out)):
+        return None
+    op, domain = node.op, qtype_of(source)
+    if isinstance(op, nn.Resize):
+        sized = dims.is_static(source.shape[axis] for axis in op.changed_axes(source.shape))
+        return quantize(weigh_neighbours(Builder(), op, *node.inputs)) if sized else None
+    if not isinstance(op, Unary) or isinstance(op, _ROUNDED_ONCE):
+        return None
+    table = table_of(lambda integers: quantize(op(Dequantize()(integers))), domain)
+    return None if survives_float_error(op, domain, table) else lookup(source, table)
+
+
+def _barrier(x: Value) -> Value:
     """x, behind an operator that changes nothing and that no optimizer looks through."""
     return nn.Maximum()(x, const(-math.inf, x.dtype))
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, INT8, UINT8
 from qnn.export.onnx.scope import Scope
-from qnn.ir import Node, QType, Value, const
+from qnn.ir import Node, QType, Tensor, Value, const
 from qnn.op.builder import qtype_of
 from qnn.op.linear import NARROW
 from qnn.op.quantization import Dequantize
@@ -76,6 +76,8 @@ class Job:
     caveats: dict[str, list[str]] = attrs.Factory(dict)
     #: Some int8 tensor stands where ONNX Runtime would not use its integer kernels on it.
     stays_signed: bool = False
+    #: The int8 weights that a layer has read, and the uint8 copy that later layers read.
+    weights: dict[Value, Value | None] = attrs.Factory(dict)
 
     def note(self, caveat: str, node: Node) -> None:
         self.caveats.setdefault(caveat, []).append(node.label)
@@ -120,11 +122,26 @@ class Writer:
     def shifts(self, x: Value) -> bool:
         return self.job.unsigned and x.dtype == INT8 and is_activation(x.qtype)
 
+    def unsigned(self, x: Value) -> Value:
+        """The uint8 that the file holds for an int8 x that it shifts."""
+        view, order = Value(Tensor(x.shape, UINT8)), self.order(x)
+        self.held[view] = Held(self.get(x, order, shifted=True), order)
+        return view
+
+    def can_convert(self, weights: Value) -> bool:
+        """Whether ONNX Runtime can make these int8 weights uint8, for one more layer.
+
+        Without VNNI its uint8 x int8 sums saturate, unless an option has it do so.
+        """
+        is_first = weights not in self.job.weights
+        self.job.weights.setdefault(weights)
+        return is_first and weights.data is not None and not self.add.is_loop
+
     def parameters(self, x: Value, shifted: bool = False) -> tuple[str, str]:
         """The scale and the zero point of x."""
         qtype = as_unsigned(qtype_of(x)) if shifted else qtype_of(x)
         scale, zero = np.broadcast_arrays(qtype.scale, qtype.zero_point)
-        stem = x.name or self.add.hint or "unnamed"
+        stem = x.name or (self.add.hint if x.data is None else "") or "constant"
         # ONNX Runtime rewrites the zero point of weights in place, so constants share none.
         key = qtype if x.data is None else (x, shifted)
 

@@ -5,6 +5,7 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from qnn.export.onnx.emission import Answer, b, emits
+from qnn.export.onnx.ops.float_bits import bits_of_float, float_from_bits
 from qnn.export.onnx.writer import Held, Writer
 from qnn.ir import Node, Op, Value
 from qnn.op import prim
@@ -100,7 +101,7 @@ def cast(w: Writer, op: prim.Cast | prim.Bitcast, node: Node) -> Answer:
     (x,) = node.inputs
     order, kinds = w.order(x), x.dtype.kind + op.dtype.kind
     if isinstance(op, prim.Bitcast) and "f" in kinds and x.dtype != op.dtype:
-        return None
+        return bits_of_float(x, op.dtype) if kinds[0] == "f" else float_from_bits(x, op.dtype)
     name = w.get(x, order)
     if kinds not in ("fi", "fu"):
         return Held(w.add.cast(name, x.dtype, op.dtype), order)
@@ -110,7 +111,12 @@ def cast(w: Writer, op: prim.Cast | prim.Bitcast, node: Node) -> Answer:
     bounds = low, min(float(high), np.nextafter(float(high + 1), 0))
     clipped = w.add("Clip", name, *(w.add.constant(bound, FLOAT64) for bound in bounds))
     number = w.add("Where", w.add("IsNaN", name), w.add.constant(0, FLOAT64), clipped)
-    return Held(w.add.cast(number, FLOAT64, op.dtype), order)
+    whole = w.add.cast(number, FLOAT64, op.dtype)
+    if int(bounds[1]) < high:
+        beyond = w.add.cast(w.add("Greater", name, w.add.constant(bounds[1])), BOOL, op.dtype)
+        rest = w.add.constant(high - int(bounds[1]), op.dtype)
+        whole = w.add("Add", whole, w.add("Mul", beyond, rest))
+    return Held(whole, order)
 
 
 @emits(prim.Round)

@@ -96,10 +96,13 @@ def _has_kernel(w: Writer, op: Layer, node: Node) -> bool:
 
 
 def _stored_weights(w: Writer, op: Layer, node: Node) -> Value:
-    """uint8 where ONNX Runtime's way around its saturating uint8 x int8 sums does not reach."""
-    is_matmul = len(node.inputs) == 2 and not isinstance(op, Conv2d)
-    missed = w.add.is_loop or (is_matmul and w.job.opset > 19)
-    return unsigned_constant(node.inputs[1]) if missed and w.job.exact else node.inputs[1]
+    """The weights, as uint8 where ONNX Runtime would not convert them itself."""
+    weights = node.inputs[1]
+    overlooked = len(node.inputs) == 2 and not isinstance(op, Conv2d) and w.job.opset > 19
+    if not w.job.exact or (w.can_convert(weights) and not overlooked):
+        return weights
+    w.job.weights[weights] = copy = w.job.weights[weights] or unsigned_constant(weights)
+    return copy
 
 
 def _in_floats(w: Writer, op: Layer, node: Node) -> Value:

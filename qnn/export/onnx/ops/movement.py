@@ -1,6 +1,7 @@
 """Ops that make, pick or move elements."""
 
 import attrs
+import numpy as np
 
 from qnn.dtypes import FLOAT32, INT64
 from qnn.export.onnx.emission import Answer, b, emits
@@ -149,6 +150,9 @@ def resize(w: Writer, op: nn.Resize | nn.ResizeNearest, node: Node) -> Answer:
     is_image = x.rank == 4 and len(changed) <= 2 and (x.dtype == FLOAT32 or is_activation(x.qtype))
     if not changed or not is_image or op.coordinates == "tf_half_pixel_for_nn":
         return None
+    for old, scale, new in zip(x.shape, op.scales, op.shape, strict=False):
+        if isinstance(old, int) and int(np.float32(old) * np.float32(scale)) != new:
+            return None  # ONNX derives the size from the scale.
     if isinstance(op, nn.ResizeNearest):
         filtering: dict[str, object] = {"mode": "nearest", "nearest_mode": op.nearest}
     else:

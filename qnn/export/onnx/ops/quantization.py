@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from qnn.dtypes import FLOAT32, INT32, Array
+from qnn.dtypes import FLOAT32, INT32
 from qnn.export.onnx import fidelity
 from qnn.export.onnx.emission import Answer, emits
 from qnn.export.onnx.fidelity import between_pairs, has_activations
+from qnn.export.onnx.tables import every_real, survives_float_error, table_of
 from qnn.export.onnx.writer import Held, Writer, channel_axis, is_linear
 from qnn.ir import Node, Op, const
 from qnn.op import nn
@@ -15,18 +16,15 @@ from qnn.op.builder import qtype_of
 from qnn.op.clipping import Clip
 from qnn.op.ort.activation import Squash
 from qnn.op.ort.dynamic import DynamicQuantize
-from qnn.op.ort.steps import EVEN, nearest, scale_of
+from qnn.op.ort.steps import EVEN, nearest
 from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.rounding import Rounding
 from qnn.op.sigmoids import Logistic, Tanh
-from qnn.op.table import Unary, every_integer
-from qnn.transform.canonicalization import constant_value
+from qnn.op.table import Unary
 from qnn.transform.integer_forms import TABLE_FUNCTIONS
 
 _FUNCTIONS: dict[str, Op] = {name: op for op, name in TABLE_FUNCTIONS.items()}
 _FUNCTIONS |= {"sigmoid": nn.Sigmoid(), "tanh": nn.Tanh()}
-#: How far a runtime's float32 function may be from the truth, for its size and that of x.
-_FUNCTION_ERROR = 5e-7
 
 
 @emits(Quantize)
@@ -45,9 +43,11 @@ def quantize(w: Writer, op: Quantize, node: Node) -> Answer:
 @emits(Dequantize)
 def dequantize(w: Writer, op: Op, node: Node) -> Answer:
     """The writer adds the operator once it is asked for the result, and knows in which order."""
-    qtype = qtype_of(node.inputs[0])
-    is_sum = qtype.dtype == INT32 and not np.any(qtype.zero_point)
-    if is_linear(qtype) or (is_sum and np.min(qtype.scale) >= np.finfo(FLOAT32).tiny):
+    (x,) = node.inputs
+    qtype = qtype_of(x)
+    # After a run-time int32 dequantize, ONNX Runtime may insert a quantize that it cannot run.
+    is_bias = qtype.dtype == INT32 and x.data is not None and not np.any(qtype.zero_point)
+    if is_linear(qtype) or (is_bias and np.min(qtype.scale) >= np.finfo(FLOAT32).tiny):
         return node.outputs
     return None
 
@@ -75,15 +75,6 @@ def clip(w: Writer, op: Clip, node: Node) -> Answer:
     return between_pairs(w, node, nn.Clip(*qtype.to_real([low, high]).tolist()))
 
 
-def _table(node: Node) -> tuple[Array, Array]:
-    """Each value that the node's operand can have, in float32, and the integer that it becomes."""
-    qtype = qtype_of(node.inputs[0])
-    integers = every_integer(qtype.dtype)
-    results = constant_value(node.op(const(integers, qtype)))
-    assert results is not None
-    return (integers.astype(FLOAT32) - qtype.zero_point) * scale_of(qtype), results
-
-
 @emits(Requantize)
 def requantize(w: Writer, op: Requantize, node: Node) -> Answer:
     (x,) = node.inputs
@@ -91,21 +82,11 @@ def requantize(w: Writer, op: Requantize, node: Node) -> Answer:
         return None
     faithful = False
     if has_activations(node):
-        reals, results = _table(node)
-        faithful = np.array_equal(nearest(reals, op.out), results)
+        as_written = nearest(every_real(qtype_of(x)), op.out)
+        faithful = np.array_equal(as_written, np.asarray(table_of(op, qtype_of(x)).data))
     if faithful or fidelity.takes_operator(w, node, op.rounding, faithful):
         return Quantize(op.out, EVEN)(Dequantize()(x))
     return None
-
-
-def _survives_float_error(node: Node, function: Op) -> bool:
-    """Whether no result of the function is so near a tie that float32 could tip it."""
-    reals, results = _table(node)
-    with np.errstate(all="ignore"):
-        exact = np.asarray(function.reference(reals.astype(np.float64)))
-        margin = _FUNCTION_ERROR * (np.abs(exact) + np.abs(reals) + 1)
-        nearby = (nearest(exact + sign * margin, qtype_of(node.outputs[0])) for sign in (-1, 1))
-        return all(np.array_equal(each, results) for each in nearby)
 
 
 @emits(Unary, Logistic, Tanh)
@@ -113,7 +94,8 @@ def tabulated(w: Writer, op: Unary | Logistic | Tanh, node: Node) -> Answer:
     name = op.function if isinstance(op, Unary) else "tanh" if isinstance(op, Tanh) else "sigmoid"
     if not has_activations(node) or name not in _FUNCTIONS:
         return None
-    faithful = _survives_float_error(node, _FUNCTIONS[name])
+    domain = qtype_of(node.inputs[0])
+    faithful = survives_float_error(_FUNCTIONS[name], domain, table_of(op, domain))
     if not fidelity.takes_operator(w, node, EVEN, faithful):
         return None
     return between_pairs(w, node, _FUNCTIONS[name])

@@ -58,19 +58,20 @@ def _centered(x: Value, zero: Value, dtype: np.dtype[Any]) -> Value:
     return b.cast(x, dtype) if _is_zero(zero) else b.cast(x, dtype) - b.cast(zero, dtype)
 
 
-def _bytes(x: Value, zero: Value) -> Iterator[tuple[Value, Value, int]]:
+def _bytes(w: Writer, x: Value, zero: Value) -> Iterator[tuple[Value, Value, int]]:
     """x - zero as a sum of differences of uint8, each with its weight."""
-    for at in range(x.dtype.itemsize):
-        top = at == x.dtype.itemsize - 1 and x.dtype.kind == "i"
-        planes = []
-        for each in map(b.raw, (x, zero)):
-            if each.data is not None:
-                data = (each.data >> 8 * at).astype(UINT8) ^ np.uint8(128 * top)
-                planes.append(const(data, name=x.name if each.rank == x.rank else ""))
-            else:
-                plane = b.cast(each >> 8 * at if at else each, UINT8)
-                planes.append(plane ^ 128 if top else plane)
-        yield planes[0], planes[1], at
+
+    def plane(each: Value, at: int) -> Value:
+        flip = 128 if at == x.dtype.itemsize - 1 and x.dtype.kind == "i" else 0
+        if each.data is not None:
+            data = (each.data >> 8 * at).astype(UINT8) ^ np.uint8(flip)
+            return const(data, name=x.name if each is x else "")
+        if w.shifts(each):
+            return w.unsigned(each)
+        low = b.cast(b.raw(each) >> 8 * at if at else each, UINT8)
+        return low ^ flip if flip else low
+
+    return ((plane(x, at), plane(zero, at), at) for at in range(x.dtype.itemsize))
 
 
 @emits(MatMulInteger, prim.MatMul)
@@ -80,21 +81,26 @@ def matmul(w: Writer, op: Op, node: Node) -> Answer:
     if dtype.kind == "f":
         return nn.MatMul()(_centered(x, x_zero, dtype), _centered(weights, w_zero, dtype))
     simple_zeros = x_zero.rank == 0 and w_zero.rank <= (weights.rank == 2)
-    if not (x.dtype.itemsize == weights.dtype.itemsize == 1 and simple_zeros):
-        if max(x.dtype.itemsize, weights.dtype.itemsize) > 2:
-            left, right = x.dtype == INT64 and _is_zero(x_zero), weights.dtype == INT64
-            if not (left and right and _is_zero(w_zero) and dtype == INT64):
-                operands = _centered(x, x_zero, INT64), _centered(weights, w_zero, INT64)
-                return b.cast(b.matmul(*operands, dtype=INT64), dtype)
-            return Held(w.add("MatMul", w.get(x), w.get(weights)), plain(node.outputs[0].rank))
-        # float64 holds these sums exactly.
-        operands = _centered(x, x_zero, FLOAT64), _centered(weights, w_zero, FLOAT64)
-        product = nn.MatMul()(*operands)
-        return b.cast(b.cast(product, INT64), dtype)
-    # Without VNNI, ONNX Runtime's uint8 x int8 sums saturate unless it can convert the weights.
-    convertible = isinstance(op, MatMulInteger) and weights.data is not None and not w.add.is_loop
+    widest = max(x.dtype.itemsize, weights.dtype.itemsize)
+    if widest > 1 or not simple_zeros:
+        # float64 is much faster, and holds sums of 16-bit products exactly, but does not wrap.
+        wide = FLOAT64 if widest <= (2 if dtype == INT64 else 1) else INT64
+
+        def centered(data: Value, zero: Value) -> str:
+            operand = w.add.cast(w.get(data), data.dtype, wide)
+            if _is_zero(zero):
+                return operand
+            return w.add("Sub", operand, w.add.cast(w.get(zero), zero.dtype, wide))
+
+        total = w.add("MatMul", centered(x, x_zero), centered(weights, w_zero))
+        whole = w.add.cast(w.add.cast(total, wide, INT64), INT64, dtype)
+        return Held(whole, plain(node.outputs[0].rank))
+    convertible = isinstance(op, MatMulInteger) and w.can_convert(weights)
     if x.dtype != UINT8 or (weights.dtype != UINT8 and not convertible):
-        ((x, x_zero, _),), ((weights, w_zero, _),) = _bytes(x, x_zero), _bytes(weights, w_zero)
+        ((x, x_zero, _),), ((weights, w_zero, _),) = (
+            _bytes(w, x, x_zero),
+            _bytes(w, weights, w_zero),
+        )
         return b.cast(MatMulInteger()(x, weights, x_zero, w_zero), dtype)
     total = w.add("MatMulInteger", *map(w.get, (x, weights, x_zero)), _own_copy(w, w_zero))
     return Held(w.add.cast(total, INT32, dtype), plain(node.outputs[0].rank))
@@ -124,10 +130,10 @@ def conv(w: Writer, op: prim.Conv, node: Node) -> Answer:
         sums = op(x, const(ones), x_zero, const(0, UINT8))
         return op(x, weights, x_zero, zero) - sums * b.cast(w_zero, op.dtype)
     if (x.dtype, weights.dtype, op.dtype) != (UINT8, UINT8, INT32):
-        narrow, planes = attrs.evolve(op, dtype=INT32), list(_bytes(weights, w_zero))
+        narrow, planes = attrs.evolve(op, dtype=INT32), list(_bytes(w, weights, w_zero))
         terms = (
             _weighted(b.cast(narrow(left, right, left_zero, right_zero), op.dtype), i + j)
-            for left, left_zero, i in _bytes(x, x_zero)
+            for left, left_zero, i in _bytes(w, x, x_zero)
             for right, right_zero, j in planes
             if i + j < op.dtype.itemsize
         )
