@@ -54,7 +54,8 @@ class Parts:
         #: For each node, the key of the op in `prepared` that it is, or is a component of.
         self.owners: dict[Node, str] = {}
         for node in reversed(self.graph.nodes):
-            key = self.keys.get(node.outputs[0], "")
+            # A loop's first results are its last states, not what its layer is named after.
+            key = next((self.keys[x] for x in node.outputs if self.keys.get(x) in ops), "")
             readers = (self.owners[user] for x in node.outputs for user in self.users[x])
             self.owners[node] = key if key in ops else next(readers, "")
             if isinstance(node.op, Recurrence):
