@@ -2,7 +2,7 @@
 
     python -m benchmarks.text_quantization MODEL.onnx TOKENIZER.json [--max-error E...]
 
-The sentences are those of Python's built-in help topics. Needs the `tokenizers` package.
+The sentences are those of Python's built-in help topics. Needs `tokenizers` 1.0.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def batches(tokenizer_path):
     prose = " ".join(" ".join(topics.values()).split())
     sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,'-]{30,160}\.", prose)))
     random.Random(0).shuffle(sentences)
-    tokenizer = Tokenizer.from_file(str(tokenizer_path))
+    tokenizer = Tokenizer.from_file(str(tokenizer_path)).compile()
     ids = np.zeros((CALIBRATION + EVALUATION, LENGTH), np.int64)
     for row, sentence in zip(ids, sentences[: len(ids)], strict=True):
         tokens = [token for token in tokenizer.encode(sentence).ids if token][:LENGTH]
@@ -60,12 +60,14 @@ def main(argv=None):
     parser.add_argument("model")
     parser.add_argument("tokenizer")
     parser.add_argument("--max-error", nargs="*", type=float, default=[0.1])
+    parser.add_argument("--fallback", default="float")
     args = parser.parse_args(argv)
     graph = qnn.load(args.model)
     calibration, evaluation = batches(args.tokenizer)
     profile, original, rows = qnn.ptq.profile(graph, calibration), runner(graph), []
     for bound in (None, *args.max_error):
-        options = {"max_error": bound, "batches": calibration} if bound else {}
+        bounded = {"max_error": bound, "batches": calibration, "fallback": args.fallback}
+        options = bounded if bound else {}
         quantized, ms = method.timed(lambda o=options: qnn.ptq.quantize(graph, profile, **o))
         products = collections.Counter(
             node.inputs[1].dtype.name

@@ -16,12 +16,13 @@ from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.ptq.calibration import CALIBRATIONS
 from qnn.ptq.decomposition import all_nodes
 from qnn.ptq.schema import PRECISIONS, SCHEMAS
+from qnn.ptq.search import FALLBACKS
 
 _REPORT_SAMPLES = 200
 _WORST_LAYERS = 5
 _PASSED_ON = (
     *("schema", "precision", "calibration", "per_channel", "bias_correction"),
-    *("keep_float", "keep_int16", "lower"),
+    *("keep_float", "keep_int16", "lower", "fallback"),
 )
 
 
@@ -48,8 +49,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--max-error",
         type=arguments.positive_number,
         metavar="E",
-        help="move layers to int16 or float until each output's relative RMS error is within E",
+        help="move layers to the fallback until each output's relative RMS error is within E",
     )
+    add("--fallback", choices=FALLBACKS, default="float", help="default: %(default)s")
     profile.add_profiling_options(parser)
     add_data_options(parser)
 

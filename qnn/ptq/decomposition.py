@@ -98,6 +98,8 @@ def _recurrence(op: prim.Scan, key: str, nested: Collection[str]) -> Recurrence:
     for node in body.nodes:
         for value in node.outputs:
             value.name = f"{key}/{value.name}" if value.name else ""
+    # Naming comes first, so that no name depends on what else is split.
+    body, _ = name_tensors(fold_constants(body))
     body = decompose(body, lambda node: kind_of(node.op) in nested, nested)
     for value in body.inputs:
         value.name = ""  # a step's inputs are measured where they are made

@@ -54,10 +54,9 @@ class Parts:
         #: For each node, the key of the op in `prepared` that it is, or is a component of.
         self.owners: dict[Node, str] = {}
         for node in reversed(self.graph.nodes):
-            # A loop's first results are its last states, not what its layer is named after.
-            key = next((self.keys[x] for x in node.outputs if self.keys.get(x) in ops), "")
+            own = [key for key in map(self.keys.get, node.outputs) if key and key in ops]
             readers = (self.owners[user] for x in node.outputs for user in self.users[x])
-            self.owners[node] = key if key in ops else next(readers, "")
+            self.owners[node] = own[0] if own else next(readers, "")
             if isinstance(node.op, Recurrence):
                 self.owners |= dict.fromkeys(node.op.body.nodes, self.owners[node])
 

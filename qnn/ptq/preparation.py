@@ -3,7 +3,7 @@
 import attrs
 
 from qnn.errors import InputError
-from qnn.ir import Dim, Graph, Node, Value
+from qnn.ir import Dim, Graph, Node, Op, Value
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
 from qnn.ptq.naming import REARRANGING, name_tensors
@@ -38,10 +38,17 @@ def fold_constants(graph: Graph) -> Graph:
         data = constant_value(op(*operands))
         if data is None:
             return None
-        name = node.name or (operands[0].name if isinstance(op, REARRANGING) else "")
+        name = node.name or _inherited_name(op, operands)
         return Value(node.outputs[0].type, name, data=shared_const(data).data)
 
     return rewrite(graph, rule)
+
+
+def _inherited_name(op: Op, operands: tuple[Value, ...]) -> str:
+    name = operands[0].name if operands else ""
+    if name and isinstance(op, prim.Slice):
+        return f"{name}[{op.starts[0]}:{op.starts[0] + op.sizes[0]}]"
+    return name if isinstance(op, REARRANGING) else ""
 
 
 def _is_open(attr: object) -> bool:

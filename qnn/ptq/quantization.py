@@ -1,6 +1,7 @@
 """`qnn.ptq.quantize`."""
 
 import math
+import numbers
 from collections.abc import Iterable
 
 from qnn.errors import InputError
@@ -13,7 +14,7 @@ from qnn.ptq.naming import as_kinds, as_names, tensor_keys
 from qnn.ptq.preparation import prepare
 from qnn.ptq.profiles import Profile
 from qnn.ptq.schema import PRECISIONS, SCHEMAS, Schema
-from qnn.ptq.search import within_bound
+from qnn.ptq.search import FALLBACKS, within_bound
 from qnn.ptq.settings import Settings, choice, selected
 
 
@@ -31,12 +32,13 @@ def quantize(
     lower: Iterable[str] | None = (),
     max_error: float | None = None,
     batches: Iterable[Batch] | None = None,
+    fallback: str = "float",
 ) -> Graph:
     """Return a graph that computes on integers, and still takes and returns floats.
 
     `keep_float` and `keep_int16` list op kinds and node names. The kinds in `lower` are quantized
-    component by component. Given `max_error` and `batches`, the most sensitive layers move to
-    int16 or float until each output's relative RMS error on those batches is within the bound.
+    component by component. Given `max_error` and `batches`, the most sensitive layers move to the
+    `fallback`, "float" or "int16", until each output's relative RMS error on them is within it.
     """
     prepared, invented = prepare(graph)
     if not isinstance(profile, Profile):
@@ -55,6 +57,7 @@ def quantize(
         in_float=selected("keep_float", keep_float, graph, prepared, invented),
         in_int16=selected("keep_int16", keep_int16, graph, prepared, invented),
     )
+    choice("fallback", fallback, FALLBACKS)
     profile.require_weights(checksums(prepared))
     for key in tensor_keys(prepared).values():
         profile.histogram(key)
@@ -62,6 +65,6 @@ def quantize(
         return Converter(prepared, profile, settings).convert()
     if max_error is None or batches is None:
         raise InputError("max_error and batches go together: the error is measured on the batches")
-    if not isinstance(max_error, int | float) or not 0 < max_error < math.inf:
+    if not isinstance(max_error, numbers.Real) or not 0 < max_error < math.inf:
         raise InputError(f"max_error is {max_error!r}; expected a positive number, such as 0.05")
-    return within_bound(prepared, profile, settings, max_error, batches)
+    return within_bound(prepared, profile, settings, float(max_error), batches, fallback)

@@ -19,6 +19,7 @@ from qnn.op.matmul import BatchMatmul
 from qnn.op.ort.activation import Squash
 from qnn.op.probability import Softmax
 from qnn.op.quantization import Dequantize, Quantize, Requantize
+from qnn.op.resizing import Resize
 from qnn.ptq.preparation import require_graph
 from qnn.transform.integer_forms import TABLE_FUNCTIONS
 
@@ -131,6 +132,10 @@ def _restored(node: Node, operands: list[Value]) -> Sequence[Value]:
         operands[1] = const(_real(old[0], old[1].data))
     if isinstance(op, Softmax) and op.beta != 1:
         operands[0] = nn.Mul()(operands[0], const(op.beta, FLOAT32))
+    if isinstance(op, Resize) and op.method != "nearest":
+        centers = "half_pixel" if op.half_pixel_centers else "asymmetric"
+        coordinates: Any = "align_corners" if op.align_corners else centers
+        return nn.Resize(node.outputs[0].shape, coordinates).apply(*operands)
     for kind in type(op).__mro__:
         if kind in _FLOAT_OPS:
             return _FLOAT_OPS[kind](op).apply(*operands)

@@ -22,13 +22,20 @@ from qnn.ptq.placement import SHARING
 from qnn.ptq.profiles import Profile
 from qnn.ptq.settings import Settings
 
+FALLBACKS = ("float", "int16")
 #: Ranking runs the model once for each op, so it takes only about this many samples.
 _RANKING_SAMPLES = 16
 
 
 def within_bound(
-    prepared: Graph, profile: Profile, settings: Settings, bound: float, batches: Iterable[Batch]
+    prepared: Graph,
+    profile: Profile,
+    settings: Settings,
+    bound: float,
+    batches: Iterable[Batch],
+    fallback: str,
 ) -> Graph:
+    """Raise the shortest run of the most sensitive ops that meets the bound."""
     data = [
         attrs.evolve(call, arrays=tuple(array.copy() for array in call.arrays))
         for call in calls(prepared, batches)
@@ -47,10 +54,11 @@ def within_bound(
     if graph := attempt([], []):
         return graph
     ranked = _by_sensitivity(Converter(prepared, profile, settings), data)
-    # Each plan raises one more op: all to int16 first, and then to float.
+    # Each plan raises one more op. Where all in int16 are not enough, float follows.
     counts = range(1, len(ranked) + 1)
-    plans = [(ranked[:n], ranked[:0]) for n in counts if settings.schema.dtype != INT16]
-    plans += [(ranked, ranked[:n]) for n in counts]
+    widens = fallback == "int16" and settings.schema.dtype != INT16
+    plans = [(ranked[:n], ranked[:0]) for n in counts if widens]
+    plans += [(ranked if widens else [], ranked[:n]) for n in counts]
     found: dict[int, Graph] = {}
 
     def suffices(index: int) -> bool:
@@ -130,8 +138,10 @@ def _switchable(converter: Converter, units: dict[Node, str], keys: list[str]) -
             noisy = converter.rule(node, operands) or []
         else:
             noisy = list(rebuild(node, list(map(rounded, node.inputs, operands))))
-        if types.leaves(node.outputs[0]):
-            noisy[0] = rounded(node.outputs[0], noisy[0])
+        noisy = [
+            rounded(old, new) if types.leaves(old) else new
+            for old, new in zip(node.outputs, noisy, strict=True)
+        ]
         switch = b.reshape(b.slice(switches, 0, keys.index(units[node]), 1), ())
         pairs = zip(noisy, rebuild(node, operands), strict=True)
         return [b.select(switch, *pair) for pair in pairs]

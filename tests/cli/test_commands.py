@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -31,20 +30,6 @@ def folder(tmp_path, monkeypatch):
     y = qnn.op.nn.Sub()(qnn.op.dequantize(total), qnn.const(np.float32([0, 1]))).named("file")
     qnn.save(qnn.Graph([x], [y]), "model.qnn")
     np.save("x.npy", X)
-
-
-@pytest.fixture
-def command(capsys):
-    def run(line, code=0):
-        found = main(line.split())
-        out, err = capsys.readouterr()
-        assert found == code, err
-        if code:
-            assert out == "" and err.startswith("qnn: error: ") and err.count("\n") == 1
-            return err
-        return json.loads(out) if "--json" in line else out
-
-    return run
 
 
 def test_the_demo_is_accurate_in_a_process_of_its_own():
