@@ -24,7 +24,7 @@ class Lstm(Form, Op):
     """`nn.lstm` on integers, with its operands and results, and sigmoid and tanh activations.
 
     - x and `hidden` have 8 or 16 bits and one scale. Every step's output has the type of `hidden`.
-    - `cell` is int16, with zero point 0 and a power of two from 2^-15 to 1 as its scale.
+    - `cell` is int16, with zero point 0 and a power of two from 2^-30 to 1 as its scale.
     - w, r and `projection` have 8 or 16 bits; `peephole` and `norm_scale` are int16. All have zero
       point 0, and one scale or one for each row.
     - Biases are int32, or int64 where their layer's input has 16 bits. `bias` has the scale of x
@@ -72,8 +72,8 @@ class Lstm(Form, Op):
         per_tensor("x", given["x"], *NARROW)
         per_tensor("hidden", given["hidden"], *NARROW)
         cell = per_tensor("cell", given["cell"], INT16)
-        usable = cell.zero_point == 0 and exponent_of(cell.scale) in range(-15, 1)
-        require(usable, "cell", given["cell"], "zero point 0, and a power of two from 2^-15 to 1")
+        usable = cell.zero_point == 0 and exponent_of(cell.scale) in range(-30, 1)
+        require(usable, "cell", given["cell"], "zero point 0, and a power of two from 2^-30 to 1")
         for role in ("w", "r", "projection", "peephole", "norm_scale"):
             if (operand := given.get(role)) is not None:
                 allowed = (INT8, INT16) if operand.rank == 2 else (INT16,)

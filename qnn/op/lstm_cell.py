@@ -214,7 +214,7 @@ class LiteRtCell(Cell):
         return self.b.cast(fixed_point.logistic(self.b.cast(total, INT16), 3), INT32)
 
     def tanh(self, x: Value, exponent: int) -> Value:
-        if exponent > -9:
+        if not -15 <= exponent <= -9:  # LiteRT has no tanh for these.
             return super().tanh(x, exponent)
         return self.b.cast(fixed_point.tanh(self.b.cast(x, INT16), 15 + exponent), INT32)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, FLOAT64, Array
-from qnn.ir import Op, Tensor, Value, define_op, dims
+from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder, Declined
 from qnn.op.checks import per_tensor, require, require_rank
 from qnn.op.linear import NARROW
@@ -47,7 +47,7 @@ class Resize(Op):
     """
 
     shares_parameters = True
-    size: tuple[int, ...] = attrs.field(converter=dims.as_ints)
+    size: Shape = attrs.field(converter=dims.as_shape)
     method: Method = "bilinear"
     align_corners: bool = False
     half_pixel_centers: bool = False
@@ -59,7 +59,7 @@ class Resize(Op):
     def result(self, x: Tensor) -> Tensor:
         require_rank("x", x, 4, "(NHWC)")
         require(0 not in x.shape[1:3], "x", x, "an image that is not empty")
-        usable = len(self.size) == 2 and min(self.size) > 0
+        usable = len(self.size) == 2 and all(n > 0 for n in self.size if isinstance(n, int))
         require(usable, "size", self.size, "a positive height and width")
         methods = get_args(Method)
         require(self.method in methods, "method", repr(self.method), ", ".join(methods))
@@ -69,7 +69,7 @@ class Resize(Op):
 
     def reference(self, x: Array) -> Array:
         for axis in (1, 2):
-            taps = self.taps(x.shape[axis], self.size[axis - 1])
+            taps = self.taps(x.shape[axis], dims.static(self.size)[axis - 1])
             share = _along(axis, taps.share.astype(FLOAT64))
             x = x.take(taps.low, axis) * (1 - share) + x.take(taps.high, axis) * share
         return x
@@ -94,7 +94,7 @@ class Resize(Op):
         return _Taps(low.astype(np.int32), high.astype(np.int32), positions - low)
 
     def all_taps(self, x: Value) -> list[_Taps]:
-        return list(map(self.taps, dims.static(x.shape[1:3]), self.size))
+        return list(map(self.taps, dims.static(x.shape[1:3]), dims.static(self.size)))
 
 
 def _along(axis: int, weights: Array) -> Array:

@@ -70,12 +70,16 @@ class BatchedConversion(Conversion):
         return self._axes(tensor, self.values[tensor]) if tensor in self.values else []
 
     def _check_operands(self, call: Call, operands: list[TensorInfo]) -> None:
+        if call.operator.callees and call.name != "STABLEHLO_REDUCE_WINDOW":
+            raise UnsupportedError("the batch is not followed into subgraphs")
         if call.name in _INDEXING and len(operands) > 1:
             raise UnsupportedError("both its data and its indices hold the batch")
         for tensor in operands:
             shape, axis = self.single[tensor].shape, self._axes_of(tensor)[0]
             if call.name in _MIXED_AXES:
                 apart = axis < len(shape) - _MIXED_AXES[call.name]
+            elif call.name == "STABLEHLO_REDUCE_WINDOW":
+                apart = call.option("window_dimensions")[axis : axis + 1] == (1,)
             elif call.name in _CONVOLUTIONS:
                 apart = axis == 0
             else:

@@ -10,7 +10,8 @@ import tflite
 
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.tflite.model import Operator, TensorInfo
+from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
+from qnn.frontend.tflite.sizes import symbolic_sizes
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import QType, Shape, Size, Tensor, Value, const, dims, retype
 from qnn.op import nn, window
@@ -50,8 +51,11 @@ class Call:
     reference: str
     value_of: Callable[[TensorInfo], Value]
     variables: Variables
-    #: Runs the subgraph of that index, to give variables their first values.
-    initialize: Callable[[int], None]
+    subgraphs: Sequence[Subgraph]
+    #: Converts a subgraph for these inputs, and returns its outputs.
+    inline: Callable[[Subgraph, Sequence[Value]], list[Value]]
+    #: Runs a subgraph, to give variables their first values.
+    initialize: Callable[[Subgraph], None]
 
     @property
     def name(self) -> str:
@@ -97,6 +101,10 @@ class Call:
         self.require(data.dtype.kind in "iu", f"input {index} is {data.dtype}; expected integers")
         return tuple(data.ravel().tolist())
 
+    def sizes(self, index: int) -> Shape:
+        """An input of integers that are constants, or are computed from open dimensions."""
+        return symbolic_sizes(self.input(index)) or self.ints(index)
+
     def state(self, index: int, shape: Shape) -> Value:
         """A variable input, in the shape that the operator needs. The first size is the batch."""
         tensor = self.tensor(index)
@@ -134,6 +142,12 @@ class Call:
     def option(self, name: str, default: Any = 0) -> Any:
         """A field of the options table, by the schema's name, as in `stride_w`."""
         return self.operator.options.get(name, default)
+
+    def callee(self, option: str) -> Subgraph:
+        """The subgraph that an option names."""
+        index: int = self.option(option)
+        self.require(0 < index < len(self.subgraphs), f"there is no subgraph {index} to call")
+        return self.subgraphs[index]
 
     def padding(
         self,

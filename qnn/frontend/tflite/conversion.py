@@ -1,10 +1,12 @@
 """Walks a subgraph, handing each operator to its converter."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
+from qnn.dtypes import INT64
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.tflite.call import Call, dtype_of, type_of
 from qnn.frontend.tflite.constants import WIDENED
@@ -14,6 +16,13 @@ from qnn.frontend.tflite.state import Variables
 from qnn.ir import Graph, Shape, Value, const, retype
 from qnn.ir.rewrite import as_tuple
 from qnn.op import prim
+from qnn.resources import limits
+
+#: The operators that may read a complex tensor, which is held as int64.
+_TAKE_COMPLEX = (
+    *("REAL", "IMAG", "COMPLEX_ABS", "SHAPE"),
+    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE"),
+)
 
 
 @attrs.define
@@ -22,10 +31,15 @@ class Conversion:
     reference: str
     values: dict[TensorInfo, Value] = attrs.field(factory=dict, init=False)
     variables: Variables = attrs.field(factory=Variables, init=False)
+    #: How many subgraphs this one is within.
+    depth: int = attrs.field(default=0, kw_only=True)
+    #: Numbers the operators of every subgraph, since calls that nest can multiply them.
+    count: Iterator[int] = attrs.field(factory=lambda: itertools.count(1), kw_only=True)
 
     def graph(self, shapes: Sequence[Shape]) -> Graph:
         """Convert the first subgraph, for inputs of these shapes."""
         main = self.subgraphs[0]
+        _refuse_complex(main.outputs)
         for tensor, shape in zip(main.inputs, shapes, strict=True):
             if tensor in self.values:
                 raise ModelError(f"tensor {tensor.name!r} is among the inputs twice")
@@ -50,9 +64,12 @@ class Conversion:
         return self.values[tensor]
 
     def add(self, operator: Operator) -> None:
+        limits.check("nodes", next(self.count), "the model")
         try:
-            call = Call(operator, self.reference, self.value_of, self.variables, self.initialize)
-            results = self.convert(call)
+            if operator.name not in _TAKE_COMPLEX:
+                _refuse_complex(operator.inputs)
+            scope = (self.value_of, self.variables, self.subgraphs, self.inline, self.initialize)
+            results = self.convert(Call(operator, self.reference, *scope))
             # A resource is only a name for a variable.
             outputs = [tensor for tensor in operator.outputs if tensor.type_name != "RESOURCE"]
             if len(results) != len(outputs):
@@ -67,22 +84,44 @@ class Conversion:
     def convert(self, call: Call) -> tuple[Value, ...]:
         return as_tuple(CONVERTERS[call.name](call))
 
-    def initialize(self, index: int) -> None:
-        if not 0 < index < len(self.subgraphs) or self.subgraphs[index].inputs:
-            raise ModelError(f"there is no subgraph {index} without inputs")
-        # It sees no other subgraph, so calls cannot nest.
-        inner = Conversion([self.subgraphs[index]], self.reference)
-        for operator in self.subgraphs[index].operators:
+    def inline(self, subgraph: Subgraph, operands: Sequence[Value]) -> list[Value]:
+        inner = self._enter(subgraph, operands)
+        if inner.variables.are_used:
+            raise UnsupportedError("its subgraph uses variables")
+        _refuse_complex(subgraph.outputs)
+        return list(map(inner.value_of, subgraph.outputs))
+
+    def initialize(self, subgraph: Subgraph) -> None:
+        self.variables.start_from(self._enter(subgraph, []).variables)
+
+    def _enter(self, subgraph: Subgraph, operands: Sequence[Value]) -> "Conversion":
+        limits.check("nesting", self.depth + 1, "the model")
+        if len(operands) != len(subgraph.inputs):
+            raise ModelError(f"its subgraph has {len(subgraph.inputs)} inputs; got {len(operands)}")
+        inner = Conversion(self.subgraphs, self.reference, depth=self.depth + 1, count=self.count)
+        for tensor, value in zip(subgraph.inputs, operands, strict=True):
+            if value.dtype != dtype_of(tensor):
+                raise ModelError(f"gives {value.dtype} to {tensor.name!r}, a {tensor.type_name}")
+            same = value.qtype == tensor.qtype
+            inner.values[tensor] = value if same else retype(value, tensor.qtype)
+        for operator in subgraph.operators:
             inner.add(operator)
-        self.variables.start_from(inner.variables)
+        return inner
 
     def define(self, tensor: TensorInfo, value: Value) -> None:
         if tensor in self.values or tensor.data is not None:
             raise ModelError(f"writes tensor {tensor.name!r}, which has a value already")
-        widened = value.data is not None and tensor.type_name in WIDENED
-        if value.dtype != (WIDENED[tensor.type_name] if widened else dtype_of(tensor)):
+        stand_ins = {"COMPLEX64": INT64} | ({} if value.data is None else WIDENED)
+        held = stand_ins[tensor.type_name] if tensor.type_name in stand_ins else dtype_of(tensor)
+        if value.dtype != held:
             raise ModelError(f"gives {value.dtype}, but the file declares {tensor.type_name}")
         # Kernels that only move integers ignore their scales, so the file has the last word.
         if value.qtype != tensor.qtype:
             value = retype(value, tensor.qtype)
         self.values[tensor] = value.named(tensor.name)
+
+
+def _refuse_complex(tensors: Sequence[TensorInfo | None]) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.type_name == "COMPLEX64":
+            raise UnsupportedError(f"tensor {tensor.name!r} is complex")

@@ -37,6 +37,12 @@ def import_tflite(
         # Not every operator takes open sizes. Then the declared ones hold, until `shapes` is given.
         with contextlib.suppress(ModelError, UnsupportedError):
             return Conversion(subgraphs, reference).graph(list(map(_open_shape, inputs)))
+        try:
+            return _convert(subgraphs, reference, pinned)
+        except ModelError as error:
+            declared = {tensor.name: tensor.shape for tensor in inputs if tensor.open_axes}
+            advice = f"give the open dimensions of {declared} other sizes with shapes="
+            raise ModelError(f"{error}; {advice}") from None
     return _convert(subgraphs, reference, pinned)
 
 

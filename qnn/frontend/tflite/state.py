@@ -20,6 +20,10 @@ class Variables:
     _sources: dict[str, Value] = attrs.Factory(dict)
     _initial: dict[str, Array] = attrs.Factory(dict)
 
+    @property
+    def are_used(self) -> bool:
+        return bool(self._current)
+
     def read(self, name: str, type_: Tensor) -> Value:
         """The variable's value. Unless it was assigned earlier in this call, it becomes state."""
         if name not in self._current:

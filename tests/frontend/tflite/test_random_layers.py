@@ -3,9 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.support.tflite_checks import assert_matches_oracle
+import qnn
+from tests.support import tflite_oracle
+from tests.support.tflite_checks import (
+    assert_matches_oracle,
+    assert_same,
+    interpret_calls,
+    random_calls,
+)
 from tests.support.tflite_layers import FAMILIES, random_layer
-from tests.support.tflite_models import Model
+from tests.support.tflite_models import Model, pack, unpack
 
 
 @pytest.mark.parametrize(("layer", "kind", "reference"), FAMILIES)
@@ -68,3 +75,15 @@ def test_plain_integer_arithmetic(dtype):
     mean = model.op("MEAN", [x, model.const([1])], model.tensor((3,), dtype), "ReducerOptions")
     inputs = [np.arange(-9, 3, dtype=dtype).reshape(3, 4), np.array([5, -3, 0, 7], dtype)]
     assert_matches_oracle(model.build(x, mean), inputs)
+
+
+def test_a_cell_too_fine_for_litert_has_the_integers_of_tflite_micro():
+    """The converter gives 2^-16 to a cell that stays under 0.5, and LiteRT then skips the tanh."""
+    root = unpack(random_layer("lstm", "int8", "tflite-micro", 0))
+    main = root.subgraphs[0]
+    main.tensors[main.operators[0].inputs[19]].quantization.scale = [2.0**-16]
+    main.operators[0].builtinOptions.cellClip = 0.0
+    graph = qnn.load(pack(root))
+    calls = random_calls(graph, 3)
+    expected = tflite_oracle.run_calls(pack(root), calls, "tflite-micro")
+    assert_same(interpret_calls(graph, calls), expected)

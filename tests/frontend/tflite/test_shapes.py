@@ -8,7 +8,7 @@ from qnn.frontend.tflite import import_tflite
 from tests.support import tflite_oracle
 from tests.support.tflite_checks import assert_same, interpret_calls, random_calls
 from tests.support.tflite_layers import Draw
-from tests.support.tflite_models import Model
+from tests.support.tflite_models import Model, random_array
 
 
 def floats(model, *shape):
@@ -121,3 +121,47 @@ def test_open_image_sizes_with_a_computed_reshape():
         expected = [tflite_oracle.run(data, inputs)]
         assert_same([[qnn.interpret(graph, *inputs)]], expected)
         assert_same([[qnn.interpret(pinned, *inputs)]], expected)
+
+
+def upsampler(kind):
+    """The form that Keras gives a pool, a transposed convolution and an upsampling of any image."""
+    d = Draw(kind, "litert", 0)
+    parameters = d.parameters()
+
+    def image():
+        return d.result((1, 1, 1, 2), parameters)
+
+    def doubled(x):
+        shape = d.op("SHAPE", [x], d.tensor((4,), "int32"), "ShapeOptions", out_type=2)
+        return d.op("MUL", [shape, d.const([1, 2, 2, 1])], d.tensor((4,), "int32"))
+
+    x = d.input((1, 1, 1, 2), d.dtype, *parameters, name="x", shape_signature=[-1, -1, -1, 2])
+    strides, window = {"stride_h": 2, "stride_w": 2}, {"filter_height": 2, "filter_width": 2}
+    x = d.op("MAX_POOL_2D", [x], image(), "Pool2DOptions", padding=1, **strides, **window)
+    inputs = [doubled(x), d.weights((2, 3, 3, 2), 9), x]
+    x = d.op("TRANSPOSE_CONV", inputs, image(), "TransposeConvOptions", **strides)
+    for name in ("NearestNeighbor", "Bilinear"):
+        size = d.op(
+            "GATHER", [doubled(x), d.const([1, 2])], d.tensor((2,), "int32"), "GatherOptions"
+        )
+        code = "RESIZE_BILINEAR" if name == "Bilinear" else "RESIZE_NEAREST_NEIGHBOR"
+        x = d.op(code, [x, size], image(), f"Resize{name}Options", half_pixel_centers=True)
+    return d.build(x)
+
+
+@pytest.mark.parametrize("kind", ["int8", "float32"])
+def test_upsampling_by_computed_sizes_stays_open(kind):
+    graph = import_tflite(upsampler(kind))
+    for shape in [(1, 5, 8, 2), (2, 6, 3, 2)]:
+        x = random_array(np.random.default_rng(0), shape, kind)
+        assert_same([[qnn.interpret(graph, x)]], [tflite_oracle.run(upsampler(kind), [x])], 1e-6)
+
+
+def test_sizes_that_cannot_stay_open_are_asked_for():
+    model = Model()
+    x = model.input((1, 1, 4), "float32", name="x", shape_signature=[1, -1, 4])
+    x = model.op("SQUEEZE", [x], floats(model, 4), "SqueezeOptions")
+    data = model.build(reshape(model, x, 8))
+    with pytest.raises(qnn.ModelError, match=r"'x': \(1, 1, 4\).*shapes="):
+        import_tflite(data)
+    assert import_tflite(data, shapes={"x": (1, 2, 4)}).outputs[0].shape == (8,)

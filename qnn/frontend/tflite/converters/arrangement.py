@@ -3,7 +3,6 @@
 from qnn.dtypes import UINT8
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
-from qnn.frontend.tflite.sizes import symbolic_sizes
 from qnn.ir import Value, dims, retype
 from qnn.op import nn, prim
 from qnn.op.arrangement import Concatenate, Pad
@@ -14,7 +13,7 @@ from qnn.op.rounding import Rounding
 def reshape(call: Call) -> Value:
     given = call.optional(1)
     if given is not None and given.rank == 1 and given.dtype.kind == "i":
-        shape = symbolic_sizes(given) or call.ints(1)
+        shape = call.sizes(1)
     else:
         shape = call.option("new_shape", ())
         # Early converters wrote a scalar's shape as [0], or wrote no shape.

@@ -19,12 +19,12 @@ def _pairs(call: Call, index: int, count: int) -> list[tuple[int, int]]:
 
 @converts("BROADCAST_TO")
 def broadcast_to(call: Call) -> Value:
-    return prim.Broadcast(call.ints(1))(call.input())
+    return prim.Broadcast(call.sizes(1))(call.input())
 
 
 @converts("TILE")
 def tile(call: Call) -> Value:
-    x, repeats = call.input(), call.ints(1)
+    x, repeats = call.input(), call.sizes(1)
     call.require(len(repeats) == x.rank, f"has {len(repeats)} multiples for {x.rank} axes")
     for axis, count in enumerate(repeats):
         if count != 1:

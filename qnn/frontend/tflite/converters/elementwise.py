@@ -1,5 +1,7 @@
 """Functions of two or more operands, other than ADD, SUB and MUL."""
 
+import math
+
 from qnn.dtypes import FLOAT32, FLOAT64, INT32
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
@@ -91,3 +93,21 @@ def power(call: Call) -> Value:
     for bit in range(bits):
         result, x = b.select(b.ne(y & (1 << bit), 0), result * x, result), x * x
     return b.select(b.lt(y, 0), 0, result)
+
+
+@converts("ATAN2")
+def atan2(call: Call) -> Value:
+    y, x = _stored(call)
+    require_dtype("the input", y.type, FLOAT32)
+    steep = b.gt(b.abs(y), b.abs(x))
+    short, long = b.min(b.abs(x), b.abs(y)), b.max(b.abs(x), b.abs(y))
+    tangent = b.select(b.eq(short, long), b.cast(b.gt(long, 0), FLOAT32), short / long)
+    # Halving the angle twice leaves a tangent under 0.2, where five terms of the series do.
+    for _ in range(2):
+        tangent = tangent / (b.sqrt(tangent * tangent + 1) + 1)
+    series = b.const(0, FLOAT32)
+    for power in (9, 7, 5, 3, 1):
+        series = 4 / power - series * tangent * tangent
+    angle = b.select(steep, math.pi / 2 - series * tangent, series * tangent)
+    angle = b.select(b.lt(b.bitcast(x, INT32), 0), math.pi - angle, angle)
+    return b.select(b.lt(b.bitcast(y, INT32), 0), -angle, angle)

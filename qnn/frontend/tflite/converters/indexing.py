@@ -1,12 +1,17 @@
 """Operators that pick or place elements by index. An index out of range is an error."""
 
+import math
 from collections.abc import Sequence
 
-from qnn.dtypes import FLOAT32, INT8, INT32, UINT8
+import numpy as np
+
+from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Size, Value, dims
 from qnn.op.checks import require_rank
+from qnn.resources import limits
+from qnn.transform.canonicalization import constant_value
 
 
 def _indices(call: Call, index: int) -> Value:
@@ -128,3 +133,30 @@ def dynamic_update_slice(call: Call) -> Value:
             covered = b.reshape(b.eq(sources, offsets), (whole, *[1] * (x.rank - 1 - axis)))
             inside = inside & covered
     return b.select(inside, update, x)
+
+
+@converts("SCATTER_ND")
+def scatter_nd(call: Call) -> Value:
+    """Each place gets the sum of the updates that point at it."""
+    shape, updates = call.ints(2), b.raw(call.input(1))
+    coordinates = _columns(call, _indices(call, 0), len(shape))
+    indexed, rest = shape[: len(coordinates)], shape[len(coordinates) :]
+    flat = _flat_index(coordinates, indexed)
+    call.require(updates.shape == (*flat.shape, *rest), f"the updates are {updates.type}")
+    (count,), places = dims.static([dims.product(flat.shape)]), math.prod(indexed)
+    flat, rows = b.reshape(flat, (count,)), b.reshape(updates, (count, math.prod(rest)))
+    known = constant_value(flat)
+    if known is not None and len(np.unique(known)) == count:
+        call.require((known >= 0).all(), f"an index is outside the shape {shape}")
+        limits.check("arena_bytes", 4 * places, "the result of SCATTER_ND")
+        origins = np.full(places, count, INT32)
+        origins[known] = np.arange(count)
+        return b.reshape(b.gather(b.pad(rows, [(0, 1), (0, 0)], 0), origins, 0), shape)
+    positions = b.iota(places)
+    # Gathering the positions is what checks the indices.
+    hits = b.eq(
+        b.reshape(b.gather(positions, flat, 0), (count, 1, 1)), b.reshape(positions, (places, 1))
+    )
+    terms = b.select(hits, b.reshape(rows, (count, 1, rows.shape[1])), b.const(0, rows.dtype))
+    sums = b.reduce("sum", b.cast(terms, INT32) if rows.dtype == BOOL else terms, [0])
+    return b.reshape(b.ne(sums, 0) if rows.dtype == BOOL else sums, shape)

@@ -1,4 +1,4 @@
-"""UNIDIRECTIONAL_SEQUENCE_LSTM and LSTM: float, hybrid and integer."""
+"""The LSTM, in float, hybrid and integer forms, and the plain RNN in float."""
 
 import math
 from collections.abc import Sequence
@@ -91,14 +91,31 @@ def _peephole_as_litert_reads(peephole: Value, gates: int, outputs: int) -> Valu
     return const(peephole.data * used, peephole.type.element, name=peephole.name)
 
 
+def _sequence(call: Call) -> Value:
+    """The input as (time, batch, features)."""
+    x, single = call.input(), "SEQUENCE" not in call.name
+    require_rank("the input", x.type, 2 if single else 3)
+    if single:
+        return b.reshape(x, (1, *x.shape))
+    return x if call.option("time_major") else b.transpose(x, (1, 0, 2))
+
+
+def _like_input(call: Call, y: Value) -> Value:
+    """Undo `_sequence` for the result."""
+    if "SEQUENCE" not in call.name:
+        return b.reshape(y, y.shape[1:])
+    if call.option("time_major"):
+        return y
+    return b.transpose(
+        y.named(f"{call.output().name}/{call.name.rpartition('_')[2].lower()}"), (1, 0, 2)
+    )
+
+
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
 def lstm(call: Call) -> Value:
-    x, coupled, single = call.input(), not call.has_input(1), call.name == "LSTM"
-    if single and (call.option("kernel_type") or len(call.operator.intermediates) > 5):
+    if call.name == "LSTM" and (call.option("kernel_type") or len(call.operator.intermediates) > 5):
         call.unsupported("the basic kernel, and the one with 8-bit gates, are not supported")
-    require_rank("the input", x.type, 2 if single else 3)
-    time_major = single or call.option("time_major")
-    x = b.reshape(x, (1, *x.shape)) if single else x if time_major else b.transpose(x, (1, 0, 2))
+    x, coupled = _sequence(call), not call.has_input(1)
     given = _weights(call, coupled)
     require_rank("r", given["r"].type, 2)
     rows, outputs = dims.static(given["r"].shape)
@@ -115,9 +132,7 @@ def lstm(call: Call) -> Value:
     y, hidden, cell = op.apply(x, w, r, bias, *states, *extras)
     call.update(_HIDDEN, hidden)
     call.update(_CELL, cell)
-    if single:
-        return b.reshape(y, y.shape[1:])
-    return y if time_major else b.transpose(y.named(f"{call.output().name}/lstm"), (1, 0, 2))
+    return _like_input(call, y)
 
 
 def _float_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
@@ -138,9 +153,11 @@ def _integer_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
     if "peephole" in given:
         (outputs,) = dims.static(given["r"].shape[1:])
         given["peephole"] = _peephole_as_litert_reads(given["peephole"], form.gates, outputs)
-    # tflite-micro has only the plain form, and LiteRT only int8.
+    # tflite-micro has only the plain form, and LiteRT only int8 with a cell of 2^-15 or coarser.
     plain = not (form.coupled or form.extras)
-    micro = plain and (call.micro or call.input().dtype != INT8)
+    cell = call.tensor(_CELL).qtype
+    too_fine = cell is not None and np.max(cell.scale) < 2**-15.5
+    micro = plain and (call.micro or call.input().dtype != INT8 or too_fine)
     return Lstm(
         extras=form.extras,
         coupled=form.coupled,
@@ -150,3 +167,15 @@ def _integer_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
         unprojected=None if micro else _intermediate(call, 4),
         kernel="tflite-micro" if micro else "litert",
     )
+
+
+@converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")
+def rnn(call: Call) -> Value:
+    x, (w, r, bias) = _sequence(call), map(call.input, (1, 2, 3))
+    if w.dtype != FLOAT32:
+        call.unsupported(f"the weights are {w.dtype}; expected float32")
+    require_rank("r", r.type, 2)
+    op = nn.Rnn(activations=(_activation(call),))
+    y, hidden = op.apply(x, w, r, bias, call.state(4, (x.shape[1], r.shape[1])))
+    call.update(4, hidden)
+    return _like_input(call, y)

@@ -1,7 +1,5 @@
 """TRANSPOSE_CONV and BATCH_MATMUL."""
 
-import numpy as np
-
 from qnn.dtypes import FLOAT32, INT8, INT32
 from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
 from qnn.frontend.tflite.registry import converts
@@ -20,12 +18,14 @@ def _cuts(call: Call, x: Value, w: Value, strides: tuple[int, int]) -> list[int]
 
     A negative cut extends the image.
     """
-    wanted, window = call.ints(0), dims.static(w.shape[1:3])
-    usable = len(wanted) == 4 and min(wanted) > 0 and wanted[3] == w.shape[0]
+    wanted, window = call.sizes(0), dims.static(w.shape[1:3])
+    positive = all(size > 0 for size in wanted if isinstance(size, int))
+    usable = len(wanted) == 4 and positive and wanted[3] == w.shape[0]
     call.require(usable, f"the output shape is {wanted}; expected NHWC with {w.shape[0]} channels")
-    before = dims.static(call.padding(wanted[1:3], window, strides)[:2])
-    full = np.multiply(np.subtract(dims.static(x.shape[1:3]), 1), strides) + window
-    return [*before, *(full - before - wanted[1:3]).tolist()]
+    before = call.padding(wanted[1:3], window, strides)[:2]
+    axes = zip(x.shape[1:3], strides, window, before, wanted[1:3], strict=True)
+    after = [(size - 1) * stride + taps - cut - kept for size, stride, taps, cut, kept in axes]
+    return list(dims.static([*before, *after]))
 
 
 @converts("TRANSPOSE_CONV")

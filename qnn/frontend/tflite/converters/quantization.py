@@ -1,9 +1,13 @@
-"""QUANTIZE and DEQUANTIZE."""
+"""Operators that change how numbers are stored."""
 
+import numpy as np
+
+from qnn import dtypes
 from qnn.dtypes import FLOAT32
-from qnn.frontend.tflite.call import Call
+from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, const
+from qnn.op.checks import require_dtype
 from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.rounding import Rounding
 from qnn.transform.canonicalization import constant_value
@@ -33,3 +37,19 @@ def dequantize(call: Call) -> Value:
 def densify(call: Call) -> Value:
     """The reader has filled in the zeros."""
     return call.input()
+
+
+@converts("FAKE_QUANT")
+def fake_quant(call: Call) -> Value:
+    """Round floats to a grid that is nudged so as to hold zero."""
+    low, high, bits = np.float32(call.option("min")), call.option("max"), call.option("num_bits")
+    usable = -np.inf < low < high < np.inf and 1 < bits <= 16 and not call.option("narrow_range")
+    call.require(usable, f"the grid has {bits} bits from {low} to {high}, or is narrow")
+    with np.errstate(all="ignore"):
+        steps = np.float32(2**bits - 1)
+        scale = (high - low) / steps
+        zero = np.float32(dtypes.round_away_from_zero(np.clip(-low / scale, 0, steps)))
+        low, high, inverse = -zero * scale, (steps - zero) * scale, 1 / scale
+    require_dtype("the input", call.input().type, FLOAT32)
+    places = b.round((b.clamp(call.input(), low, high) - low) * inverse, "away")
+    return places * float(scale) + float(low)

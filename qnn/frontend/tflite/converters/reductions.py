@@ -3,13 +3,16 @@
 import functools
 import operator
 
-from qnn.dtypes import BOOL, FLOAT32, INT8, INT64, UINT8
+import numpy as np
+
+from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
-from qnn.op.checks import per_tensor
+from qnn.op.checks import per_tensor, require_dtype
 from qnn.op.nn.reduction import Reduce, reduced_shape
+from qnn.op.prim.anchor import Reduction
 from qnn.op.reduction import Prod, Sum
 from qnn.op.rounding import Rounding
 
@@ -91,3 +94,22 @@ def cumsum(call: Call) -> Value:
     zeros = b.broadcast(b.const(0, terms.dtype), terms.shape[1:])
     _, (sums,) = b.scan(step, [zeros], [terms], reverse=bool(call.option("reverse")))
     return _from_sums(call, b.transpose(sums, [order.index(at) for at in range(x.rank)]))
+
+
+_SEGMENT_KINDS: dict[str, Reduction] = {"SUM": "sum", "PROD": "prod", "MAX": "max", "MIN": "min"}
+
+
+@converts("SEGMENT_SUM", *(f"UNSORTED_SEGMENT_{kind}" for kind in _SEGMENT_KINDS))
+def reduce_segments(call: Call) -> Value:
+    """Each result sees every row, with those of other segments masked."""
+    x, ids, kind = b.raw(call.input(0)), call.input(1), _SEGMENT_KINDS[call.name.split("_")[-1]]
+    require_dtype("the data", x.type, FLOAT32, INT32)
+    require_dtype("the ids", ids.type, INT32)
+    call.require(x.shape[: ids.rank] == ids.shape, f"{ids.type} has no id for each row of {x.type}")
+    count = max(call.ints(1), default=-1) + 1 if call.name == "SEGMENT_SUM" else call.integer(2)
+    rows, rest = dims.product(ids.shape), x.shape[ids.rank :]
+    limits = np.finfo(FLOAT32) if x.dtype == FLOAT32 else np.iinfo(INT32)
+    neutral = {"sum": 0, "prod": 1, "max": float(limits.min), "min": float(limits.max)}[kind]
+    member = b.eq(b.reshape(ids, (rows, 1, 1)), b.reshape(b.iota(count), (count, 1)))
+    terms = b.select(member, b.reshape(x, (rows, 1, dims.product(rest))), neutral)
+    return b.reshape(b.reduce(kind, terms, [0]), (count, *rest))

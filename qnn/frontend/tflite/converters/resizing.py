@@ -1,18 +1,28 @@
 """RESIZE_BILINEAR and RESIZE_NEAREST_NEIGHBOR."""
 
-from qnn.dtypes import UINT8
+from qnn.dtypes import FLOAT32, INT32, UINT8
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
-from qnn.ir import QType, Value, retype
+from qnn.ir import QType, Size, Value, retype
 from qnn.op import nn
 from qnn.op.resizing import Method, Resize
 
 
 def _resize(call: Call, method: Method) -> Resize:
     flags = (bool(call.option(name)) for name in ("align_corners", "half_pixel_centers"))
-    op = Resize(call.ints(1), method, *flags)
+    op = Resize(call.sizes(1), method, *flags)
     op.result(call.input().type)
     return op
+
+
+def _nearest_indices(op: Resize, old: Size, new: Size) -> Value:
+    """`Resize.taps` in primitives, which take open sizes."""
+    span, steps = b.size(old, FLOAT32), b.size(new, FLOAT32)
+    if op.align_corners:
+        span, steps = (b.select(b.gt(steps, 1), size - 1, size) for size in (span, steps))
+    positions = (b.cast(b.iota(new), FLOAT32) + 0.5 * op.half_pixel_centers) * (span / steps)
+    indices = b.cast(b.round(positions, "away" if op.align_corners else "floor"), INT32)
+    return b.min(indices, b.size(old - 1, INT32))
 
 
 @converts("RESIZE_NEAREST_NEIGHBOR")
@@ -20,8 +30,9 @@ def nearest(call: Call) -> Value:
     x, op = call.input(), _resize(call, "nearest")
     if x.qtype is not None and x.dtype.itemsize < 4:
         return op(x)
-    rows, columns = op.all_taps(x)
-    return b.gather(b.gather(x, columns.low, 2), rows.low, 1)
+    for axis, size in ((2, op.size[1]), (1, op.size[0])):
+        x = b.gather(x, _nearest_indices(op, x.shape[axis], size), axis)
+    return x
 
 
 @converts("RESIZE_BILINEAR")

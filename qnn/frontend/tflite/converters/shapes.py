@@ -7,16 +7,19 @@ import numpy as np
 from qnn.dtypes import INT32
 from qnn.frontend.tflite.call import Call, b
 from qnn.frontend.tflite.registry import converts
-from qnn.ir import Value, dims
+from qnn.ir import Shape, Value, dims
 from qnn.op import prim
+
+
+def _as_tensor(call: Call, sizes: Shape) -> Value:
+    if dims.is_static(sizes):
+        return b.const(np.array(sizes, np.int64), call.out_dtype())
+    return b.cast(prim.Sizes(sizes)(), call.out_dtype())
 
 
 @converts("SHAPE")
 def shape(call: Call) -> Value:
-    sizes = call.input().shape
-    if dims.is_static(sizes):
-        return b.const(np.array(sizes, np.int64), call.out_dtype())
-    return b.cast(prim.Sizes(sizes)(), call.out_dtype())
+    return _as_tensor(call, call.input().shape)
 
 
 @converts("RANK")
@@ -26,12 +29,12 @@ def rank(call: Call) -> Value:
 
 @converts("BROADCAST_ARGS")
 def broadcast_args(call: Call) -> Value:
-    return b.const(np.array(dims.broadcast(call.ints(0), call.ints(1)), np.int64), call.out_dtype())
+    return _as_tensor(call, dims.broadcast(call.sizes(0), call.sizes(1)))
 
 
 @converts("FILL")
 def fill(call: Call) -> Value:
-    return prim.Broadcast(call.ints(0))(b.reshape(call.input(1), ()))
+    return prim.Broadcast(call.sizes(0))(b.reshape(call.input(1), ()))
 
 
 @converts("ZEROS_LIKE")

@@ -31,5 +31,5 @@ def assign_variable(call: Call) -> list[Value]:
 
 @converts("CALL_ONCE")
 def call_once(call: Call) -> list[Value]:
-    call.initialize(call.option("init_subgraph_index"))
+    call.initialize(call.callee("init_subgraph_index"))
     return []

@@ -115,3 +115,24 @@ def test_logic(rng):
     for x, y in pairs(rng, "int32"):
         check("BITWISE_XOR", [x, y], x)
         check("RIGHT_SHIFT", [x, y.holding(y.data % 9)], x)
+
+
+def test_atan2(rng):
+    edges = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, 1e-30])
+    y, x = (np.append(rng.standard_normal(999), grid) for grid in np.meshgrid(edges, edges))
+    y, x = Operand(np.float32(y)), Operand(np.float32(x))
+    check("ATAN2", [y, x], x, tolerance=3e-7)
+
+
+def test_fake_quant(rng):
+    x = sample(rng, (999,), "float32")
+    for low, high, bits in [(-1.3, 2.1, 8), (0.2, 1.0, 4), (-2.0, -1.0, 16)]:
+        check("FAKE_QUANT", [x], x, "FakeQuant", min=low, max=high, num_bits=bits)
+
+
+@pytest.mark.parametrize("kind", ["float32", "int32", "int8", "bool"])
+def test_scatter_nd(rng, kind):
+    updates = sample(rng, (4, 3), kind)
+    for places in ([[0, 1], [1, 4], [1, 0], [0, 3]], [[1, 1], [0, 2], [1, 1], [0, 0]]):
+        for given in (places, Operand(np.int32(places))):
+            check("SCATTER_ND", [given, updates, [2, 5, 3]], updates)

@@ -87,3 +87,12 @@ def test_local_response_normalization(rng, radius, beta):
     x = Operand(rng.normal(size=(2, 3, 2, 9)).astype("float32"))
     options = {"radius": radius, "bias": 2.0, "alpha": 0.3, "beta": beta, "tolerance": 1e-6}
     check("LOCAL_RESPONSE_NORMALIZATION", [x], x, "LocalResponseNormalization", **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_segments(rng, dtype):
+    x = sample(rng, (5, 3), dtype)
+    check("SEGMENT_SUM", [x, [0, 0, 1, 2, 2]], x, tolerance=1e-6)
+    for kind in ("SUM", "PROD", "MAX", "MIN"):
+        inputs = [x, Operand(np.int32([2, -1, 0, 2, 3])), [4]]
+        check(f"UNSORTED_SEGMENT_{kind}", inputs, x, tolerance=1e-6 * (kind in ("SUM", "PROD")))
