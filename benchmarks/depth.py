@@ -1,4 +1,4 @@
-"""Show how compile time grows with depth, with the cache off.
+"""Show how compile time and memory grow with depth, with the cache off.
 
     python -m benchmarks.depth [LAYERS...]
 
@@ -7,7 +7,9 @@ channel counts are random, and few layers are alike.
 """
 
 import argparse
+import multiprocessing
 import os
+import resource
 
 import numpy as np
 
@@ -34,18 +36,29 @@ def network(layers, varied):
     return qnn.Graph([x], [y])
 
 
+def cost(layers, varied):
+    """The milliseconds of a compile, and the KiB by which it raises the process's peak (Linux)."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    _, ms = method.timed(qnn.compile, network(layers, varied))
+    return ms, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+
+def warm_up():
+    qnn.compile(network(2, varied=False))  # LLVM's start-up is no part of the growth
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layers", nargs="*", type=positive, default=[100, 1000])
     args = parser.parse_args(argv)
     os.environ["QNN_CACHE"] = "off"
-    qnn.compile(network(2, varied=False))  # LLVM's start-up is no part of the growth
     rows = []
     for shapes in ("repeated", "varied"):
         for layers in args.layers:
-            _, ms = method.timed(qnn.compile, network(layers, shapes == "varied"))
-            rows.append([shapes, layers, f"{ms / 1e3:.2f}", f"{ms / layers:.1f}"])
-    print(table(["shapes", "layers", "seconds", "ms a layer"], rows))
+            with multiprocessing.Pool(1, warm_up) as process:
+                ms, kib = process.apply(cost, (layers, shapes == "varied"))
+            rows.append([shapes, layers, f"{ms / 1e3:.2f}", f"{ms / layers:.1f}", kib // layers])
+    print(table(["shapes", "layers", "seconds", "ms a layer", "KiB a layer"], rows))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from qnn.codegen.aot.bundle import Bundle
 from qnn.codegen.machine import Machine, architecture_of
 from qnn.errors import InputError, ModelError
 from qnn.ir import Graph, dims
-from qnn.target import TARGETS, Target
+from qnn.target import Target
 from qnn.transform.specialization import pin_shapes
 
 
@@ -97,7 +97,7 @@ def _platform(target: str | None, triple: str | None) -> tuple[Target, Machine]:
     triple = triples.normalize(triple)
     architecture = architecture_of(triple)
     if target is None and architecture != architecture_of(llvm.host_triple()):
-        target = "neon" if architecture == "aarch64" and "neon" in TARGETS else "generic"
+        target = "neon" if architecture == "aarch64" else "generic"
     chosen = host.resolve("native" if target is None else target)
     return chosen, Machine.of(chosen, triple)
 

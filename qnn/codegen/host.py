@@ -29,9 +29,8 @@ def resolve(target: str | Target) -> Target:
 
 
 def _native() -> Target:
-    # The AMX kernels have not run on hardware, so they are used only when asked for by name.
-    proven = (target for target in TARGETS.values() if "amx-tile" not in target.features)
-    return next(target for target in proven if _obstacle(target) is None)
+    """Stop at the first that runs, so that the process asks for AMX only if it may use it."""
+    return next(target for target in TARGETS.values() if _obstacle(target) is None)
 
 
 def require_runnable(target: Target) -> None:

@@ -5,7 +5,7 @@ import pytest
 import qnn
 from qnn.codegen import arm_features, host, llvm
 from qnn.codegen.machine import Machine
-from qnn.target import TARGETS, Target
+from qnn.target import TARGETS
 from tests.support.small_graphs import affine
 
 
@@ -24,13 +24,12 @@ def test_a_target_that_the_cpu_lacks_is_refused(name, monkeypatch):
 
 @pytest.mark.parametrize("granted", [True, False])
 def test_amx_needs_permission_and_is_never_the_default(granted, monkeypatch):
-    amx, triple = Target("amx", "x86_64", ("amx-tile", "amx-int8"), 64, 32), "x86_64-linux-gnu"
-    monkeypatch.setattr(host, "TARGETS", {"amx": amx, "generic": TARGETS["generic"]})
+    triple, requests = "x86_64-linux-gnu", []
     monkeypatch.setattr(llvm, "host_triple", lambda: triple)
-    monkeypatch.setattr(llvm, "host_features", lambda: Machine.of(amx, triple).requires)
-    monkeypatch.setattr(host, "_request_amx", lambda: granted)
-    assert qnn.targets() == ["amx"] * granted + ["generic"]
-    assert host.resolve("native").name == "generic"
+    monkeypatch.setattr(llvm, "host_features", lambda: Machine.of(TARGETS["amx"], triple).requires)
+    monkeypatch.setattr(host, "_request_amx", lambda: requests.append(1) or granted)
+    assert (host.resolve("native").name, requests) == ("avx512vnni", [])
+    assert ("amx" in qnn.targets()) == granted
 
 
 def sysctl_with_dot_products(key, value, *_):

@@ -8,8 +8,6 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from qnn.target import TARGETS
-
 STRICT = ("-O1", "-Wall", "-Wextra", "-Werror")
 _START = Path(__file__).parents[2] / "examples/deploy/cortex_m_start.c"
 
@@ -26,7 +24,7 @@ class Platform:
         for tool in (*self.compiler[:1], *self.emulator[:1]):
             if not shutil.which(tool):
                 return f"{tool} is not installed"
-        return None if self.target in (None, *TARGETS) else f"there is no {self.target} target"
+        return None
 
     def link(self, built):
         program = built.example.with_name("program")
