@@ -20,6 +20,7 @@ from qnn.op.matmul import BatchMatmul
 from qnn.op.nn.reduction import sorted_axes
 from qnn.op.ort.activation import Squash
 from qnn.op.ort.arithmetic import SignedAdd, SignedMul
+from qnn.op.ort.bilinear import Bilinear, bilinear_axes
 from qnn.op.ort.pooling import SignedAvgPool2d
 from qnn.op.ort.steps import EVEN, is_byte, nearest
 from qnn.op.probability import Softmax
@@ -177,6 +178,13 @@ def _softmax(op: nn.Softmax, site: Site, x: Value) -> Value | None:
     if site.out is None or not (sources := _kernel_operands(site, site.out, x)):
         return None
     return Softmax(site.out, op.axis, rounding=EVEN)(*sources)
+
+
+@_form(nn.Resize)
+def _interpolated(op: nn.Resize, site: Site, x: Value) -> Value | None:
+    if not (site.out and (axes := bilinear_axes(op, x)) and (sources := _activations(x))):
+        return None
+    return Bilinear(op.shape, op.coordinates, op.scales, axes=axes, out=site.out)(*sources)
 
 
 @_form(nn.Sigmoid, nn.Tanh)

@@ -86,8 +86,12 @@ class _Layers:
         return y, (shape[0], 4, *(2 * n for n in shape[2:]))
 
     def interpolate(self, x, shape):
-        scales = np.array([*[1] * (len(shape) - 1), 2], np.float32)
-        return self.net("Resize", x, "", scales, mode="linear"), (*shape[:-1], 2 * shape[-1])
+        if len(shape) < 4:
+            return self.upsample(x, shape)
+        coordinates = self._pick("half_pixel", "align_corners", "asymmetric")
+        options = {"mode": "linear", "coordinate_transformation_mode": coordinates}
+        y = self.net("Resize", x, "", np.float32([1, 1, 1.5, 2]), **options)
+        return y, (*shape[:2], shape[2] * 3 // 2, 2 * shape[3])
 
     def pool(self, x, shape):
         axes, kind = len(shape) - 2, self._pick("MaxPool", "AveragePool")

@@ -7,14 +7,13 @@ import attrs
 
 from qnn.export.onnx.tables import survives_float_error, table_of
 from qnn.export.onnx.writer import is_activation
-from qnn.ir import Graph, Node, Op, Tensor, Value, const, dims
+from qnn.ir import Graph, Node, Op, Tensor, Value, const
 from qnn.ir.rewrite import rebuild, rewrite
 from qnn.op import nn, prim
-from qnn.op.builder import Builder, qtype_of
+from qnn.op.builder import qtype_of
 from qnn.op.linear import Linear
 from qnn.op.matmul import BatchMatmul
 from qnn.op.nn.base import Unary
-from qnn.op.nn.resize import weigh_neighbours
 from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.table import lookup
 from qnn.transform.integer_forms import stored
@@ -70,15 +69,12 @@ def prepare(graph: Graph, exact: bool) -> Graph:
 
 
 def _reproducible(quantize: Quantize, x: Value) -> Value | None:
-    """Another way to write a float op between integers, where a runtime's own could round apart."""
+    """A table for a function between integers, if a runtime's own could round another way."""
     node = x.node
     source = stored(node.inputs[0]) if node and node.inputs else None
     if not (node and source and is_activation(source.qtype) and is_activation(quantize.out)):
         return None
     op, domain = node.op, qtype_of(source)
-    if isinstance(op, nn.Resize):
-        sized = dims.is_static(source.shape[axis] for axis in op.changed_axes(source.shape))
-        return quantize(weigh_neighbours(Builder(), op, *node.inputs)) if sized else None
     if not isinstance(op, Unary) or isinstance(op, _ROUNDED_ONCE):
         return None
     table = table_of(lambda integers: quantize(op(Dequantize()(integers))), domain)

@@ -264,10 +264,16 @@ class Lstm(Recurrent):
 @lowering(Gru)
 @lowering(Lstm)
 def loop_over_time(b: Builder, op: Recurrent, x: Value, w: Value, *operands: Value) -> list[Value]:
+    return run_steps(b, op, Calculator(), x, w, *operands)
+
+
+def run_steps(
+    b: Builder, op: Recurrent, do: Calculator, x: Value, w: Value, *operands: Value
+) -> list[Value]:
     fixed = op.by_name(operands)
     initial = [fixed.pop(role) for role in op.states]
     bias = [] if "norm_scale" in fixed else [fixed.pop("bias")]
-    sequences = [Dense()(x, w, *bias).named("input_projection")]
+    sequences = [do("input_projection", Dense(), x, w, *bias)]
     if "lengths" in fixed:
         times = b.reshape(b.iota(x.shape[0]), (x.shape[0], 1, 1))
         sequences.append(b.lt(times, b.reshape(fixed.pop("lengths"), (x.shape[1], 1))))
@@ -276,7 +282,7 @@ def loop_over_time(b: Builder, op: Recurrent, x: Value, w: Value, *operands: Val
         states: list[Value], entries: list[Value], invariants: list[Value]
     ) -> tuple[list[Value], list[Value]]:
         given = dict(zip((*op.states, *fixed), (*states, *invariants), strict=True))
-        following = op.cell(Calculator(), entries[0], given)
+        following = op.cell(do, entries[0], given)
         if len(entries) == 1:
             return following, following[:1]
         kept = [b.select(entries[1], *pair) for pair in zip(following, states, strict=True)]

@@ -11,6 +11,7 @@ from qnn.op.linear import Conv2d, Dense
 from qnn.op.matmul import BatchMatmul
 from qnn.op.ort.activation import Squash
 from qnn.op.ort.arithmetic import SignedAdd, SignedMul
+from qnn.op.ort.bilinear import Bilinear
 from qnn.op.ort.pooling import SignedAvgPool2d
 from qnn.op.probability import Softmax
 from tests.support.onnx_export import assert_reproduced, random_feed
@@ -108,9 +109,7 @@ CASES = {
         op.nn.Add()(op.dequantize(x), op.dequantize(m.constant(8))), **m.out()
     ),
     "float_activation": lambda m, x: op.quantize(op.nn.HardSigmoid()(op.dequantize(x)), **m.out()),
-    "float_resize": lambda m, x: op.quantize(
-        op.nn.Resize((2, 12, 14, 8))(op.dequantize(x)), x.qtype, rounding=EVEN
-    ),
+    "bilinear": lambda m, x: Bilinear((2, 12, 21, 8), axes=(1, 2), out=x.qtype)(x),
 }
 
 

@@ -1,13 +1,15 @@
 """Float convolutions, matrix products and pools."""
 
+import math
 from typing import Any
 
 from qnn.dtypes import FLOAT32
 from qnn.export.onnx.emission import Answer, emits
 from qnn.export.onnx.ops.sums import conv_attributes
-from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Writer, is_activation, plain
-from qnn.ir import Node, Op, dims
+from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Order, Writer, is_activation, plain
+from qnn.ir import Node, Op, Value, dims
 from qnn.op import nn, pooling
+from qnn.transform.integer_forms import stored
 
 
 @emits(nn.Conv2d)
@@ -28,19 +30,30 @@ def conv_transpose(w: Writer, op: nn.Conv2dTranspose, node: Node) -> Answer:
     if not short or x.dtype != FLOAT32:
         return None
     filters, *size, depth = dims.static(weights.shape)
-    stored = w.get(weights, (3, 0, 1, 2) if op.groups == 1 else CHANNELS_FIRST)
+    kernel = w.get(weights, (3, 0, 1, 2) if op.groups == 1 else CHANNELS_FIRST)
     if op.groups > 1:
-        split = w.add("Reshape", stored, w.add.sizes((op.groups, -1, depth, *size)))
+        split = w.add("Reshape", kernel, w.add.sizes((op.groups, -1, depth, *size)))
         swapped = w.add("Transpose", split, perm=(0, 2, 1, 3, 4))
-        stored = w.add("Reshape", swapped, w.add.sizes((-1, filters // op.groups, *size)))
+        kernel = w.add("Reshape", swapped, w.add.sizes((-1, filters // op.groups, *size)))
     attributes = conv_attributes(geometry, weights) | {"output_padding": geometry.output_padding}
-    inputs = w.get(x, CHANNELS_FIRST), stored, *map(w.get, bias)
+    inputs = w.get(x, CHANNELS_FIRST), kernel, *map(w.get, bias)
     return Held(w.add("ConvTranspose", *inputs, name=node.name, **attributes), CHANNELS_FIRST)
+
+
+def _matrix(w: Writer, x: Value, weights: Value, order: Order | None = None) -> str:
+    """The second factor. Given quantized weights, ONNX Runtime would round float x to 8 bits."""
+    name, data = w.get(weights, order), stored(x)
+    at_risk = weights.data is None and w.is_constant(weights) and w.job.exact
+    if not at_risk or (data is not None and data.dtype.itemsize == 1):
+        return name
+    return w.add("Max", name, w.add.constant(-math.inf, FLOAT32))
 
 
 @emits(nn.MatMul)
 def matmul(w: Writer, op: Op, node: Node) -> Answer:
-    name = w.add("MatMul", *map(w.get, node.inputs), name=node.name)
+    name = w.add(
+        "MatMul", w.get(node.inputs[0]), _matrix(w, node.inputs[0], node.inputs[1]), name=node.name
+    )
     return Held(name, plain(node.outputs[0].rank))
 
 
@@ -48,10 +61,13 @@ def matmul(w: Writer, op: Op, node: Node) -> Answer:
 def dense(w: Writer, op: Op, node: Node) -> Answer:
     x, weights, *bias = node.inputs
     if bias and x.rank == 2:
-        return Held(w.add("Gemm", *map(w.get, node.inputs), name=node.name, transB=1), (0, 1))
+        inputs = w.get(x), _matrix(w, x, weights), w.get(bias[0])
+        return Held(w.add("Gemm", *inputs, name=node.name, transB=1), (0, 1))
     if bias:
         return nn.Add()(op(x, weights), *bias)
-    return Held(w.add("MatMul", w.get(x), w.get(weights, (1, 0)), name=node.name), plain(x.rank))
+    return Held(
+        w.add("MatMul", w.get(x), _matrix(w, x, weights, (1, 0)), name=node.name), plain(x.rank)
+    )
 
 
 def pool_attributes(op: Any) -> dict[str, Any] | None:

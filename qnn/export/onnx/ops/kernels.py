@@ -7,6 +7,7 @@ import attrs
 from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.fidelity import between_pairs, has_activations, takes_operator
 from qnn.export.onnx.ops.float_layers import pool_attributes
+from qnn.export.onnx.ops.movement import resize_arguments
 from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Order, Writer, plain
 from qnn.ir import Node, Value, dims, retype
 from qnn.op import arithmetic, nn, pooling, prim
@@ -14,6 +15,7 @@ from qnn.op.arrangement import Concatenate
 from qnn.op.builder import qtype_of
 from qnn.op.nn.reduction import sorted_axes
 from qnn.op.ort.arithmetic import SignedAdd, SignedMul, swaps_operands
+from qnn.op.ort.bilinear import Bilinear
 from qnn.op.ort.pooling import SignedAvgPool2d
 from qnn.op.ort.steps import is_byte
 from qnn.op.probability import Softmax
@@ -128,6 +130,22 @@ def _as_image(x: Value, axes: tuple[int, ...]) -> Value:
     outer, count, inner = (dims.product(x.shape[at] for at in group) for group in groups)
     arranged = b.transpose(x, [at for group in groups for at in group])
     return b.reshape(arranged, (outer, 1, count, inner))
+
+
+@emits(Bilinear)
+def bilinear(w: Writer, op: Bilinear, node: Node) -> Answer:
+    (x,) = node.inputs
+    if op.out is None or not has_activations(node) or x.rank != 4:
+        return None
+    # ONNX Runtime's float kernel for channels first is the one that the op follows.
+    order = (*(axis for axis in range(4) if axis not in op.axes), *op.axes)
+    arguments = resize_arguments(w, op.in_float, x, order)
+    if arguments is None:
+        return None
+    inputs, attributes = arguments
+    real = w.add("Resize", w.dequantize(x, order, w.shifts(x)), *inputs, **attributes)
+    parameters = w.parameters(node.outputs[0], shifted := w.shifts(node.outputs[0]))
+    return Held(w.add("QuantizeLinear", real, *parameters, name=node.name), order, shifted)
 
 
 @emits(Softmax)

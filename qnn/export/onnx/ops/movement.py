@@ -1,5 +1,7 @@
 """Ops that make, pick or move elements."""
 
+from typing import Any
+
 import attrs
 import numpy as np
 
@@ -142,28 +144,35 @@ def pad_with_elements(w: Writer, op: nn.Pad, node: Node) -> Answer:
     return w.move("Pad", node, w.order(x), _widths(w, op.widths, w.order(x)), mode=op.mode)
 
 
-@emits(nn.Resize, nn.ResizeNearest)
-def resize(w: Writer, op: nn.Resize | nn.ResizeNearest, node: Node) -> Answer:
-    (x,) = node.inputs
-    changed = op.changed_axes(x.shape)
-    kept = [axis for axis in w.order(x) if axis not in changed]
-    is_image = x.rank == 4 and len(changed) <= 2 and (x.dtype == FLOAT32 or is_activation(x.qtype))
-    if not changed or not is_image or op.coordinates == "tf_half_pixel_for_nn":
+def resize_arguments(
+    w: Writer, op: nn.Resize | nn.ResizeNearest, x: Value, order: Order
+) -> tuple[list[str], dict[str, Any]] | None:
+    """The operator's further inputs and its attributes, if it can express the op."""
+    if op.coordinates == "tf_half_pixel_for_nn":
         return None
     for old, scale, new in zip(x.shape, op.scales, op.shape, strict=False):
         if isinstance(old, int) and int(np.float32(old) * np.float32(scale)) != new:
             return None  # ONNX derives the size from the scale.
+    attributes: dict[str, Any] = {"coordinate_transformation_mode": op.coordinates}
     if isinstance(op, nn.ResizeNearest):
-        filtering: dict[str, object] = {"mode": "nearest", "nearest_mode": op.nearest}
+        attributes |= {"mode": "nearest", "nearest_mode": op.nearest}
     else:
-        filtering = {"mode": "linear"}
-        if op.cubic is not None:
-            filtering = {"mode": "cubic", "cubic_coeff_a": op.cubic}
-        filtering |= {"antialias": op.antialias, "exclude_outside": op.exclude_outside}
-    order = w.order(x) if set(w.order(x)[2:]) >= set(changed) else (*kept, *changed)
+        attributes |= {"mode": "linear" if op.cubic is None else "cubic", "cubic_coeff_a": op.cubic}
+        attributes |= {"antialias": op.antialias, "exclude_outside": op.exclude_outside}
     if op.scales:
-        sized = [w.add.constant([op.scales[axis] for axis in order], FLOAT32)]
-    else:
-        sized = ["", w.add.sizes([op.shape[axis] for axis in order])]
-    filtering["coordinate_transformation_mode"] = op.coordinates
-    return w.move("Resize", node, order, "", *sized, count=1, **filtering)
+        return ["", w.add.constant([op.scales[axis] for axis in order], FLOAT32)], attributes
+    return ["", "", w.add.sizes([op.shape[axis] for axis in order])], attributes
+
+
+@emits(nn.Resize, nn.ResizeNearest)
+def resize(w: Writer, op: nn.Resize | nn.ResizeNearest, node: Node) -> Answer:
+    (x,) = node.inputs
+    order, changed = w.order(x), op.changed_axes(x.shape)
+    if x.rank != 4 or len(changed) not in (1, 2):
+        return None
+    if not set(order[2:]) >= set(changed):
+        order = (*(axis for axis in order if axis not in changed), *changed)
+    if x.dtype != FLOAT32 and not is_activation(x.qtype):
+        return None
+    arguments = resize_arguments(w, op, x, order)
+    return arguments and w.move("Resize", node, order, *arguments[0], **arguments[1])

@@ -1,6 +1,7 @@
 """The fused float operators that ONNX Runtime's optimizers write, other than attention."""
 
 import functools
+from collections.abc import Callable
 
 from qnn.dtypes import INT32, INT64
 from qnn.errors import ModelError
@@ -47,17 +48,24 @@ def skip_layer_norm(call: Call) -> list[Value | None]:
 
 @converter("com.microsoft.EmbedLayerNormalization", ignores=("mask_index_type",))
 def embed(call: Call) -> list[Value]:
+    return embedded(call, call.optional(8), lambda _, floats: floats)
+
+
+def embedded(
+    call: Call, positions: Value | None, real: Callable[[int, Value], Value]
+) -> list[Value]:
+    """`real` turns entries of the input at an index into floats."""
     tokens = call.value(0)
     if tokens.rank != 2:
         raise ModelError(f"the token ids have the shape {tokens.shape}; expected (batch, length)")
-    lookups = {2: tokens, 3: call.optional(8) or b.iota(tokens.shape[1], INT64)}
+    lookups = {2: tokens, 3: positions or b.iota(tokens.shape[1], INT64)}
     if call.has(1):
         lookups[4] = call.value(1)
     total = functools.reduce(
-        nn.Add(), [b.gather(call.value(at), i, 0) for at, i in lookups.items()]
+        nn.Add(), [real(at, b.gather(call.value(at), i, 0)) for at, i in lookups.items()]
     )
     result = nn.LayerNorm(epsilon=call.number("epsilon", 1e-12))(
-        total, call.value(5), call.value(6)
+        total, *(real(at, call.value(at)) for at in (5, 6))
     )
     mask = call.optional(7) or b.broadcast(b.const(0, INT32), tokens.shape)
     lengths = b.reduce("sum", b.cast(b.eq(mask, 1), INT32), [1])

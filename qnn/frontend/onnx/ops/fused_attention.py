@@ -16,7 +16,7 @@ from qnn.op import nn
 _LOWEST = -3.4028234663852886e38
 
 
-def _parts(x: Value, sizes: list[Size]) -> list[Value]:
+def parts(x: Value, sizes: list[Size]) -> list[Value]:
     """Split the last axis."""
     if not x.rank or not dims.may_equal(sum(sizes), x.shape[-1]):
         raise ModelError(f"the shape {x.shape} does not split into {sizes}")
@@ -33,7 +33,7 @@ def _unpadded(mask: Value, batch: Size, keys: Size) -> Value:
     positions = b.iota(keys, INT64)
     if mask.shape[0] != 2 * batch:
         return b.lt(positions, attention.by_batch(b.reshape(mask, (batch,))))
-    ends, starts = map(attention.by_batch, _parts(mask, [batch, batch]))
+    ends, starts = map(attention.by_batch, parts(mask, [batch, batch]))
     return b.lt(positions, ends) & b.ge(positions, starts)
 
 
@@ -66,16 +66,23 @@ def self_attention(call: Call) -> list[Laid | Value]:
     sizes: list[Size] = list(call.integers("qkv_hidden_sizes", ())) or [width // 3] * 3
     if len(sizes) != 3:
         raise ModelError(f"qkv_hidden_sizes is {sizes}; expected three sizes")
-    projections = [matrix_product(x, Laid.of(part)) for part in _parts(weights, sizes)]
+    projections = [matrix_product(x, Laid.of(part)) for part in parts(weights, sizes)]
     if call.has(2):
-        projections = list(map(nn.Add(), projections, _parts(call.value(2), sizes)))
+        projections = list(map(nn.Add(), projections, parts(call.value(2), sizes)))
+    return attend(call, projections, call.optional(4), call.optional(3), call.optional(5))
+
+
+def attend(
+    call: Call, projections: list[Value], old: Value | None, mask: Value | None, bias: Value | None
+) -> list[Laid | Value]:
+    """Self-attention over a query, a key and a value. `old` stacks the past keys and values."""
     query, *cache = (
         attention.split_heads(Laid.of(p), call.integer("num_heads")) for p in projections
     )
-    if call.has(4):
-        cache = [joined([Laid.of(b.gather(call.value(4), at, 0)), cache[at]], 2) for at in range(2)]
+    if old is not None:
+        cache = [joined([Laid.of(b.gather(old, at, 0)), cache[at]], 2) for at in range(2)]
     past = cache[0].shape[2] - query.shape[2]
-    result = masked_attention(call, [query, *cache], past, call.optional(3), call.optional(5))
+    result = masked_attention(call, [query, *cache], past, mask, bias)
     present = [stacked([each.plain for each in cache], 0)] if any(call.node.output[1:]) else []
     return [result, *present]
 
@@ -87,7 +94,7 @@ def multi_head_attention(call: Call) -> list[Laid]:
     heads, count = [call.laid(at) for at in range(3)], call.integer("num_heads")
     attention.split_heads(heads[0], count)
     widths = [x.shape[2] if x.rank == 3 else dims.product(x.shape[1::2]) for x in heads]
-    biases = _parts(call.value(3), widths) if call.has(3) else []
+    biases = parts(call.value(3), widths) if call.has(3) else []
     for at, x in enumerate(heads):
         # Keys and values that come as heads are projected already.
         if x.rank != 4:
@@ -130,8 +137,8 @@ def _grouped_heads(call: Call) -> list[Laid]:
     if call.has(1) or call.has(2):
         return [attention.split_heads(call.laid(at), count) for at, count in enumerate(counts)]
     size = attention.split_heads(call.laid(0), sum(counts)).shape[3]
-    parts = _parts(call.value(0), [count * size for count in counts])
-    return list(map(attention.split_heads, map(Laid.of, parts), counts))
+    packed = parts(call.value(0), [count * size for count in counts])
+    return list(map(attention.split_heads, map(Laid.of, packed), counts))
 
 
 def _cache(call: Call, index: int, new: Laid, starts: Value) -> Laid:

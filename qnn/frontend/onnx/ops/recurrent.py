@@ -8,10 +8,12 @@ from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, folded, reshaped, stacked
+from qnn.frontend.onnx.parameters import Parameters, typed
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Value, const, dims
 from qnn.op import nn
 from qnn.op.nn.recurrent import SIGMOID, Activation, Recurrent
+from qnn.op.ort.recurrent import DynamicLstm
 
 #: The name of each activation's op, and the defaults of its alpha and beta.
 _ACTIVATIONS: dict[str, Activation] = {
@@ -25,8 +27,12 @@ _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "T
 _GATES = {"RNN": [0], "GRU": [0, 1, 2], "LSTM": [0, 2, 3, 1]}
 
 
+def _layer(call: Call) -> str:
+    return call.op_type.removeprefix("DynamicQuantize")
+
+
 def _activations(call: Call, directions: int) -> list[tuple[Activation, ...]]:
-    defaults = _DEFAULTS[call.op_type]
+    defaults = _DEFAULTS[_layer(call)]
     names, count = call.texts("activations", ()) or defaults * directions, len(defaults)
     if len(names) < count * directions:
         raise ModelError(f"activations is {list(names)}; expected {count} for each direction")
@@ -70,43 +76,64 @@ def _lengths(call: Call, steps: Size, batch: Size) -> Value:
     return b.gather(b.iota(steps + 1, INT32), _operand(call, 4, (batch,)), 0)
 
 
+def _typed(call: Call, index: int, weights: Value, direction: int) -> Value:
+    """Integer weights under the scale at `index` and the zero point after it."""
+    given = Parameters.read(call, index, weights.dtype)
+    directions, (rows,) = call.laid(1).shape[0], dims.static(weights.shape[:1])
+
+    def of_direction(entries: Value) -> Value:
+        if entries.shape not in ((directions,), (directions, rows)):
+            raise ModelError(f"parameters of the shape {entries.shape} do not fit the weights")
+        own = _entry(entries, direction)
+        return _blocks(own, _GATES["LSTM"], rows // 4) if own.rank else own
+
+    qtype = given.map(of_direction).qtype(0)
+    if qtype is None:
+        raise UnsupportedError("the weights' scales must be positive constants")
+    return typed(weights, qtype)
+
+
 def _direction(
     call: Call, x: Value, directions: int, index: int, reverse: bool
 ) -> tuple[Value, ...]:
     """The hidden state at every step, and the last states, of one direction."""
-    (units,) = dims.static(call.laid(2).shape[2:3] or (0,))
+    quantized = call.op_type != _layer(call)
+    matrices = (0, 2, 1) if quantized else (0, 1, 2)
+    (units,) = dims.static(call.laid(2).shape[matrices[2] :][:1] or (0,))
     if call.integer("hidden_size", units) != units or units == 0:
         raise ModelError(f"hidden_size does not fit weights of the shape {call.laid(2).shape}")
     steps, batch, width = x.shape
-    gates, activations = _GATES[call.op_type], _activations(call, directions)[index]
+    gates, activations = _GATES[_layer(call)], _activations(call, directions)[index]
     rows = len(gates) * units
-    r = _entry(_operand(call, 2, (directions, rows, units)), index)
-    w = _entry(_operand(call, 1, (directions, rows, width)), index)
+    r = _entry(_operand(call, 2, (directions, rows, units), matrices), index)
+    w = _entry(_operand(call, 1, (directions, rows, width), matrices), index)
     biases = _entry(_operand(call, 3, (directions, 2 * rows)), index)
     bias, recurrent_bias = (folded(b.slice(biases, 0, start, rows)) for start in (0, rows))
     order = (1, 0, 2) if call.flag("layout") else (0, 1, 2)
     states = [
         _entry(_operand(call, at, (directions, batch, units), order), index)
-        for at in ((5, 6) if call.op_type == "LSTM" else (5,))
+        for at in ((5, 6) if _layer(call) == "LSTM" else (5,))
     ]
     extras = {"lengths": _lengths(call, steps, batch)} if call.has(4) else {}
-    if call.op_type == "GRU" and call.flag("linear_before_reset"):
+    if _layer(call) == "GRU" and call.flag("linear_before_reset"):
         extras["reset_bias"] = _blocks(recurrent_bias, [2], units)
         recurrent_bias = folded(b.pad(_blocks(recurrent_bias, [0, 1], units), [(0, units)], 0))
     parameters = [w, r, folded(bias + recurrent_bias)]
-    if call.op_type == "LSTM" and call.has(7):
+    if _layer(call) == "LSTM" and call.has(7):
         peephole = _entry(_operand(call, 7, (directions, 3 * units)), index)
         parameters.append(folded(b.pad(peephole, [(0, units)], 0)))
-    coupled = call.op_type == "LSTM" and call.flag("input_forget")
+    coupled = _layer(call) == "LSTM" and call.flag("input_forget")
     if coupled:
-        if activations[0] != SIGMOID:
-            raise UnsupportedError("input_forget is supported only with sigmoid gates")
+        if activations[0] != SIGMOID or quantized:
+            raise UnsupportedError("input_forget is supported only with float sigmoid gates")
         # The file's forget gate is 1 - sigmoid(input), which is sigmoid(-input).
         gates, signs = [0, 3, 1], np.repeat([-1, 1, 1, 1], units)
         parameters = [folded(p * signs.reshape(-1, *[1] * (p.rank - 1))) for p in parameters]
     w, r, bias, *peepholes = (_blocks(each, gates, units) for each in parameters)
     extras.update(zip(["peephole"], peepholes, strict=False))
-    kind: type[Recurrent] = {"RNN": nn.Rnn, "GRU": nn.Gru, "LSTM": nn.Lstm}[call.op_type]
+    kind: type[Recurrent] = {"RNN": nn.Rnn, "GRU": nn.Gru, "LSTM": nn.Lstm}[_layer(call)]
+    if quantized:
+        kind, (w, r) = DynamicLstm, (_typed(call, at, m, index) for at, m in ((8, w), (10, r)))
     op = kind(
         activations=activations,
         reverse=reverse,
@@ -122,7 +149,7 @@ def _direction(
     return outputs, *last
 
 
-@converter("RNN", "GRU", "LSTM", ignores=("output_sequence",))
+@converter("RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM", ignores=("output_sequence",))
 def recurrent(call: Call) -> list[Laid]:
     batch_first = call.flag("layout")
     x = call.laid(0).arranged((1, 0, 2) if batch_first else (0, 1, 2))

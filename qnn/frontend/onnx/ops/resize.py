@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from qnn.dtypes import INT8, UINT8
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid
@@ -15,6 +16,7 @@ from qnn.frontend.onnx.symbolic import Ratio, is_open
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
 from qnn.op.nn.resize import Coordinates, Nearest
+from qnn.op.ort.bilinear import Bilinear, Kernel, bilinear_axes
 
 
 def _scaled(size: Size, scale: float | Ratio) -> Size:
@@ -90,6 +92,10 @@ def resize(call: Call) -> Laid:
         return x.like(nn.ResizeNearest(shape, coordinates, scales, nearest)(x.stored))
     coefficient = cubic if mode == "cubic" else None
     op = nn.Resize(shape, coordinates, scales, coefficient, antialias, exclude_outside)
+    if x.stored.dtype in (INT8, UINT8) and (axes := bilinear_axes(op, x.stored)):
+        # ONNX Runtime has one kernel for each layout. After a convolution, channels are last.
+        kernel: Kernel = "fixed_point" if axes == (1, 2) and x.rank == 4 else "truncating"
+        return x.like(Bilinear(shape, coordinates, scales, axes=axes, kernel=kernel)(x.stored))
     return x.like(op(x.stored))
 
 
