@@ -52,6 +52,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="move layers to the fallback until each output's relative RMS error is within E",
     )
     add("--fallback", choices=FALLBACKS, default="float", help="default: %(default)s")
+    add = parser.add_argument_group("an .onnx output").add_argument
+    add("--form", choices=("qdq", "qoperator"), default="qdq", help="default: %(default)s")
+    add("--exact", help="store int8 and int16 so that ONNX Runtime gives qnn's results", **switch)
     profile.add_profiling_options(parser)
     add_data_options(parser)
 
@@ -72,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     bound = {"max_error": args.max_error, "batches": trial} if args.max_error else {}
     quantized = qnn.ptq.quantize(graph, recorded, **chosen, **bound)
     found = compare.measure(graph, quantized, trial, labels, args) if trial else None
-    qnn.save(quantized, args.output)
+    qnn.save(quantized, args.output, form=args.form, exact=args.exact)
     if found and args.html:
         compare.save_page(args.html, found, args.model, args.output)
     layers, floats = _census(quantized)

@@ -1,6 +1,6 @@
 """`qnn.ptq.to_float`: the way back from a quantized graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -8,59 +8,17 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32
 from qnn.errors import UnsupportedError
-from qnn.ir import Graph, Node, Op, State, Tensor, Value, const
+from qnn.ir import Graph, Node, State, Tensor, Value, const
 from qnn.ir.rewrite import replay
-from qnn.op import arithmetic, leaky, linear, lstm, nn, pooling, prim, sigmoids, table
-from qnn.op.arrangement import Concatenate, Pad
+from qnn.op import arithmetic, linear, lstm, nn, prim
 from qnn.op.builder import qtype_of
 from qnn.op.clipping import Clip
-from qnn.op.conv_transpose import Conv2dTranspose
 from qnn.op.matmul import BatchMatmul
-from qnn.op.ort.activation import Squash
 from qnn.op.probability import Softmax
 from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.resizing import Resize
 from qnn.ptq.preparation import require_graph
-from qnn.transform.integer_forms import TABLE_FUNCTIONS
-
-_FUNCTIONS = {name: op for op, name in TABLE_FUNCTIONS.items()}
-_FUNCTIONS |= {"sigmoid": nn.Sigmoid(), "tanh": nn.Tanh()}
-
-
-def _upsampling(op: Conv2dTranspose) -> Op:
-    ends = (cut - extra for cut, extra in zip(op.padding[2:], op.output_padding, strict=True))
-    return nn.Conv2dTranspose(op.strides, (*op.padding[:2], *ends), op.dilation, op.groups)
-
-
-def _average(op: pooling.AvgPool2d) -> Op:
-    counted = op.padding if op.count_padding else (0, 0, 0, 0)
-    return nn.AveragePool2d(op.size, op.strides, op.padding, op.dilation, counted)
-
-
-#: For each quantized op and its subclasses, the float op that it approximates.
-_FLOAT_OPS: dict[type[Op], Callable[[Any], Op]] = {
-    linear.Dense: lambda op: nn.Dense(),
-    linear.Conv2d: lambda op: nn.Conv2d(op.strides, op.padding, op.dilation, op.groups),
-    Conv2dTranspose: _upsampling,
-    BatchMatmul: lambda op: nn.MatMul(),
-    arithmetic.Add: lambda op: nn.Add(),
-    arithmetic.Sub: lambda op: nn.Sub(),
-    arithmetic.Mul: lambda op: nn.Mul(),
-    pooling.MaxPool2d: lambda op: nn.MaxPool2d(op.size, op.strides, op.padding, op.dilation),
-    pooling.AvgPool2d: _average,
-    pooling.Mean: lambda op: nn.Mean(op.axes, op.keepdims),
-    Clip: lambda op: nn.Relu() if op == Clip(0.0) else nn.Clip(op.low, op.high),
-    Concatenate: lambda op: prim.Concat(op.axis),
-    Pad: lambda op: nn.Pad(op.widths, value=op.value),
-    Softmax: lambda op: nn.Softmax(op.axis),
-    Squash: lambda op: _FUNCTIONS[op.function],
-    table.Unary: lambda op: _FUNCTIONS[op.function],
-    sigmoids.Logistic: lambda op: nn.Sigmoid(),
-    sigmoids.Tanh: lambda op: nn.Tanh(),
-    leaky.LeakyRelu: lambda op: nn.LeakyRelu(op.alpha),
-    leaky.PRelu: lambda op: nn.PRelu(),
-    lstm.Lstm: lstm.Lstm.in_float,
-}
+from qnn.transform.float_forms import float_form, has_float_form
 
 
 def to_float(graph: Graph) -> Graph:
@@ -136,9 +94,8 @@ def _restored(node: Node, operands: list[Value]) -> Sequence[Value]:
         centers = "half_pixel" if op.half_pixel_centers else "asymmetric"
         coordinates: Any = "align_corners" if op.align_corners else centers
         return nn.Resize(node.outputs[0].shape, coordinates).apply(*operands)
-    for kind in type(op).__mro__:
-        if kind in _FLOAT_OPS:
-            return _FLOAT_OPS[kind](op).apply(*operands)
+    if has_float_form(op):
+        return float_form(op).apply(*operands)
     if op.name.startswith("nn.") or (op.name.startswith("prim.") and op.shares_parameters):
         return op.apply(*operands)
     raise UnsupportedError(f"{node.label} has no float form")

@@ -15,7 +15,7 @@ from qnn.export.onnx.writer import Held, Job, Writer, plain
 from qnn.ir import Dim, Graph, Value
 from qnn.op import prim
 
-FORMS = ("qdq", "qoperator")
+_FORMS = ("qdq", "qoperator")
 
 _OPSET = 19
 _OPSET_WITH_16_BITS = 21
@@ -24,8 +24,8 @@ _IR_VERSIONS = {_OPSET: 9, _OPSET_WITH_16_BITS: 10}
 
 def export_onnx(graph: Graph, form: str = "qdq", exact: bool = True) -> bytes:
     """Serialize a graph, and warn of each reason why ONNX Runtime's results may differ."""
-    if form not in FORMS:
-        raise InputError(f"form is {form!r}; expected {' or '.join(map(repr, FORMS))}")
+    if form not in _FORMS:
+        raise InputError(f"form is {form!r}; expected {' or '.join(map(repr, _FORMS))}")
     graph = prepare(graph, exact)
     opset = _OPSET_WITH_16_BITS if _has_16_bits(graph) else _OPSET
     qoperator = form == "qoperator"
@@ -45,7 +45,7 @@ def export_onnx(graph: Graph, form: str = "qdq", exact: bool = True) -> bytes:
         messages.append("ONNX has no state; it becomes extra inputs and outputs, to be fed back")
     for message in messages:
         warnings.warn(message, stacklevel=3)
-    return model.SerializeToString()  # type: ignore[no-any-return, unused-ignore]
+    return bytes(model.SerializeToString())
 
 
 def _has_16_bits(graph: Graph) -> bool:

@@ -19,6 +19,7 @@ from qnn.op.ort.bilinear import Bilinear
 from qnn.op.ort.pooling import SignedAvgPool2d
 from qnn.op.ort.steps import is_byte
 from qnn.op.probability import Softmax
+from qnn.transform.float_forms import float_form
 
 _SIGNED = (SignedAdd, SignedMul, SignedAvgPool2d)
 
@@ -101,9 +102,7 @@ def average_pool(w: Writer, op: pooling.AvgPool2d, node: Node) -> Answer:
     if _writes_kernel(w, node):
         attributes["count_include_pad"] = op.count_padding
         return _kernel(w, "AveragePool", node, CHANNELS_FIRST, **attributes)
-    counted = op.padding if op.count_padding else (0, 0, 0, 0)
-    pool = nn.AveragePool2d(op.size, op.strides, op.padding, op.dilation, counted)
-    return between_pairs(w, node, pool)
+    return between_pairs(w, node, float_form(op))
 
 
 @emits(pooling.Mean)
@@ -135,11 +134,11 @@ def _as_image(x: Value, axes: tuple[int, ...]) -> Value:
 @emits(Bilinear)
 def bilinear(w: Writer, op: Bilinear, node: Node) -> Answer:
     (x,) = node.inputs
-    if op.out is None or not has_activations(node) or x.rank != 4:
+    if not has_activations(node) or x.rank != 4:
         return None
     # ONNX Runtime's float kernel for channels first is the one that the op follows.
     order = (*(axis for axis in range(4) if axis not in op.axes), *op.axes)
-    arguments = resize_arguments(w, op.in_float, x, order)
+    arguments = resize_arguments(w, op.in_float(), x, order)
     if arguments is None:
         return None
     inputs, attributes = arguments

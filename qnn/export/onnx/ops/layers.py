@@ -21,7 +21,7 @@ from qnn.export.onnx.writer import (
     plain,
     unsigned_constant,
 )
-from qnn.ir import Node, Op, QType, Value, const, dims, retype
+from qnn.ir import Node, QType, Value, const, dims, retype
 from qnn.op import nn, window
 from qnn.op.arrangement import Pad
 from qnn.op.builder import Builder, qtype_of
@@ -32,6 +32,7 @@ from qnn.op.matmul import BatchMatmul
 from qnn.op.ort.steps import EVEN, is_byte
 from qnn.op.quantization import Dequantize, Quantize
 from qnn.op.rounding import Rounding
+from qnn.transform.float_forms import float_form
 
 Layer: TypeAlias = Conv2d | Conv2dTranspose | Dense | BatchMatmul
 
@@ -112,21 +113,12 @@ def _in_floats(w: Writer, op: Layer, node: Node) -> Value:
         # A MatMul would be merged with a float Add after it, and then stay in float.
         bias = [const(np.zeros(dims.static(weights.shape[:1]), INT32))]
     reals = real(w, x), Dequantize()(_stored_weights(w, op, node))
-    return _float_op(op)(*reals, *(_real_bias(each, scale) for each in bias))
+    return float_form(op)(*reals, *(_real_bias(each, scale) for each in bias))
 
 
 def _has_float32_product(x: Value, weights: Value) -> bool:
     left, right = qtype_of(x).scale, qtype_of(weights).scale
     return np.array_equal(np.float32(left) * np.float32(right), np.float32(left * right))
-
-
-def _float_op(op: Layer) -> Op:
-    if isinstance(op, Conv2d):
-        return nn.Conv2d(op.strides, op.padding, op.dilation, op.groups)
-    if isinstance(op, Conv2dTranspose):
-        ends = (end - more for end, more in zip(op.padding[2:], op.output_padding, strict=True))
-        return nn.Conv2dTranspose(op.strides, (*op.padding[:2], *ends), op.dilation, op.groups)
-    return nn.Dense() if isinstance(op, Dense) else nn.MatMul()
 
 
 def _real_bias(bias: Value, scale: Any) -> Value:

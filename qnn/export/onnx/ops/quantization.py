@@ -21,10 +21,7 @@ from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.rounding import Rounding
 from qnn.op.sigmoids import Logistic, Tanh
 from qnn.op.table import Unary
-from qnn.transform.integer_forms import TABLE_FUNCTIONS
-
-_FUNCTIONS: dict[str, Op] = {name: op for op, name in TABLE_FUNCTIONS.items()}
-_FUNCTIONS |= {"sigmoid": nn.Sigmoid(), "tanh": nn.Tanh()}
+from qnn.transform.float_forms import float_form
 
 
 @emits(Quantize)
@@ -91,16 +88,15 @@ def requantize(w: Writer, op: Requantize, node: Node) -> Answer:
 
 @emits(Unary, Logistic, Tanh)
 def tabulated(w: Writer, op: Unary | Logistic | Tanh, node: Node) -> Answer:
-    name = op.function if isinstance(op, Unary) else "tanh" if isinstance(op, Tanh) else "sigmoid"
-    if not has_activations(node) or name not in _FUNCTIONS:
+    if not has_activations(node):
         return None
     domain = qtype_of(node.inputs[0])
-    faithful = survives_float_error(_FUNCTIONS[name], domain, table_of(op, domain))
+    faithful = survives_float_error(float_form(op), domain, table_of(op, domain))
     if not fidelity.takes_operator(w, node, EVEN, faithful):
         return None
-    return between_pairs(w, node, _FUNCTIONS[name])
+    return between_pairs(w, node, float_form(op))
 
 
 @emits(Squash)
 def squash(w: Writer, op: Squash, node: Node) -> Answer:
-    return between_pairs(w, node, _FUNCTIONS[op.function]) if has_activations(node) else None
+    return between_pairs(w, node, float_form(op)) if has_activations(node) else None

@@ -16,7 +16,7 @@ from qnn.frontend.onnx.symbolic import Ratio, is_open
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
 from qnn.op.nn.resize import Coordinates, Nearest
-from qnn.op.ort.bilinear import Bilinear, Kernel, bilinear_axes
+from qnn.op.ort.bilinear import TruncatingBilinear, bilinear_axes
 
 
 def _scaled(size: Size, scale: float | Ratio) -> Size:
@@ -94,8 +94,9 @@ def resize(call: Call) -> Laid:
     op = nn.Resize(shape, coordinates, scales, coefficient, antialias, exclude_outside)
     if x.stored.dtype in (INT8, UINT8) and (axes := bilinear_axes(op, x.stored)):
         # ONNX Runtime has one kernel for each layout. After a convolution, channels are last.
-        kernel: Kernel = "fixed_point" if axes == (1, 2) and x.rank == 4 else "truncating"
-        return x.like(Bilinear(shape, coordinates, scales, axes=axes, kernel=kernel)(x.stored))
+        last = axes == (1, 2) and x.rank == 4
+        kernel = TruncatingBilinear(shape, coordinates, scales, axes=axes, fixed_point=last)
+        return x.like(kernel(x.stored))
     return x.like(op(x.stored))
 
 

@@ -1,0 +1,84 @@
+"""Compares qnn with ONNX Runtime on whole models, in both directions.
+
+python -m benchmarks.onnx_exactness import MODEL.onnx...   run quantized files in both
+python -m benchmarks.onnx_exactness export MODEL...        quantize, save, and run in both
+"""
+
+import argparse
+import itertools
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import qnn
+from tests.support.onnx_export import FORMS, SCHEMAS
+from tests.support.ort_quantized import session
+
+
+def random_feed(graph, rng, batch, length):
+    """Normal floats; for a text model, random tokens under a full mask."""
+    feed = {}
+    for x in graph.inputs:
+        shape = [
+            n if isinstance(n, int) else length if at else batch for at, n in enumerate(x.shape)
+        ]
+        if x.dtype.kind == "f":
+            feed[x.name] = rng.standard_normal(shape, np.float32)
+        elif x.name == "input_ids":
+            feed[x.name] = rng.integers(1000, 20000, shape, x.dtype)
+        else:
+            feed[x.name] = np.full(shape, "mask" in x.name, x.dtype)
+    return feed
+
+
+def difference(ours, theirs):
+    """How many values differ, and the least cosine of an entry of the batch."""
+    pairs = list(zip(ours.values(), theirs, strict=False))
+    differing, total = sum(int((a != b).sum()) for a, b in pairs), sum(a.size for a, _ in pairs)
+    left, right = (x.reshape(len(x), -1).astype(float) for x in pairs[0])
+    norms = np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1)
+    return f"{differing} of {total} differ, cosine {((left * right).sum(1) / norms).min():.6f}"
+
+
+def compare_import(path, rng):
+    graph, theirs = qnn.load(path), session(path)
+    ours, is_text = qnn.compile(graph, threads=1), len(graph.inputs) > 1
+    for batch, length in [(1, 8), (1, 32), (3, 50), (1, 128)] if is_text else [(1, 1), (3, 1)]:
+        feed = random_feed(graph, rng, batch, length)
+        shape = next(iter(feed.values())).shape
+        print(path.name, shape, difference(ours.run(feed), theirs.run(None, feed)), flush=True)
+
+
+def compare_export(path, rng, schemas, precisions):
+    graph = qnn.load(path)
+    profile = qnn.ptq.profile(graph, [random_feed(graph, rng, 2, 24)], progress=False)
+    feed = random_feed(graph, rng, 3, 16)
+    for precision, schema in itertools.product(precisions, schemas):
+        quantized = qnn.ptq.quantize(graph, profile, schema=schema, precision=precision)
+        ours = qnn.compile(quantized, threads=1).run(feed)
+        for form in FORMS:
+            with tempfile.TemporaryDirectory() as folder:
+                qnn.save(quantized, saved := Path(folder, "model.onnx"), form=form)
+                theirs = session(saved).run(None, feed)
+            print(path.name, precision, schema, form, difference(ours, theirs), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("direction", choices=["import", "export"])
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--schemas", nargs="+", default=SCHEMAS)
+    parser.add_argument("--precisions", nargs="+", default=["int8", "int16"])
+    args, rng = parser.parse_args(), np.random.default_rng(0)
+    warnings.filterwarnings("ignore", "ONNX has no state")
+    for path in args.models:
+        if args.direction == "import":
+            compare_import(path, rng)
+        else:
+            compare_export(path, rng, args.schemas, args.precisions)
+
+
+if __name__ == "__main__":
+    main()
