@@ -27,7 +27,8 @@ class _LaneStep(DotStep):
     """Loads a register's worth of each pixel, and multiplies by one lane of it at a time."""
 
     def registers(self, pixels: int, vectors: int) -> int:
-        return pixels * vectors + pixels + 2
+        # With fewer to spare, LLVM's early loads of weights make it spill.
+        return pixels * vectors + pixels + 5
 
     def effort(self, pixels: int, vectors: int) -> Effort:
         return Effort(pixels * vectors, pixels / self.span + vectors)
@@ -46,7 +47,8 @@ class _LaneStep(DotStep):
         return totals
 
     def _row(self, fn: Function, at: Operands, pixel: int) -> Vec:
-        words = fn.load(at.pixels[pixel], self.word_dtype, at.steps, at.fixed)
+        loaded = fn.load(at.pixels[pixel], self.x, at.steps * self.depth, at.fixed)
+        words = fn.bitcast(loaded, self.word_dtype)
         return fn.shuffle(words, [step if step < at.steps else -1 for step in range(self.span)])
 
 
@@ -95,7 +97,7 @@ class _MatrixStep(_LaneStep):
 
 
 def _sdot(fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
-    return _neon(fn, "sdot", INT32, 4, total, x, w)
+    return _neon(fn, "sdot", INT32, 4, total, w, x)  # only the last operand takes a lane
 
 
 def _smmla(fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
@@ -121,7 +123,7 @@ class Arm(FloatUnit):
         self.float_step = _LaneStep(FLOAT32, FLOAT32, FLOAT32, 1, self.float_step.emit, span=4)
         self.word_step = _LaneStep(INT16, INT16, INT32, 1, _smlal, span=8)
         if "dotprod" not in target.features:
-            shape = (INT8, INT8, INT32, 2, portable_dot, 1.5, 2, 2)
+            shape = (INT8, INT8, INT32, 2, portable_dot, 1.5, 6, 2)
             self.matrix_steps = (
                 ChainStep(*shape, halves=_smull, flush=_sadalp, folds_loads=False),
             )
