@@ -5,10 +5,13 @@ elementwise ops, gathers and pooling, and with them either one conv or matmul, o
 reductions along its last axis.
 """
 
+import math
+
 import attrs
 
+from qnn.codegen.kernel.access import MAX_SHUFFLED_STRIDE
 from qnn.codegen.ops import Flip
-from qnn.ir import Graph, Node, Shape, Value
+from qnn.ir import Graph, Node, Shape, Value, dims
 from qnn.op import prim
 
 _PRODUCTS = (prim.Conv, prim.MatMul)
@@ -17,6 +20,7 @@ _FUSABLE = (prim.Elementwise, prim.Gather, prim.Reduce, prim.ReduceWindow, *_PRO
 _MAX_REPEATED = 4
 #: Keeps a kernel's compile time, and the depth of any recursion over it, bounded.
 _MAX_NODES = 160
+_MANY_ROWS = 16
 
 
 @attrs.define(eq=False)
@@ -30,7 +34,11 @@ class Group:
 
 
 def is_row_reduction(node: Node) -> bool:
-    return isinstance(node.op, prim.Reduce) and node.op.axes == (node.inputs[0].rank - 1,)
+    if not isinstance(node.op, prim.Reduce) or node.op.axes != (node.inputs[0].rank - 1,):
+        return False
+    # Many short rows are better side by side in the lanes, as pooling is.
+    *rows, length = dims.static(node.inputs[0].shape)
+    return length > MAX_SHUFFLED_STRIDE or math.prod(rows) < _MANY_ROWS
 
 
 def fuse(graph: Graph) -> dict[Value, Group]:

@@ -13,7 +13,7 @@ from qnn.codegen.isa import Isa
 from qnn.codegen.kernel.winograd_plan import Plan
 from qnn.codegen.ranges import Bounds, sum_bounds
 from qnn.codegen.signs import flip
-from qnn.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
+from qnn.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
 from qnn.ir import Graph, Node, Value, const, dims
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim, window
@@ -90,7 +90,11 @@ class _Product:
         depth = x.shape[-1] // getattr(op, "groups", 1)
         if bytes_only and depth % self.isa.word_step.depth:
             x, w = self._with_even_depth(x, w, dims.static([depth])[0])
-        return self._plain(x, const(0, dtype), w, op.dtype)
+        total = self._plain(x, const(0, dtype), w, op.dtype)
+        if isinstance(op, prim.Conv) and dtype == FLOAT32 and w.data is not None:
+            plan = selection.float_winograd(op, w.data, dims.static(total.shape), self.isa)
+            return selection.WinogradConv.in_place_of(total, plan)
+        return total
 
     def _without_multiplier(
         self, op: prim.Conv, x: Value, w: Value, x_zero: Value, w_zero: Value
@@ -162,9 +166,7 @@ class _Product:
     ) -> Value:
         """Sum x * w, then take off x_zero times the sum of the weights."""
         total = self._plain(x, x_zero, shared_const(weights), INT32)
-        if winograd is not None and total.node is not None:
-            fields = attrs.asdict(total.node.op, recurse=False)  # type: ignore[arg-type]
-            total = selection.WinogradConv(**fields, plan=winograd)(*total.node.inputs)
+        total = selection.WinogradConv.in_place_of(total, winograd)
         if x_zero.data is not None and not x_zero.data.any():
             return total
         if isinstance(self.op, prim.Conv):

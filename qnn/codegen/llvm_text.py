@@ -280,6 +280,14 @@ class Function:
         shuffled = self.pure(f"shufflevector {x}, {other}, <{len(picked)} x i32> {mask}")
         return Vec(shuffled, x.dtype, len(picked))
 
+    def zip_blocks(self, x: Vec, y: Vec, block: int) -> list[Vec]:
+        """Zip the low halves, then the high halves, of each `block` lanes."""
+        starts = [start + lane for start in range(0, x.lanes, block) for lane in range(block // 2)]
+        return [
+            self.shuffle(x, [lane + half + side for lane in starts for side in (0, x.lanes)], y)
+            for half in (0, block // 2)
+        ]
+
     def concat(self, parts: Sequence[Vec]) -> Vec:
         """Join vectors of one length. The last repeats, to make their number a power of two."""
         level = list(parts)
@@ -293,6 +301,9 @@ class Function:
     def binary(self, opcode: str, x: Vec, y: Vec | float) -> Vec:
         right = y if isinstance(y, Vec) else like(x, y)
         return Vec(self.pure(f"{opcode} {x}, {right.ref}"), x.dtype, x.lanes)
+
+    def plus(self, x: Vec, y: Vec) -> Vec:
+        return self.binary("fadd" if x.dtype.kind == "f" else "add", x, y)
 
     def compare(self, predicate: str, x: Vec, y: Vec | float) -> Vec:
         opcode = "fcmp" if x.dtype.kind == "f" else "icmp"

@@ -64,11 +64,15 @@ class Machine:
 
 
 def _x86(target: Target, triple: str) -> Machine:
+    # Otherwise LLVM may split vpdpwssd in two, for a latency that the tiles already hide.
+    options = ("+fast-dpwssd",)
     if "avx512f" in target.features:
         requires = tuple(dict.fromkeys((*_LEVEL_4, *target.features)))
-        return Machine(triple, "x86-64-v4", requires, options=("-prefer-256-bit",))
+        return Machine(triple, "x86-64-v4", requires, (*options, "-prefer-256-bit"))
     if "avx2" in target.features:
-        return Machine(triple, "x86-64-v3", tuple(dict.fromkeys((*_LEVEL_3, *target.features))))
+        return Machine(
+            triple, "x86-64-v3", tuple(dict.fromkeys((*_LEVEL_3, *target.features))), options
+        )
     return Machine(triple, "x86-64", target.features)
 
 

@@ -141,7 +141,7 @@ def _of_float(node: Node, operands: list[Bounds]) -> Bounds | None:
         return _bounds(np.floor(x.low), np.ceil(x.high))
     if isinstance(op, prim.Select):
         return _corners(*operands[1], *y)
-    if isinstance(op, prim.Cast | prim.Add | prim.Sub | prim.Mul):
+    if isinstance(op, prim.Cast | prim.Add | prim.Sub | prim.Mul | prim.Fma):
         exact = x if isinstance(op, prim.Cast) else _of_integer(node, operands)
         assert exact is not None
         # Leave room for rounding, and give up well short of overflow.
@@ -162,6 +162,8 @@ def _of_integer(node: Node, operands: list[Bounds]) -> Bounds | None:
             return _bounds(x.low - y.high, x.high - y.low)
         case prim.Mul():
             return _corners(*(a * b for a in x for b in y))
+        case prim.Fma():
+            return _corners(*(a * b + c for a in x for b in operands[1] for c in y))
         case prim.MulhRound():
             low, high = _corners(*(a * b / 2.0 ** (bits - 1) for a in x for b in y))
             return _bounds(np.floor(low), np.minimum(np.ceil(high), 2.0 ** (bits - 1) - 1))

@@ -142,6 +142,8 @@ class _Algebra:
     def _cast(self, x: Value, dtype: DType) -> Value | None:
         if x.dtype == dtype:
             return x
+        if dtype == INT32 and producer(x, prim.Round):
+            return self._clamped_as_integers(x)
         node = producer(x, prim.Cast)
         if node is None or x.dtype.kind not in "iu":
             return None
@@ -155,6 +157,18 @@ class _Algebra:
             return None
         return self.apply(prim.Cast(dtype), source)
 
+    def _clamped_as_integers(self, rounded: Value) -> Value | None:
+        """Move a clamp past a conversion to int32, where narrowing may do it for free."""
+        assert rounded.node is not None
+        limited = producer(_inner(rounded), (prim.Min, prim.Max))
+        if limited is None or (limit := limited.inputs[1].data) is None or limit.ndim:
+            return None
+        x = limited.inputs[0]
+        if not self.ranges[x].within(-(2**30), 2**30) or abs(limit) > 2**30 or limit % 1:
+            return None
+        whole = self.apply(prim.Cast(INT32), self.apply(rounded.node.op, x))
+        return self.apply(limited.op, whole, const(int(limit), INT32))
+
     def _in_32_bits(self, op: Op, x: Value, y: Value) -> Value | None:
         """Do a 64-bit step in 32 bits when its operands and result fit."""
         if x.dtype != INT64 or not isinstance(op, _CHAIN + (prim.Sub,)):
@@ -165,7 +179,7 @@ class _Algebra:
             and self._is_idle(op, x, y.data)
         ):
             return None
-        if not all(value.data is not None or producer(value, prim.Cast) for value in (x, y)):
+        if not all(v.data is not None or producer(v, (prim.Cast, prim.Shr)) for v in (x, y)):
             return None
         if not all(self.ranges[value].fit(INT32) for value in (x, y, op(x, y))):
             return None
@@ -192,7 +206,18 @@ class _Algebra:
             return self._add(x, y)
         if isinstance(op, prim.Min | prim.Max):
             return self._limit(op, x, y)
+        if isinstance(op, prim.MulhRound) and x.dtype == INT32 and (y == 2**30).all():
+            return self._halved(x)
         return None
+
+    def _halved(self, x: Value) -> Value | None:
+        """Half of a left shift needs no rounding."""
+        count = _scalar_operand(x, prim.Shl) or 0
+        if not 0 < count < 31:
+            return None
+        limit = 2 ** (31 - count)
+        fits = self.ranges[_inner(x)].within(-limit, limit - 1)
+        return prim.Shl()(_inner(x), const(count - 1, INT32)) if fits else None
 
     def _add(self, x: Value, y: Array) -> Value | None:
         if not y.any():
@@ -217,7 +242,7 @@ class _Algebra:
     def _limit(self, op: Op, x: Value, y: Array) -> Value | None:
         if self._is_idle(op, x, y):
             return x
-        if wide := self._before_narrowing(x):
+        if x.dtype.itemsize < 4 and (wide := self._before_narrowing(x)):
             return prim.Cast(x.dtype)(self.apply(op, wide, const(y, wide.dtype)))
         if y.ndim:
             return None

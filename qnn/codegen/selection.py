@@ -14,6 +14,7 @@ from qnn.codegen.kernel.gemm import Gemm
 from qnn.codegen.kernel.product import Product
 from qnn.codegen.ranges import Bounds
 from qnn.dtypes import INT8, Array, DType
+from qnn.ir import Value
 from qnn.op import prim
 
 #: Winograd must be this much faster, since it takes more memory and longer to compile.
@@ -26,6 +27,14 @@ class WinogradConv(prim.Conv):
 
     name = "cpu.winograd_conv"
     plan: winograd_plan.Plan = attrs.field(kw_only=True, repr=False)
+
+    @staticmethod
+    def in_place_of(total: Value, plan: winograd_plan.Plan | None) -> Value:
+        if plan is None:
+            return total
+        assert total.node is not None and isinstance(total.node.op, prim.Conv)
+        fields = attrs.asdict(total.node.op, recurse=False)
+        return WinogradConv(**fields, plan=plan)(*total.node.inputs)
 
 
 @attrs.frozen
@@ -42,14 +51,14 @@ class _Shape(NamedTuple):
     taps: int
     run: int
 
-    def tile(self, isa: Isa, step: DotStep, tail: float, per_step: float = 0) -> gemm_plan.Tile:
+    def tile(self, isa: Isa, step: DotStep, tail: float, rate: float = 0) -> gemm_plan.Tile:
         steps = self.taps * ceil_div(self.run, step.depth)
-        problem = gemm_plan.Problem(*self[:3], steps, tail + per_step * steps)
+        problem = gemm_plan.Problem(*self[:3], steps, tail, excess=rate * steps)
         return gemm_plan.choose_tile(isa, step, problem)
 
     def byte_tile(self, isa: Isa, w: Array, tail: float) -> tuple[gemm_plan.Tile, DotStep]:
-        options = excess.costs(w, isa.matrix_steps, isa.lanes)
-        tiles = [(self.tile(isa, step, tail, extra), step) for step, extra in options]
+        options = excess.rates(w, isa.matrix_steps, isa.lanes)
+        tiles = [(self.tile(isa, step, tail, rate), step) for step, rate in options]
         return min(tiles, key=lambda pair: pair[0])
 
 
@@ -62,6 +71,13 @@ def _runs(op: prim.Conv | prim.MatMul, w: Array) -> Array:
     return runs.reshape(w.shape[1], -1, runs.shape[-1]) if joined else runs
 
 
+def _shape(runs: Array, result: tuple[int, ...]) -> _Shape:
+    *taps, run, filters = runs.shape
+    pixels = math.prod(result) // filters
+    width = result[-2] if math.prod(taps) > 1 else pixels
+    return _Shape(pixels // width, width, filters, math.prod(taps), run)
+
+
 def choose(
     op: prim.Conv | prim.MatMul, x: DType, w: Array, result: tuple[int, ...], isa: Isa
 ) -> Choice:
@@ -70,15 +86,11 @@ def choose(
     `x` is the dtype that an 8-bit kernel would be given, and `w` is less its zero point.
     """
     runs = _runs(op, w)
-    *taps, run, filters = runs.shape
-    pixels = math.prod(result) // filters
-    width = result[-2] if math.prod(taps) > 1 else pixels
-    shape, few = (
-        _Shape(pixels // width, width, filters, math.prod(taps), run),
-        pixels <= gemm_plan.FEW_PIXELS,
-    )
-    widening = pixels * w.shape[-1 if isinstance(op, prim.Conv) else -2] / isa.lanes / isa.ports
-    wide = shape.tile(isa, isa.word_step, 0, few).cycles + widening
+    shape = _shape(runs, result)
+    pixels, channels = shape.height * shape.width, w.shape[-1 if isinstance(op, prim.Conv) else -2]
+    few = pixels <= gemm_plan.FEW_PIXELS
+    wide = shape.tile(isa, isa.word_step, few * shape.taps * shape.run / 2 / pixels).cycles
+    wide += pixels * channels / isa.lanes / isa.ports
     best, choice = gemm_plan.with_cold_weights(wide, w.size * (2 - few)), Choice(bytes=False)
     if isa.matrix_steps:
         narrow = shape.byte_tile(isa, runs, 0)[0].cycles
@@ -86,12 +98,23 @@ def choose(
             narrow = min(narrow, matrix_unit.choose_tile(*shape, 0).cycles)
         if (narrow := gemm_plan.with_cold_weights(narrow, w.size)) <= best:
             best, choice = narrow, Choice(bytes=True)
-    if isinstance(op, prim.Conv) and isa.winograd:
+    if isinstance(op, prim.Conv):
         bounds = Bounds(*map(np.array, dtypes.int_range(x)))
-        for plan in winograd_plan.plans(op, w.shape, result, isa):
+        for plan in winograd_plan.plans(op, w.shape, result, isa, isa.word_step):
             if plan.cycles * _WINOGRAD_MARGIN < best and plan.is_exact(w, bounds):
                 return Choice(bytes=True, winograd=plan)
     return choice
+
+
+def float_winograd(
+    op: prim.Conv, w: Array, result: tuple[int, ...], isa: Isa
+) -> winograd_plan.Plan | None:
+    plans = winograd_plan.plans(op, w.shape, result, isa, isa.float_step)
+    if not plans or not np.isfinite(w).all():
+        return None
+    direct = _shape(_runs(op, w), result).tile(isa, isa.float_step, 0).cycles
+    faster = plans[0].cycles * _WINOGRAD_MARGIN < gemm_plan.with_cold_weights(direct, w.nbytes)
+    return plans[0] if faster else None
 
 
 def emit_product(frame: Frame, product: Product, step: DotStep) -> Kernel:

@@ -6,6 +6,7 @@ import pytest
 
 import qnn
 from tests.support.native import Case, every_family
+from tests.support.random_layers import pick
 
 b = qnn.Builder()
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
@@ -60,4 +61,38 @@ def test_tables_clamp_their_index(target):
     index = case.input((3, 37), "int32", -20, 600)
     outputs = [b.lut(index, case.random((size,), dtype)) for size, dtype in tables]
     outputs.append(b.lut(case.input((50,), "uint8"), case.input((90,), "uint8")))
+    every = case.given(np.arange(-9, 300, dtype=np.int32))
+    outputs += [b.lut(every, case.random((256,), dtype)) for dtype in ("int8", "uint8")]
     case.check(outputs, target)
+
+
+def random_arithmetic(case):
+    """A chain of the steps that the range-based rewrites look for, with constants near limits."""
+    shape = (9, 21)
+    x = case.input(shape, pick(case, "int8", "uint8", "int16", "int32"))
+    for _ in range(pick(case, 4, 8, 12)):
+        if x.dtype.kind == "f":
+            y = pick(case, 0.0, 255.0, -3.5, 0.37, 1e9, -128.0)
+            rounded = b.round(x, pick(case, "even", "away", "floor"))
+            whole = b.cast(rounded, pick(case, "int32", "int32", "int64", "uint8"))
+            x = pick(case, x * y, x + y, b.max(x, y), b.min(x, y), b.fma(x, y, 3.0), whole, whole)
+            continue
+        limits, sizes = np.iinfo(x.dtype), pick(case, (), (), shape[1:])
+        reach = min(pick(case, 3, 130, 40000, 2**31), limits.max)
+        y = case.random(sizes, x.dtype, max(-reach, limits.min), reach)
+        count = case.random(sizes, x.dtype, 0, pick(case, 3, limits.bits - 1))
+        dtype = pick(case, "int8", "uint8", "int16", "int32", "int32", "int64", "float32")
+        steps = [x + y, x - y, x * y, b.min(x, y), b.max(x, y), x << count, x >> count]
+        steps += [b.cast(x, dtype), b.cast(x, dtype), x + case.input(shape, x.dtype)]
+        steps += [b.saturate(x, dtype)] * 2 if dtype != "float32" else []
+        if x.dtype == "int32":
+            halved = b.mulh_round(x << pick(case, 1, 15), 2**30)
+            steps += [halved, b.shr_round(b.mulh_round(x, 1518500250), count)]
+        x = pick(case, *steps)
+    return x
+
+
+@every_family
+def test_random_arithmetic(target):
+    case = Case(len(target))
+    case.check([random_arithmetic(case) for _ in range(25)], target)

@@ -52,6 +52,18 @@ def test_random_chains_of_movement(seed, target):
     case.check([random_movement(case) for _ in range(8)], target)
 
 
+@every_family
+def test_transposes_by_blocks(target):
+    case = Case()
+    kinds = [
+        ("float32", (2, 19, 37)),
+        ("int8", (1, 64, 6)),
+        ("int16", (3, 16, 16)),
+        ("int64", (1, 17, 5)),
+    ]
+    case.check([b.transpose(case.input(shape, dtype), (0, 2, 1)) for dtype, shape in kinds], target)
+
+
 def random_reduction(case):
     shape = [pick(case, 1, 2, 5, 8, 21, 70) for _ in range(pick(case, 1, 2, 3))]
     dtype, wide = pick(
@@ -97,7 +109,7 @@ def test_a_scan_whose_carries_swap(reverse, target):
 def test_padding_and_concatenation_copy_nothing():
     case = Case()
     x = case.input((1, 8, 8, 16), "float32")
-    w = [qnn.const(case.random((n, 3, 3, 16), "float32")) for n in (8, 8, 4)]
+    w = [qnn.const(case.random((n, 2, 2, 16), "float32")) for n in (8, 8, 4)]
     joined = b.concat([b.conv(x, each) for each in w[:2]], 3)
     names = case.algorithms([b.conv(joined, w[2], padding=(1, 1, 1, 1))], "avx2")
     assert [name.split()[0] for name in names] == ["gemm", "gemm", "border", "gemm"]

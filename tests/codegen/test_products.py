@@ -88,6 +88,15 @@ def test_winograd_weights_on_both_sides_of_16_bits(size, target):
     assert any("F(4x4)" in name for name in case.algorithms([total], target)) == (size == 227)
 
 
+@pytest.mark.parametrize("target", ["avx2", "neon"])
+def test_float_winograd(target):
+    case = Case()
+    x, w = case.input((1, 17, 20, 35), "float32"), case.random((36, 3, 3, 35), "float32")
+    total = b.conv(x, qnn.const(w), padding=(1, 1, 1, 1)) + case.random((36,), "float32")
+    case.check([total], target, sums=True)
+    assert any("F(2x2)" in name for name in case.algorithms([total], target))
+
+
 def test_amx_takes_large_layers():
     case = Case()
     shapes = [((1, 9, 37, 70), (40, 3, 3, 70), 1), ((2, 15, 15, 48), (16, 1, 1, 48), 2)]

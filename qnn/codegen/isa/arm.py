@@ -9,7 +9,7 @@ import attrs
 from qnn import dtypes
 from qnn.codegen.isa.generic import FloatUnit
 from qnn.codegen.isa.steps import ChainStep, DotStep, Effort, Operands, outlined, portable_dot
-from qnn.codegen.llvm_text import Function, Vec, like
+from qnn.codegen.llvm_text import Function, Pointer, Vec, like
 from qnn.dtypes import FLOAT32, INT8, INT16, INT32, INT64, DType
 from qnn.target import Target
 
@@ -123,7 +123,7 @@ class Arm(FloatUnit):
         self.float_step = _LaneStep(FLOAT32, FLOAT32, FLOAT32, 1, self.float_step.emit, span=4)
         self.word_step = _LaneStep(INT16, INT16, INT32, 1, _smlal, span=8)
         if "dotprod" not in target.features:
-            shape = (INT8, INT8, INT32, 2, portable_dot, 1.5, 6, 2)
+            shape = (INT8, INT8, INT32, 2, portable_dot, 1.5, 4, 2)
             self.matrix_steps = (
                 ChainStep(*shape, halves=_smull, flush=_sadalp, folds_loads=False),
             )
@@ -167,6 +167,14 @@ class Arm(FloatUnit):
             halves = [_neon(fn, name, narrower, part.lanes, part) for part in level]
             level = [fn.concat((halves[at : at + 2] * 2)[:2]) for at in range(0, len(halves), 2)]
         return level[0]
+
+    def look_up_bytes(self, fn: Function, table: Pointer, index: Vec, dtype: DType) -> Vec | None:
+        found: list[Vec] = []
+        for start in range(0, 256, 64):
+            rows = [fn.load(table.plus(start + at), dtype, 16) for at in range(0, 64, 16)]
+            name, within = "tbx4" if found else "tbl4", fn.binary("xor", index, start)
+            found = [_neon(fn, name, dtype, 16, *found, *rows, within)]
+        return found[0]
 
     def nearest_int(self, fn: Function, x: Vec) -> Vec:
         if x.dtype != FLOAT32 or x.lanes != 4:

@@ -118,8 +118,8 @@ class Isa:
             fn.bitcast(fn.shuffle(fn.bitcast(row, INT32), order), row.dtype) for row in rows
         )
         quads = []
-        for top, bottom in zip(_unpack(fn, a, b), _unpack(fn, c, d), strict=True):
-            quads += _unpack(fn, fn.bitcast(top, INT16), fn.bitcast(bottom, INT16))
+        for top, bottom in zip(fn.zip_blocks(a, b, 16), fn.zip_blocks(c, d, 16), strict=True):
+            quads += fn.zip_blocks(fn.bitcast(top, INT16), fn.bitcast(bottom, INT16), 8)
         return [fn.bitcast(quad, a.dtype) for quad in quads]
 
     def round(self, fn: Function, x: Vec, mode: str) -> Vec:
@@ -160,6 +160,10 @@ class Isa:
             result = fn.insert(result, element, lane)
         return result
 
+    def look_up_bytes(self, fn: Function, table: Pointer, index: Vec, dtype: DType) -> Vec | None:
+        """Index a table of 256 bytes by a whole register of them, if that is the faster way."""
+        return None
+
     def look_up(self, fn: Function, table: Pointer, size: int, index: Vec, dtype: DType) -> Vec:
         """Index a constant table, past whose end it is safe to read, by int32 lanes."""
         return self.gather(fn, table, fn.binary("mul", index, dtype.itemsize), dtype)
@@ -179,16 +183,6 @@ class FloatUnit(Isa):
 
     def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
         return fn.intrinsic("fma", x, y, z)
-
-
-def _unpack(fn: Function, x: Vec, y: Vec) -> list[Vec]:
-    """Zip the low halves, then the high halves, of each 128-bit block."""
-    block = 16 // x.dtype.itemsize
-    starts = [start + lane for start in range(0, x.lanes, block) for lane in range(block // 2)]
-    return [
-        fn.shuffle(x, [lane + half + side for lane in starts for side in (0, x.lanes)], y)
-        for half in (0, block // 2)
-    ]
 
 
 def _sum_rounded_to_odd(fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:

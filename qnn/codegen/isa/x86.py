@@ -129,6 +129,25 @@ class X86(FloatUnit):
             words = fn.call(name, INT32, self.lanes, like(index, 0), base, offsets, mask, scale)
         return fn.bitcast(words, dtype) if dtype.itemsize == 4 else fn.resize(words, dtype)
 
+    def look_up_bytes(self, fn: Function, table: Pointer, index: Vec, dtype: DType) -> Vec | None:
+        if self.wide:
+            return None
+        # vpshufb picks by the low four bits, and gives 0 where the top bit is set.
+        lower, upper = index, fn.binary("xor", index, 128)
+        found = []
+        for start in range(0, 128, 16):
+            rows = (fn.load_afresh(table.plus(start + half), dtype, 16) for half in (0, 128))
+            picks = [
+                fn.call("llvm.x86.avx2.pshuf.b", dtype, 32, fn.concat([row, row]), each)
+                for row, each in zip(rows, (lower, upper), strict=True)
+            ]
+            found.append(fn.binary("or", *picks))
+        for shift in (3, 2, 1):
+            bit = fn.bitcast(fn.binary("shl", fn.bitcast(index, INT16), shift), INT8)
+            pairs = zip(found[::2], found[1::2], strict=True)
+            found = [fn.select(fn.compare("slt", bit, 0), high, low) for low, high in pairs]
+        return found[0]
+
     def _permute(self, fn: Function, table: Pointer, size: int, index: Vec, width: int) -> Vec:
         """Look up in registers, 128 bytes at a time: gathers are slow on many AVX-512 CPUs."""
         per_word = 4 // width

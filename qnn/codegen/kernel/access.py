@@ -9,6 +9,8 @@ from qnn.dtypes import BOOL, UINT8
 
 #: Up to this stride, one wide load and a shuffle beat a load per lane.
 MAX_SHUFFLED_STRIDE = 4
+#: The vectors that `load_block` takes.
+BLOCK = 4
 
 
 class Point(NamedTuple):
@@ -47,6 +49,32 @@ def load(
             place = pointer.plus(lane * stride * dtype.itemsize)
             x = fn.insert(x, fn.load_scalar(place, scalar_type(dtype), fixed), lane)
     return fn.compare("ne", x, 0) if view.dtype == BOOL else x
+
+
+def load_block(
+    fn: Function, view: View, base: Pointer, points: Sequence[Point], lanes: int
+) -> list[Vec] | None:
+    """Load and transpose, if the points are neighbours in memory and their lanes are far apart."""
+    count, width, first = len(points), view.dtype.itemsize, points[0].distance(view)
+    neighbours = all(point.distance(view) == first + at * width for at, point in enumerate(points))
+    whole = count == BLOCK and all(point.valid == lanes for point in points)
+    if (
+        not (neighbours and whole)
+        or 0 <= view.strides[-1] <= MAX_SHUFFLED_STRIDE
+        or view.dtype == BOOL
+    ):
+        return None
+    rows = [
+        fn.load(base.plus(first + lane * view.strides[-1] * width), view.dtype, count)
+        for lane in range(lanes)
+    ]
+    level = [fn.concat(rows[at::count]) for at in range(count)]
+    # Two rounds of zips transpose each group of four lanes.
+    for _ in range(2):
+        level = [
+            zipped for at in (0, 1) for zipped in fn.zip_blocks(level[at], level[at + 2], count)
+        ]
+    return level
 
 
 def store(

@@ -15,7 +15,7 @@ from qnn.codegen.llvm_text import Index, Pointer, Vec, like, splat
 from qnn.codegen.ops import ScaleTrunc
 from qnn.codegen.refinement import split_clamp
 from qnn.codegen.views import View
-from qnn.dtypes import BOOL, INT32, INT64, UINT8, DType
+from qnn.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
 from qnn.ir import Node, Value
 from qnn.op import prim
 from qnn.op.prim.anchor import neutral
@@ -52,9 +52,10 @@ class Cursor:
         self.store(points, {self.expression.accumulator: totals})
 
     def finish_from_zero(self, points: Sequence[Point], sums: Sequence[Vec]) -> None:
-        """Like `finish`, for int32 sums that did not begin at `starts`."""
-        pairs = zip(sums, self.starts(points, INT32), strict=True)
-        self.finish(points, [self.fn.binary("add", *pair) for pair in pairs])
+        """Like `finish`, for sums that did not begin at `starts`."""
+        if self.expression.start is not None:
+            sums = list(map(self.fn.plus, sums, self.starts(points, sums[0].dtype)))
+        self.finish(points, sums)
 
     def store(self, points: Sequence[Point], known: Known | None = None) -> None:
         view = self.expression.views[0]
@@ -124,7 +125,9 @@ class Cursor:
         def compute(node: Node) -> list[Vec]:
             self.frame.toward_zero |= isinstance(node.op, ScaleTrunc) and node.op.by_mode
             if isinstance(node.op, prim.Lut):
-                return [self._look_up(node, index) for index in get(node.inputs[0])]
+                indices = get(node.inputs[0])
+                together = self._look_up_bytes(node, indices)
+                return together or [self._look_up(node, index) for index in indices]
             operands = [get(node.inputs[0]), *(operand(node, each) for each in node.inputs[1:])]
             return [self._arithmetic.emit(node, list(row)) for row in zip(*operands, strict=True)]
 
@@ -140,7 +143,10 @@ class Cursor:
     def _leaf(self, value: Value, points: Sequence[Point]) -> list[Vec]:
         leaf = self.expression.leaves.get(value)
         if isinstance(leaf, Read):
-            return [self._read(leaf.view, point) for point in points]
+            view = self.expression.views[leaf.view]
+            base = self.frame.pointer(view, self._indices)
+            block = access.load_block(self.fn, view, base, points, self.lanes)
+            return block or [self._read(leaf.view, point) for point in points]
         if isinstance(leaf, Indexed):
             return [self._gather(leaf, point) for point in points]
         if isinstance(leaf, Pooled):
@@ -154,6 +160,18 @@ class Cursor:
 
     def _read(self, index: int, point: Point) -> Vec:
         return access.load(self.fn, *self._place(index, point), point.valid, self.lanes)
+
+    def _look_up_bytes(self, node: Node, indices: Sequence[Vec]) -> list[Vec] | None:
+        fn, isa, table = self.fn, self.frame.isa, self.expression.tables[node.inputs[1]]
+        fits = table.shape == (256,) and table.dtype in (INT8, UINT8) and table.has_dense_rows
+        if not fits or not 1 < len(indices) <= 4 or indices[0][1:] != (INT32, isa.lanes):
+            return None
+        index = isa.narrow(fn, indices, UINT8)
+        found = isa.look_up_bytes(fn, self.frame.pointer(table), index, table.dtype)
+        if found is None:
+            return None
+        starts = range(0, len(indices) * self.lanes, self.lanes)
+        return [fn.shuffle(found, range(start, start + self.lanes)) for start in starts]
 
     def _look_up(self, node: Node, index: Vec) -> Vec:
         table = self.expression.tables[node.inputs[1]]

@@ -2,7 +2,7 @@
 
 import math
 
-from qnn.codegen.kernel.access import Point, row_points
+from qnn.codegen.kernel.access import BLOCK, MAX_SHUFFLED_STRIDE, Point, row_points
 from qnn.codegen.kernel.cursor import Cursor
 from qnn.codegen.kernel.expression import Expression, Pooled
 from qnn.codegen.kernel.frame import Frame, Kernel, Tiling
@@ -33,6 +33,17 @@ def _in_output_order(expression: Expression) -> Expression:
     return expression.over([view.split((1, 1, *shape)[-max(len(shape), 2) :]) for view in views])
 
 
+def _transposed_axis(expression: Expression, lanes: int) -> int | None:
+    """An axis along which an input is dense, if its elements along the last axis are far apart."""
+    if expression.shape[-1] < lanes or len(expression.nodes) > _LONG_EXPRESSION:
+        return None
+    for view in expression.views:
+        for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+            if stride == 1 and size >= BLOCK and abs(view.strides[-1]) > MAX_SHUFFLED_STRIDE:
+                return axis
+    return None
+
+
 def emit_elementwise(frame: Frame, expression: Expression) -> Kernel:
     expression = _in_output_order(expression)
     rank = len(expression.shape)
@@ -42,6 +53,10 @@ def emit_elementwise(frame: Frame, expression: Expression) -> Kernel:
         swapped = (*range(rank - 2), rank - 1, rank - 2)
         expression = expression.map_views(lambda view: view.transpose(swapped))
         unrolled, rows, length = length, length, rows
+    elif (axis := _transposed_axis(expression, frame.isa.lanes)) is not None:
+        order = (*(other for other in range(rank - 1) if other != axis), axis, rank - 1)
+        expression = expression.map_views(lambda view: view.transpose(order))
+        unrolled, rows = BLOCK, expression.shape[-2]
     lanes = _lanes(frame, expression)
     while lanes > frame.isa.lanes and lanes // 2 >= length:
         lanes //= 2
@@ -49,7 +64,7 @@ def emit_elementwise(frame: Frame, expression: Expression) -> Kernel:
     strided = any(view.strides[-1] not in (0, 1) for view in expression.views)
     vectors = 1 if long or strided else 4
     width = vectors * lanes
-    if length < width + lanes:
+    if length < width + lanes * (unrolled != BLOCK):
         width = length
     points = [
         Point((*[0] * (rank - 2), row, start), count)
@@ -60,7 +75,9 @@ def emit_elementwise(frame: Frame, expression: Expression) -> Kernel:
     steps = Tiling(length, width)
     chunks = Tiling(steps.count, min(steps.count, 1 if slow else max(_CHUNK // width, 1)))
     fn = frame.fn
-    with frame.items([*expression.shape[:-2], rows // unrolled, chunks.count]) as (*outer, chunk):
+    bands = Tiling(rows, unrolled)
+    with frame.items([*expression.shape[:-2], bands.count, chunks.count]) as (*outer, chunk):
+        outer[-1] = bands.start(fn, outer[-1])
         first = fn.times(chunk, chunks.tile)
         with fn.loop(fn.at_most(fn.add(first, chunks.tile), steps.count), start=first) as loop:
             Cursor(frame, expression, [*outer, steps.start(fn, loop.index)], lanes).store(points)

@@ -20,10 +20,9 @@ from qnn.codegen.llvm_text import Index, Pointer, Vec
 from qnn.dtypes import INT8, INT16, INT32, UINT8, Array
 
 _HALF_LIMIT = 128
-#: Instructions that an extra step takes for each pixel besides its product: a load and the loop.
-_REPLAY_COST = 2.0
 #: The filters that an estimate looks at.
 _SAMPLE = 64
+_HOPELESS = 0.25
 
 
 def _allowed(packed: Array, step: DotStep, span: int) -> Array:
@@ -79,18 +78,15 @@ def split(packed: Array, step: DotStep, lanes: int) -> Split:
     return Split(main.astype(INT8, copy=False), *columns)
 
 
-def costs(w: Array, steps: Sequence[DotStep], lanes: int) -> list[tuple[DotStep, float]]:
-    """The steps worth a look for weights shaped (..., run, filters), and what their excess costs.
-
-    The cost is in instructions, for each ordinary step of one accumulator.
-    """
+def rates(w: Array, steps: Sequence[DotStep], lanes: int) -> list[tuple[DotStep, float]]:
+    """The steps worth a look for weights shaped (..., run, filters), and their extra steps each."""
     w = w[..., :_SAMPLE]
     blocks, found = Tiling(w.shape[-1], w.shape[-1]), []
     for step in steps:
         packed = pack_weights(w, blocks, aligned(w.shape[-1], lanes), step.depth)
-        extra = len(split(packed, step, lanes).owners) * lanes * step.depth / packed.size
-        found.append((step, extra * (steps[0].cost + _REPLAY_COST)))
-        if found[-1][1] > step.cost / 2:  # and later steps have more
+        rate = len(split(packed, step, lanes).owners) * lanes * step.depth / packed.size
+        found.append((step, rate))
+        if rate > _HOPELESS:  # and later steps have more
             break
     return found
 

@@ -20,6 +20,8 @@ _LOADS_PER_CYCLE = 1.7
 _LATENCY = 5
 _TILE_OVERHEAD = 14
 _MAX_VECTORS = 12
+#: The instructions to replay excess weights: for each pixel of a step, each step, and each list.
+_EXCESS_PER_PIXEL, _EXCESS_PER_STEP, _EXCESS_PER_LIST = 3, 4, 5
 
 
 class Tile(NamedTuple):
@@ -40,6 +42,8 @@ class Problem(NamedTuple):
     tail: float
     #: Whether the weights come from the second-level cache however few a tile takes.
     streamed: bool = False
+    #: The extra steps that each vector of filters takes, on average.
+    excess: float = 0
 
 
 @functools.lru_cache(4096)
@@ -77,6 +81,9 @@ def _tile_cycles(isa: Isa, step: DotStep, problem: Problem, pixels: int, vectors
     )
     # Narrow results are packed and stored four vectors at a time.
     finish = totals * problem.tail + 4 * ceil_div(totals, 4) + pixels * (vectors % 4 != 0)
+    if problem.excess:
+        each = pixels * (_EXCESS_PER_PIXEL + isa.load_cost) + _EXCESS_PER_STEP
+        finish += vectors * (problem.excess * each + _EXCESS_PER_LIST)
     return problem.steps * overlapped(busy, waiting) + finish / isa.ports + _TILE_OVERHEAD
 
 

@@ -1,6 +1,6 @@
-"""The Winograd kernel, for 8-bit convolutions with three taps.
+"""The Winograd kernel, for 8-bit and float convolutions with three taps.
 
-The image is cut into tiles. Each is transformed into 16-bit values at several positions, each
+The image is cut into tiles. Each is transformed into values at several positions, each
 position is one small matrix product, and the sums are transformed back into the tile's outputs.
 A few tiles go through all three stages at a time, in scratch memory. Where the weights are too
 large to stream for every few tiles, a first kernel transforms the whole input.
@@ -16,6 +16,7 @@ import numpy as np
 
 from qnn.codegen.kernel import gemm_plan
 from qnn.codegen.kernel.access import Point, row_points
+from qnn.codegen.kernel.arithmetic import widen
 from qnn.codegen.kernel.cursor import Cursor
 from qnn.codegen.kernel.expression import Expression
 from qnn.codegen.kernel.frame import Frame, Kernel, Tiling, aligned, ceil_div
@@ -26,7 +27,7 @@ from qnn.codegen.kernel.winograd_plan import Plan
 from qnn.codegen.llvm_text import Function, Index, Pointer, Vec, splat
 from qnn.codegen.program import ALIGNMENT
 from qnn.codegen.views import View
-from qnn.dtypes import INT16, INT32, Array, DType
+from qnn.dtypes import INT32, UINT8, Array, DType
 
 #: The transformed input that meets one block of filters before the next block has its turn.
 _CHUNK_BYTES = gemm_plan.SECOND_LEVEL_BYTES * 5 // 16
@@ -40,10 +41,11 @@ class _Term:
     vector: Vec
 
     def __add__(self, other: _Term) -> _Term:
-        return _Term(self.fn, self.fn.binary("add", self.vector, other.vector))
+        return _Term(self.fn, self.fn.plus(self.vector, other.vector))
 
     def __sub__(self, other: _Term) -> _Term:
-        return _Term(self.fn, self.fn.binary("sub", self.vector, other.vector))
+        opcode = "fsub" if self.vector.dtype.kind == "f" else "sub"
+        return _Term(self.fn, self.fn.binary(opcode, self.vector, other.vector))
 
     def __lshift__(self, bits: int) -> _Term:
         return _Term(self.fn, self.fn.binary("shl", self.vector, bits))
@@ -82,18 +84,21 @@ def emit_winograd(
     layer = _Winograd(frame, expression, plan, x, w)
     if not plan.staged:
         return [layer.emit(None)]
-    spread = View.dense((plan.positions * layer.position_bytes // 2,), INT16)
+    spread = View.dense((plan.positions * layer.position_bytes,), UINT8)
     first = new_frame()
     with first.items([plan.tiles]) as (tile,):
         layer.spread(first, tile, first.fn.advance(first.pointer(spread), tile, layer.tile_bytes))
-    elements = math.prod(spread.shape)
-    return [first.finish("winograd input", 0, 2 * elements / layer.words), layer.emit(spread)]
+    return [
+        first.finish("winograd input", 0, spread.shape[0] / layer.vector_bytes * 2),
+        layer.emit(spread),
+    ]
 
 
 class _Winograd:
     def __init__(self, frame: Frame, expression: Expression, plan: Plan, x: View, w: Array) -> None:
         self.frame, self.fn, self.expression, self.plan = frame, frame.fn, expression, plan
         self.x, self.w, self.lanes = x, w, frame.isa.lanes
+        self.step = step = plan.step
         batch, height, width, filters = expression.shape
         self.rows = Tiling(height, plan.down.outputs)
         self.columns = Tiling(width, plan.across.outputs)
@@ -101,8 +106,9 @@ class _Winograd:
         self.blocks = Tiling(filters, min(filters, plan.tile.vectors * self.lanes))
         self.block_width = aligned(self.blocks.tile, self.lanes)
         #: The lanes of the input's transform.
-        self.words = 2 * self.lanes if x.shape[3] > self.lanes else self.lanes
-        self.tile_bytes = 2 * aligned(x.shape[3], self.words)
+        self.words = self.lanes * (4 // step.x.itemsize if x.shape[3] > self.lanes else 1)
+        self.vector_bytes = self.words * step.x.itemsize
+        self.tile_bytes = ceil_div(x.shape[3], self.words) * self.vector_bytes
         group = plan.tile.columns
         groups = ceil_div(plan.tiles, group)
         fit = max(_CHUNK_BYTES // (plan.positions * self.tile_bytes * group), 2)
@@ -117,7 +123,7 @@ class _Winograd:
     def emit(self, spread: View | None) -> Kernel:
         fn, frame, plan = self.fn, self.frame, self.plan
         packed = pack_weights(
-            plan.transformed(self.w), self.blocks, self.block_width, frame.isa.word_step.depth
+            plan.transformed(self.w), self.blocks, self.block_width, self.step.depth
         )
         weights, sums = View.packed(packed), frame.scratch(plan.positions * self.sum_bytes)
 
@@ -157,29 +163,30 @@ class _Winograd:
         corner = frame.pointer(
             x, [image, fn.times(top, down.stride), fn.times(left, across.stride)]
         )
-        vectors, step = self.tile_bytes // (2 * self.words), self.position_bytes
+        vectors, step = self.tile_bytes // self.vector_bytes, self.position_bytes
+        _, row_bytes, pixel_bytes, _ = (stride * x.dtype.itemsize for stride in x.strides)
         with fn.loop(vectors) as vector:
-            source = fn.advance(corner, vector.index, self.words)
-            target = fn.advance(result, vector.index, 2 * self.words)
+            source = fn.advance(corner, vector.index, self.words * x.dtype.itemsize)
+            target = fn.advance(result, vector.index, self.vector_bytes)
             with fn.loop(across.size) as column:
-                at = fn.advance(source, column.index, x.strides[2])
-                loaded = _load_column(fn, at, x.strides[1], down.size, x.dtype, self.words)
-                spread = _apply(fn, down.spread, [fn.resize(each, INT16) for each in loaded])
+                at = fn.advance(source, column.index, pixel_bytes)
+                loaded = _load_column(fn, at, row_bytes, down.size, x.dtype, self.words)
+                spread = _apply(fn, down.spread, [widen(fn, each, self.step.x) for each in loaded])
                 _store_column(
                     fn, fn.advance(target, column.index, step), across.size * step, spread
                 )
         with fn.loop(vectors) as vector, fn.loop(down.size) as row:
-            at = fn.advance(result, vector.index, 2 * self.words)
+            at = fn.advance(result, vector.index, self.vector_bytes)
             at = fn.advance(at, row.index, across.size * step)
-            loaded = _load_column(fn, at, step, across.size, INT16, self.words)
+            loaded = _load_column(fn, at, step, across.size, self.step.x, self.words)
             _store_column(fn, at, step, _apply(fn, across.spread, loaded))
 
     def _multiply(self, source: Pointer, weights: View, block: Index, sums: Pointer) -> None:
-        fn, step, groups = self.fn, self.frame.isa.word_step, self.groups
-        level = Level(weights.shape[2], step.word_bytes, 2 * weights.strides[2])
+        fn, step, groups = self.fn, self.step, self.groups
+        level = Level(weights.shape[2], step.word_bytes, step.w.itemsize * weights.strides[2])
         distances = [tile * self.tile_bytes for tile in range(groups.tile)]
-        summation = Summation(fn, step, distances, [level], INT16, self.plan.staged)
-        zeros = [splat(0, INT32, self.lanes)] * (groups.tile * self.block_width // self.lanes)
+        summation = Summation(fn, step, distances, [level], step.w, self.plan.staged)
+        zeros = [splat(0, step.total, self.lanes)] * (groups.tile * self.block_width // self.lanes)
         with fn.loop(self.plan.positions) as position, fn.loop(groups.count) as group:
             first = groups.start(fn, group.index)
             x = fn.advance(source, position.index, self.position_bytes)
@@ -201,7 +208,7 @@ class _Winograd:
             with fn.loop(across.size) as column, fn.loop(vectors) as vector:
                 at = fn.advance(sums, column.index, self.sum_bytes)
                 at = fn.advance(at, vector.index, 4 * lanes)
-                loaded = _load_column(fn, at, row_bytes, down.size, INT32, lanes)
+                loaded = _load_column(fn, at, row_bytes, down.size, self.step.total, lanes)
                 _store_column(fn, at, row_bytes, _apply(fn, down.collect, loaded))
         # Up to four vectors of filters at a time, which narrow into one.
         vectors = self.block_width // lanes
@@ -228,8 +235,10 @@ class _Winograd:
     def _row(self, at: Pointer) -> list[Vec]:
         """The true sums of one row of a tile."""
         fn, plan = self.fn, self.plan
-        loaded = _load_column(fn, at, self.sum_bytes, plan.across.size, INT32, self.lanes)
+        loaded = _load_column(fn, at, self.sum_bytes, plan.across.size, self.step.total, self.lanes)
         totals = _apply(fn, plan.across.collect, loaded)
+        if self.step.total != INT32:
+            return totals
         if (odd := plan.scale >> plan.lost_bits) > 1:
             inverse = np.array(pow(odd, -1, 2**32)).astype(INT32)
             totals = [fn.binary("mul", x, self.frame.scalar(inverse, self.lanes)) for x in totals]

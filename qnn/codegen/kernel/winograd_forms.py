@@ -40,6 +40,11 @@ class Form:
         return len(self.weights)
 
     @property
+    def suits_floats(self) -> bool:
+        """Larger forms would lose digits."""
+        return self.outputs <= 2
+
+    @property
     def taps(self) -> int:
         return len(self.weights[0])
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from qnn.codegen.isa import Isa
+from qnn.codegen.isa import DotStep, Isa
 from qnn.codegen.kernel import gemm_plan
 from qnn.codegen.kernel.frame import ceil_div
 from qnn.codegen.kernel.winograd_forms import FORMS, Form, instructions
 from qnn.codegen.ranges import Bounds, sum_bounds
-from qnn.dtypes import INT16, Array
+from qnn.dtypes import Array
 from qnn.op import prim
 
 #: With fewer work items than this, threads could not share them evenly.
@@ -24,6 +24,7 @@ _OVERHEAD = 40
 class Plan:
     down: Form
     across: Form
+    step: DotStep
     tiles: int
     #: The register tile of the products: its columns count Winograd tiles.
     tile: gemm_plan.Tile
@@ -52,38 +53,46 @@ class Plan:
 
     def transformed(self, w: Array) -> Array:
         """OHWI weights as (position, channel, filter)."""
-        taps = np.ascontiguousarray(w.transpose(1, 2, 3, 0), INT16)
+        taps = np.ascontiguousarray(w.transpose(1, 2, 3, 0), self.step.w)
         for form in (self.across, self.down):
             taps = taps.swapaxes(0, 1)
-            result = np.zeros((form.size, *taps.shape[1:]), INT16)
+            result = np.zeros((form.size, *taps.shape[1:]), taps.dtype)
             for position, row in zip(result, form.weights, strict=True):
                 for factor, tap in zip(row, taps, strict=True):
                     if factor:
                         position += tap if factor == 1 else factor * tap
             taps = result
+        if taps.dtype.kind == "f":
+            taps /= self.scale
         return taps.reshape(-1, *taps.shape[2:])
 
 
-def plans(op: prim.Conv, w: tuple[int, ...], result: tuple[int, ...], isa: Isa) -> list[Plan]:
+def plans(
+    op: prim.Conv, w: tuple[int, ...], result: tuple[int, ...], isa: Isa, step: DotStep
+) -> list[Plan]:
     """The plans for these shapes, fastest first."""
-    if op.groups > 1 or op.dilation != (1, 1) or w[1:3] == (1, 1):
+    if not isa.winograd or op.groups > 1 or op.dilation != (1, 1) or w[1:3] == (1, 1):
         return []
 
     def forms(axis: int) -> Iterator[Form]:
         for form in FORMS:
             fits = (form.taps, form.stride) == (w[axis], op.strides[axis - 1])
-            if fits and form.outputs <= result[axis]:
+            if fits and form.outputs <= result[axis] and (form.suits_floats or step.w.kind != "f"):
                 yield form
 
-    found = [_plan(*pair, w[3], result, isa) for pair in itertools.product(forms(1), forms(2))]
+    found = [
+        _plan(*pair, w[3], result, isa, step) for pair in itertools.product(forms(1), forms(2))
+    ]
     return sorted(found, key=lambda plan: plan.cycles)
 
 
-def _plan(down: Form, across: Form, channels: int, result: tuple[int, ...], isa: Isa) -> Plan:
+def _plan(
+    down: Form, across: Form, channels: int, result: tuple[int, ...], isa: Isa, step: DotStep
+) -> Plan:
     batch, height, width, filters = result
     tiles = batch * ceil_div(height, down.outputs) * ceil_div(width, across.outputs)
-    step, positions = isa.word_step, down.size * across.size
-    size = 2 * positions * channels * filters
+    positions = down.size * across.size
+    size = step.w.itemsize * positions * channels * filters
     steps, streamed = ceil_div(channels, step.depth), size > gemm_plan.RESIDENT_BYTES
     tile = gemm_plan.choose_tile(
         isa, step, gemm_plan.Problem(1, tiles, filters, steps, 0, streamed)
@@ -94,8 +103,8 @@ def _plan(down: Form, across: Form, channels: int, result: tuple[int, ...], isa:
     collecting = across.size * (instructions(down.collect, down.size) + down.size)
     collecting += down.outputs * (instructions(across.collect, across.size) + across.size)
     collecting += 3 * down.outputs * across.outputs
-    transforms = spreading * ceil_div(channels, 2 * isa.lanes)
+    transforms = spreading * ceil_div(channels * step.x.itemsize, 4 * isa.lanes)
     transforms += collecting * ceil_div(filters, isa.lanes)
     cycles = positions * tile.cycles + tiles * (transforms / isa.ports + _OVERHEAD)
     staged = size > gemm_plan.SECOND_LEVEL_BYTES // 2 or tiles < _FEW_ITEMS * tile.columns
-    return Plan(down, across, tiles, tile, staged, gemm_plan.with_cold_weights(cycles, size))
+    return Plan(down, across, step, tiles, tile, staged, gemm_plan.with_cold_weights(cycles, size))
