@@ -46,7 +46,9 @@ def folder(tmp_path, monkeypatch):
 
 @pages_with(lambda page: blocks(page, "python"))
 def test_python(page):
-    Path("page.py").write_text("\n".join(blocks(page, "python")))
+    # The example that downloads a model has a test of its own, which skips when offline.
+    offline = [block for block in blocks(page, "python") if "huggingface_hub" not in block]
+    Path("page.py").write_text("\n".join(offline))
     run(["python", "page.py"])
 
 

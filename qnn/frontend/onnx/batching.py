@@ -5,12 +5,15 @@ import attrs
 from qnn.errors import UnsupportedError
 from qnn.frontend.onnx.inputs import BATCH
 from qnn.ir import Graph, Node, Value
-from qnn.op import prim
+from qnn.op import nn, prim
 from qnn.transform.canonicalization import canonicalize
 
 
 def check_independent(graph: Graph) -> None:
     """Refuse unless `BATCH` stays the first axis, and no primitive works along it."""
+    for node in graph.nodes:
+        if isinstance(node.op, nn.Assume) and _mentions_batch(node.op.condition):
+            raise UnsupportedError(f"what {node.name!r} does depends on the size of the batch")
     lowered = canonicalize(graph)
     for node in lowered.nodes:
         touched = any(_mentions_batch(value.shape) for value in (*node.inputs, *node.outputs))
