@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from qnn.dtypes import FLOAT32, INT8, INT16, INT32, Array
+from qnn.dtypes import INT8, INT16, INT32, Array
 from qnn.ir import Op, QType, Size, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.checks import per_tensor, require, require_dtype, require_rank
@@ -43,7 +43,7 @@ class Svdf(Op):
     int8 x (batch, inputs) goes through int8 `features` (filters, inputs) and joins the end of
     `memory` (batch, filters, steps). That is weighted by `times` (filters, steps), and each `rank`
     filters sum to one output. `memory` and `times` have 8 or 16 bits, and the int32 `bias` has
-    the product of their scales. Each operand has one scale, and ratios are formed in float32.
+    the product of their scales. Each operand has one scale.
     """
 
     rank: int
@@ -83,10 +83,7 @@ def shift_and_weigh(
     bias: Value | None = None,
 ) -> list[Value]:
     def rescale(total: Value, first: Value, second: Value, out: QType) -> Value:
-        with np.errstate(all="ignore"):
-            product = np.multiply(qtype_of(first).scale, qtype_of(second).scale, dtype=FLOAT32)
-            ratio = np.nan_to_num(product / out.scales(2).astype(FLOAT32))
-        return b.narrow(b.multiply(total, ratio, op.rounding), out)
+        return b.rescale(total, qtype_of(first).scale * qtype_of(second).scale, out, op.rounding)
 
     latest = rescale(b.raw(Dense()(x, features)), x, features, qtype_of(memory))
     memory = remember(b, memory, latest)

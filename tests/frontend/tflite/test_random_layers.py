@@ -87,3 +87,21 @@ def test_a_cell_too_fine_for_litert_has_the_integers_of_tflite_micro():
     calls = random_calls(graph, 3)
     expected = tflite_oracle.run_calls(pack(root), calls, "tflite-micro")
     assert_same(interpret_calls(graph, calls), expected)
+
+
+@pytest.mark.parametrize("reference", ["litert", "tflite-micro"])
+def test_svdf_forms_its_ratios_in_float64(reference):
+    """One output in 100,000 shows it."""
+    rng, count = np.random.default_rng(0), 3000
+    for x_scale, w_scale, t_scale in rng.uniform(0.01, 0.02, (4, 3)):
+        model, memory = Model(), x_scale * w_scale * 1.3
+        inputs = [
+            model.input((200, 2), "int8", x_scale),
+            model.const(rng.integers(-127, 128, (count, 2)), "int8", w_scale),
+            model.const(rng.integers(500, 1000, (count, 1)), "int16", t_scale),
+            model.const(np.zeros(count), "int32", memory * t_scale),
+            model.tensor((200, count), "int16", memory, is_variable=True),
+        ]
+        y = model.tensor((200, count), "int8", memory * t_scale * rng.uniform(5e4, 9e4))
+        model.op("SVDF", inputs, y, "SVDFOptions", rank=1, fused_activation_function=1)
+        assert_matches_oracle(model.build(y), reference=reference)

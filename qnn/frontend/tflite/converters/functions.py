@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT16, INT32, Array
@@ -133,8 +134,7 @@ def rsqrt(call: Call) -> Value:
         return _apply(call, nn.Rsqrt(), lambda x: np.where(x > 0, 1 / np.sqrt(x), _limit(call, 1)))
     out = call.out_qtype()
     qtype = tables.domain(x, out)
-    with np.errstate(all="ignore"):
-        ratio = 1 / np.float64(np.sqrt(np.float32(qtype.scale)) * np.float32(out.scale))
+    ratio = 1 / (math.sqrt(qtype.scale) * out.scale)
     steps = _centered_inputs(qtype)
     multiplier, shift = fixed_point.inverse_sqrt(steps)
     roots = fixed_point.scale(b.const(1, INT32), multiplier, shift - 20)
@@ -142,7 +142,7 @@ def rsqrt(call: Call) -> Value:
     return _look_up(x, b.select(b.gt(steps, 0), scaled, 1 << 16), out)
 
 
-def _short_multiplier(ratio: np.float32) -> tuple[int, int]:
+def _short_multiplier(ratio: ArrayLike) -> tuple[int, int]:
     multiplier, exponent = split_multiplier(ratio)
     return min((int(multiplier) + 2**15) >> 16, 32767), int(exponent)
 
@@ -157,7 +157,7 @@ def hard_swish(call: Call) -> Value:
     qtype = tables.domain(x, out)
     call.require(x.dtype != INT16, "the input is int16; expected float32 or 8 bits")
     with np.errstate(all="ignore"):
-        fine_scale = np.float32(qtype.scale) / 128
+        fine_scale = (np.float64 if call.micro else np.float32)(qtype.scale) / 128
         multiplier, exponent = _short_multiplier(fine_scale / np.float32(out.scale))
         gate_multiplier, gate_exponent = _short_multiplier(fine_scale / (3 / 32768))
     call.require(exponent <= 0, "the input's scale is 128 times the output's, or more")

@@ -102,3 +102,14 @@ def test_a_table_needs_the_same_dtype_on_both_sides():
     data = build("EXP", [Operand(np.int8([1]), 0.1)], result("int16", 0.1))
     with pytest.raises(qnn.ModelError, match="EXP 't1': the output is .* takes int8"):
         qnn.load(data)
+
+
+@pytest.mark.parametrize("reference", ["litert", "tflite-micro"])
+def test_scales_that_show_the_precision_of_a_multiplier(reference):
+    steps = np.arange(-128, 128, dtype="int8")
+    x, out = Operand(steps, 0.079653904, -128), result("int8", 0.02256823, -128)
+    check("RSQRT", [x], out, reference=reference)
+    # These ratios lie on a tie of the 16-bit multiplier, but for the rounding to float32.
+    for tie in np.arange(20000.5, 32000, 300):
+        x, out = Operand(steps, 0.05, -20), result("int8", 0.05 * 2**14 / tie, -120)
+        check("HARD_SWISH", [x], out, reference=reference)
