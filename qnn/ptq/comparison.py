@@ -13,8 +13,8 @@ from qnn.ir import Graph, QType, Shape, Value, retype
 from qnn.ptq import engines
 from qnn.ptq.batches import Batch, calls
 from qnn.ptq.histogram import Histogram
+from qnn.ptq.naming import require_graph
 from qnn.ptq.pairing import Pair, pair_outputs, pair_tensors
-from qnn.ptq.preparation import require_graph
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ from qnn.ptq.naming import is_activation, tensor_keys
 
 
 def is_layer(node: Node) -> bool:
-    products = Convolution | nn.Dense | nn.MatMul
+    products = nn.Conv2d | nn.Conv2dTranspose | nn.Dense | nn.MatMul
     return isinstance(node.op, products) and is_activation(node.outputs[0])
 
 

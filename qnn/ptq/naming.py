@@ -1,4 +1,4 @@
-"""Stable names for the tensors of a float graph, and op kinds."""
+"""Stable names for the tensors of a float graph, op kinds, and the arguments that list them."""
 
 from collections.abc import Iterable
 
@@ -20,6 +20,11 @@ def kind_of(op: Op | type[Op]) -> str:
 def known_kinds(graph: Graph) -> set[str]:
     floats = {kind_of(op) for name, op in registered_ops().items() if name.startswith("nn.")}
     return floats | {kind_of(node.op) for node in graph.nodes}
+
+
+def require_graph(role: str, graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise InputError(f"{role} is a {type(graph).__name__}; expected a Graph, as from qnn.load")
 
 
 def as_names(option: str, given: Iterable[str] | None) -> list[str]:

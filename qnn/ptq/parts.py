@@ -1,10 +1,10 @@
 """A float graph split as the settings ask, with the statistics of each of its tensors."""
 
-import warnings
 from collections.abc import Iterator
 
 from qnn.ir import Graph, Node, Value
 from qnn.op.nn.recurrent import Recurrent
+from qnn.ptq import bounds
 from qnn.ptq.decomposition import Recurrence, all_nodes, decompose
 from qnn.ptq.histogram import Histogram
 from qnn.ptq.naming import REARRANGING, is_activation, kind_of, origins, tensor_keys
@@ -28,7 +28,6 @@ class Parts:
         self.recurrent = {key for key, op in ops.items() if isinstance(op, Recurrent)}
         self.lowered -= settings.in_float
         self.recurrent -= self.lowered | settings.in_float
-        self.recurrent = set(filter(self._has_components, self.recurrent))
 
         def split(graph: Graph, chosen: set[str], nested: bool) -> Graph:
             names, kinds = tensor_keys(graph), settings.lower if nested else ()
@@ -59,16 +58,12 @@ class Parts:
             self.owners[node] = own[0] if own else next(readers, "")
             if isinstance(node.op, Recurrence):
                 self.owners |= dict.fromkeys(node.op.body.nodes, self.owners[node])
-
-    def _has_components(self, key: str) -> bool:
-        if f"{key}/input_projection" in self.profile.tensors:
-            return True
-        self.profile.histogram(key)
-        warnings.warn(
-            f"{key!r} stays in float: the profile's do_not_lower left out its components",
-            stacklevel=2,
-        )
-        return False
+        self._estimates: dict[Value, Histogram] = {}
+        for node in self.graph.nodes:
+            owner = self.owners[node]
+            unseen = owner in self.recurrent and f"{owner}/input_projection" not in profile.tensors
+            if unseen and isinstance(node.op, Recurrence):
+                self._estimates |= bounds.estimate(node, self.histogram)
 
     def loops(self) -> Iterator[Recurrence]:
         return (node.op for node in self.graph.nodes if isinstance(node.op, Recurrence))
@@ -80,6 +75,8 @@ class Parts:
     def histogram(self, value: Value) -> Histogram:
         if value.data is not None:
             return Histogram.of(value.data)
+        if value in self._estimates:
+            return self._estimates[value]
         if value not in self.feeders:
             return self.profile.histogram(self.keys[value])
         first, *rest = map(self.histogram, self.feeders[value])

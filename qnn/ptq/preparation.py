@@ -1,4 +1,4 @@
-"""What is done to a float graph before it is profiled or quantized. Its results stay the same."""
+"""What is done to a float graph before it is profiled or quantized. Its meaning stays the same."""
 
 import attrs
 
@@ -6,20 +6,17 @@ from qnn.errors import InputError
 from qnn.ir import Dim, Graph, Node, Op, Value
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
-from qnn.ptq.naming import REARRANGING, name_tensors
+from qnn.ptq.hybrids import without_hybrids
+from qnn.ptq.naming import REARRANGING, name_tensors, require_graph
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.layer_folding import fold_into_layers
 from qnn.transform.simplification import shared_const
 
 
-def require_graph(role: str, graph: object) -> None:
-    if not isinstance(graph, Graph):
-        raise InputError(f"{role} is a {type(graph).__name__}; expected a Graph, as from qnn.load")
-
-
 def prepare(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """Fold constants and batch norms, and name every tensor as `name_tensors` does."""
     require_graph("graph", graph)
+    graph = without_hybrids(graph)
     is_float = any(node.op.name.startswith("nn.") for node in graph.nodes)
     if not is_float and any(value.qtype for value in graph.values()):
         raise InputError("the model is quantized already: it has no float op")

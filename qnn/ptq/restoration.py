@@ -17,7 +17,8 @@ from qnn.op.matmul import BatchMatmul
 from qnn.op.probability import Softmax
 from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.resizing import Resize
-from qnn.ptq.preparation import require_graph
+from qnn.ptq.hybrids import without_hybrids
+from qnn.ptq.naming import require_graph
 from qnn.transform.float_forms import float_form, has_float_form
 
 
@@ -28,6 +29,7 @@ def to_float(graph: Graph) -> Graph:
     and state become float32.
     """
     require_graph("graph", graph)
+    graph = without_hybrids(graph)
     memo = {value: _as_float(value) for value in graph.values() if value.node is None}
     users, results = graph.users(), set(graph.results)
 

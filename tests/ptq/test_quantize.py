@@ -231,6 +231,11 @@ def test_recurrent_layers_are_quantized_component_by_component(op):
         if not isinstance(op, nn.Rnn):
             assert factors["rnn/sums"].dtype == ("int16" if quantized is whole else "int8")
             assert factors["rnn/candidate"] != factors["rnn/added"]
+    unseen = profile_of(graph, seen(graph), do_not_lower=[kind])
+    estimated = quantize(graph, unseen)
+    assert error(graph, estimated, seen(graph)) < 0.03 and float_ops(estimated) == float_ops(whole)
+    with pytest.raises(qnn.InputError, match="lacks the tensor 'rnn/"):
+        quantize(graph, unseen, lower=[kind])
     assert error(whole, qnn.ptq.to_float(whole), seen(graph)) < 0.03
 
 
@@ -314,6 +319,21 @@ def test_an_embedding_table_is_quantized():
     quantized = quantize(graph, profile_of(graph, batches))
     assert scaling_factors(quantized)["e"].dtype == "int8"
     assert error(graph, quantized, batches) < 0.02
+
+
+def test_a_shared_bias_has_a_factor_for_each_layer():
+    w, bias = nets.weights("w", 8, 8, gain=3), nets.weights("b", 8)
+    graph = graph_of(lambda x: nn.Dense()(nn.Dense()(x, w, bias).named("h"), w, bias), 4, 8)
+    factors = scaling_factors(quantize(graph, profile_of(graph)))
+    for name, operand in (("b", "x"), ("b#2", "h")):
+        assert factors[name].scale == pytest.approx(factors[operand].scale * factors["w"].scale)
+
+
+def test_a_hybrid_layer_becomes_an_integer_one():
+    w = qnn.const(np.arange(-16, 16).reshape(4, 8), qnn.QType("int8", 0.1))
+    graph = graph_of(lambda x: qnn.op.hybrid.HybridDense()(x, w), 4, 8)
+    quantized = quantize(graph, profile_of(graph))
+    assert "qnn.dense" in op_names(quantized) and error(graph, quantized, seen(graph)) < 0.03
 
 
 def with_one_fragile_layer():
