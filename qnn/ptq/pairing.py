@@ -7,7 +7,7 @@ import attrs
 
 from qnn.errors import InputError
 from qnn.ir import Graph, Node, QType, Value, dims
-from qnn.op import nn, table
+from qnn.op import nn, prim, table
 from qnn.op.ort.activation import Squash
 from qnn.op.quantization import Dequantize, Quantize
 from qnn.ptq.naming import REARRANGING, kind_of
@@ -51,15 +51,24 @@ def pair_outputs(first: Graph, second: Graph) -> list[Pair]:
 def pair_tensors(first: Graph, second: Graph) -> list[Pair]:
     """The tensors of the same name and shape, and the outputs, in the first graph's order."""
     ours, theirs, users = _by_name(first), _by_name(second), second.users()
+    readers = first.users()
+    for name, one in ours.items():
+        # A file that leaves a ReLU to saturation may name the result after the layer.
+        ops = [type(node.op) for node in readers[one]]
+        if ops in ([nn.Relu], [nn.Clip]) and name in theirs and one not in first.outputs:
+            activated = readers[one][0].name
+            if activated not in theirs and _is_clipped(theirs[name]):
+                theirs[activated] = theirs.pop(name)
     pairs: dict[Value, Pair] = {}
     for name, one in ours.items():
         other = theirs.get(name)
-        if other is None or not _alike(one, other) or not _is_real(one):
+        if other is None or not _alike(one, other) or not _is_real(one) or not _is_real(other):
             continue
         if one.node and isinstance(one.node.op, REARRANGING) and one.node.inputs[0] in pairs:
             continue
         lossy = one.qtype is None and other.qtype is not None
-        pairs[one] = Pair(name, _kind(one), one, other, lossy and _is_shielded(other, users))
+        shielded = lossy and (_is_shielded(one, readers) or _is_shielded(other, users))
+        pairs[one] = Pair(name, _kind(one), one, other, shielded)
     pairs |= {pair.first: pair for pair in pair_outputs(first, second)}
     return sorted(pairs.values(), key=lambda pair: pair.first.serial)
 
@@ -84,7 +93,7 @@ def _by_name(graph: Graph) -> dict[str, Value]:
     for value in graph.values():
         if value.data is not None:
             continue
-        converts = value.node is not None and isinstance(value.node.op, Quantize)
+        converts = value.node is not None and isinstance(value.node.op, Quantize | prim.Identity)
         names = [value.name, value.node.inputs[0].name if converts and value.node else ""]
         for name in filter(None, (_SUFFIX.sub("", name) for name in names)):
             if name not in found or found[name].qtype is None:
@@ -103,6 +112,10 @@ def _kind(value: Value) -> str:
     while node and kind_of(node.op) in ("quantize", "dequantize", "requantize"):
         node = node.inputs[0].node
     return kind_of(node.op) if node else "input"
+
+
+def _is_clipped(value: Value) -> bool:
+    return value.qtype is not None and value.qtype.real_range[0] == 0
 
 
 def _is_real(value: Value) -> bool:

@@ -29,6 +29,19 @@ def test_the_figures_are_those_that_numpy_computes():
     assert (found.samples, found.first_difference) == (60, "bn")
 
 
+@pytest.mark.parametrize("form", ["qdq", "qoperator"])
+def test_an_exported_model_shows_the_same_errors(form, tmp_path):
+    graph, profile = profiled(cnn)
+    quantized, batches = quantize(graph, profile), data(graph, 1)
+    qnn.save(quantized, tmp_path / "q.onnx", form=form)
+    direct, exported = (
+        {each.name: each.snr for each in compare(graph, other, batches).tensors}
+        for other in (quantized, qnn.load(tmp_path / "q.onnx"))
+    )
+    assert exported.keys() >= {"x", "stem", "relu6", "sum", "y"}
+    assert exported == pytest.approx({name: direct[name] for name in exported})
+
+
 def test_the_first_layer_that_differs_is_named():
     quantized, batches = quantize(*profiled(cnn)), data(cnn(), 1)
     (w,) = (value for value in quantized.values() if value.name == "pointwise.w")
