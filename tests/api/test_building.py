@@ -8,6 +8,7 @@ import pytest
 
 import qnn
 from qnn.cli import main
+from qnn.codegen import llvm
 from qnn.codegen.aot import triples
 from qnn.ir import State
 from tests.support import small_graphs as graphs
@@ -75,6 +76,18 @@ def test_a_real_model_gives_its_references_outputs(model, name, corpus, tmp_path
         x = graphs.random_input(graph, seed) // 8 + np.int8(graph.inputs[0].qtype.zero_point // 2)
         expected = tflite_oracle.run(data, [x], reference)
         np.testing.assert_array_equal(platform.outputs(program, [x], expected), expected)
+
+
+@pytest.mark.skipif(not llvm.host_triple().startswith("x86_64"), reason="AMX is for x86-64")
+def test_the_example_asks_for_amx_before_it_runs(tmp_path):
+    graph = graphs.convolution(channels=64)
+    program, x = HOST.link(qnn.build(graph, tmp_path, target="amx")), graphs.random_input(graph)
+    if "amx" in qnn.targets():
+        expected = qnn.interpret(graph, x)
+        assert np.array_equal(HOST.outputs(program, [x], [expected])[0], expected)
+    else:
+        done = subprocess.run([program, "in", "out"], capture_output=True, text=True)
+        assert done.returncode == 1 and done.stderr.startswith("cannot use AMX")
 
 
 def test_the_example_reports_bad_files_and_indices(tmp_path):

@@ -28,6 +28,19 @@ static void *aligned(unsigned char *block)
     return block + (${NAME}_ALIGNMENT - (uintptr_t)block % ${NAME}_ALIGNMENT) % ${NAME}_ALIGNMENT;
 }
 
+static int may_use_the_cpu(void)
+{
+#if ${NAME}_USES_AMX && defined(__linux__)
+    enum { ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    long syscall(long, ...);
+    if (syscall(ARCH_PRCTL, (long)REQUEST_PERMISSION, (long)TILE_DATA) != 0) {
+        perror("cannot use AMX");
+        return 0;
+    }
+#endif
+    return 1;
+}
+
 static int read_file(const char *path, void *data, size_t bytes)
 {
     FILE *file = fopen(path, "rb");
@@ -63,6 +76,8 @@ int main(int argc, char **argv)
         fprintf(stderr, "usage: ${name} ${usage}\n");
         return 2;
     }
+    if (!may_use_the_cpu())
+        return 1;
     for (i = 0; i < INPUTS; i++)
         if (!read_file(argv[1 + i], tensors[i].data, tensors[i].bytes))
             return 1;

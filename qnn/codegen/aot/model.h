@@ -9,6 +9,8 @@
 #define ${NAME}_TARGET ${target}
 /* The CPU must have all of these features. Nothing checks that it does. */
 #define ${NAME}_CPU_FEATURES ${features}
+/* If 1, a Linux process must first ask to use AMX, as main.c does. */
+#define ${NAME}_USES_AMX ${uses_amx}
 
 /* The arena and the state must be aligned to this many bytes. */
 #define ${NAME}_ALIGNMENT ${alignment}

@@ -30,6 +30,7 @@ def header(bundle: Bundle) -> str:
         triple=_string(bundle.machine.triple),
         target=_string(bundle.target.name),
         features=_string(",".join(bundle.machine.requires)),
+        uses_amx=int("amx-tile" in bundle.machine.requires),
         alignment=ALIGNMENT,
         arena_bytes=program.arena_bytes(1),
         tensor_bytes=program.tensor_bytes,
