@@ -88,6 +88,10 @@ class Scope:
     def cast(self, x: str, have: DTypeLike, want: DTypeLike) -> str:
         return x if np.dtype(have) == np.dtype(want) else self("Cast", x, to=type_code(want))
 
+    def barrier(self, x: str, dtype: DTypeLike) -> str:
+        """The floats x, behind an operator that changes nothing and that no optimizer removes."""
+        return self("Max", x, self.constant(-np.inf, dtype))
+
     def sizes(self, sizes: Sequence[Size]) -> str:
         """A list of int64, computed from the shapes of the inputs where a size is open."""
         if dims.is_static(sizes):

@@ -112,6 +112,14 @@ def test_integer_products_are_exact(data, weights):
     assert_reproduced(graph, random_feed(graph, rng), forms=["qdq"])
 
 
+def test_a_wide_product_of_transposed_data():
+    x = qnn.input("x", (1, 6, 5), "float32")
+    q = qnn.op.quantize(x, qnn.QType("int16", 2.0**-12), rounding=qnn.Rounding.FLOAT32_EVEN)
+    weights = qnn.const(np.arange(20).reshape(5, 4), "int16")
+    graph = qnn.Graph([x], [b.matmul(b.transpose(q, (1, 0, 2)), weights, dtype="int64")])
+    assert_reproduced(graph, random_feed(graph, np.random.default_rng(0)))
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_loops(reverse):
     x, start = qnn.input("x", ("t", 3), "int32"), qnn.input("start", (3,), "int32")

@@ -1,6 +1,5 @@
 """Float convolutions, matrix products and pools."""
 
-import math
 from typing import Any
 
 from qnn.dtypes import FLOAT32
@@ -46,7 +45,7 @@ def _matrix(w: Writer, x: Value, weights: Value, order: Order | None = None) -> 
     at_risk = weights.data is None and w.is_constant(weights) and w.job.exact
     if not at_risk or (data is not None and data.dtype.itemsize == 1):
         return name
-    return w.add("Max", name, w.add.constant(-math.inf, FLOAT32))
+    return w.add.barrier(name, FLOAT32)
 
 
 @emits(nn.MatMul)

@@ -88,9 +88,11 @@ def matmul(w: Writer, op: Op, node: Node) -> Answer:
 
         def centered(data: Value, zero: Value) -> str:
             operand = w.add.cast(w.get(data), data.dtype, wide)
-            if _is_zero(zero):
-                return operand
-            return w.add("Sub", operand, w.add.cast(w.get(zero), zero.dtype, wide))
+            if not _is_zero(zero):
+                return w.add("Sub", operand, w.add.cast(w.get(zero), zero.dtype, wide))
+            # ONNX Runtime crashes on merging a Transpose, a Cast and a MatMul.
+            exposed = data.data is None and wide == FLOAT64
+            return w.add.barrier(operand, wide) if exposed else operand
 
         total = w.add("MatMul", centered(x, x_zero), centered(weights, w_zero))
         whole = w.add.cast(w.add.cast(total, wide, INT64), INT64, dtype)
