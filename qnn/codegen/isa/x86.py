@@ -25,7 +25,9 @@ class X86(FloatUnit):
             self.ports, self.load_cost = 3.3, 0.7
         self.matrix_unit = Amx if "amx-int8" in target.features else None
         if target.name in ("avx2", "avx512"):
-            self.word_step = attrs.evolve(self.word_step, emit=self._pmaddwd)
+            # Measured beside the 8-bit steps on Zen 3, its two instructions cost less than two.
+            cost = 2 if self.wide else 1.75
+            self.word_step = attrs.evolve(self.word_step, emit=self._pmaddwd, cost=cost)
             self.matrix_steps = tuple(map(self._chain, (1, 2, 4)))
         else:
             self.word_step = attrs.evolve(self.word_step, emit=self._vnni, cost=1, temporaries=0)

@@ -14,8 +14,9 @@ from qnn.codegen.ranges import Bounds, sum_bounds
 from qnn.dtypes import Array
 from qnn.op import prim
 
-#: With fewer work items than this, threads could not share them evenly.
-_FEW_ITEMS = 6
+#: A kernel that does all three stages needs enough work items for threads to share, each of
+#: enough tiles to share the weights.
+_ITEMS, _LEAST_GROUP = 4, 8
 #: The cycles that a tile's loops cost, besides their vector instructions.
 _OVERHEAD = 40
 
@@ -94,9 +95,10 @@ def _plan(
     positions = down.size * across.size
     size = step.w.itemsize * positions * channels * filters
     steps, streamed = ceil_div(channels, step.depth), size > gemm_plan.RESIDENT_BYTES
-    tile = gemm_plan.choose_tile(
-        isa, step, gemm_plan.Problem(1, tiles, filters, steps, 0, streamed)
-    )
+    staged = size > gemm_plan.SECOND_LEVEL_BYTES // 2 or tiles < _ITEMS * _LEAST_GROUP
+    parts = 1 if staged else _ITEMS
+    problem = gemm_plan.Problem(1, ceil_div(tiles, parts), filters, steps, 0, streamed)
+    tile = gemm_plan.choose_tile(isa, step, problem)
     # Each value that a pass loads and stores counts as an instruction too.
     spreading = 3 * positions + across.size * instructions(down.spread, down.size)
     spreading += down.size * instructions(across.spread, across.size)
@@ -105,6 +107,5 @@ def _plan(
     collecting += 3 * down.outputs * across.outputs
     transforms = spreading * ceil_div(channels * step.x.itemsize, 4 * isa.lanes)
     transforms += collecting * ceil_div(filters, isa.lanes)
-    cycles = positions * tile.cycles + tiles * (transforms / isa.ports + _OVERHEAD)
-    staged = size > gemm_plan.SECOND_LEVEL_BYTES // 2 or tiles < _FEW_ITEMS * tile.columns
+    cycles = positions * parts * tile.cycles + tiles * (transforms / isa.ports + _OVERHEAD)
     return Plan(down, across, step, tiles, tile, staged, gemm_plan.with_cold_weights(cycles, size))
