@@ -18,6 +18,8 @@ class Target:
     registers: int
     #: Emit this target's tiling and packing with portable IR in place of its own instructions.
     portable: bool = False
+    #: For a microcontroller: tiles fit its scalar registers, and 8-bit data is never widened.
+    small: bool = False
 
     @property
     def lanes(self) -> int:
@@ -27,6 +29,9 @@ class Target:
     def twin(self) -> "Target":
         """The portable twin, which any host can run."""
         return attrs.evolve(self, architecture="", features=(), portable=True)
+
+    def for_microcontroller(self) -> "Target":
+        return attrs.evolve(self, vector_bytes=8, registers=6, small=True)
 
 
 _AVX2 = ("avx2", "fma", "bmi2")

@@ -13,7 +13,7 @@ from qnn.api.recipe import program_for
 from qnn.codegen import host, llvm
 from qnn.codegen.aot import footprint, objects, sources, triples
 from qnn.codegen.aot.bundle import Bundle
-from qnn.codegen.machine import Machine, architecture_of
+from qnn.codegen.machine import CORTEX_M, Machine, architecture_of
 from qnn.errors import InputError, ModelError
 from qnn.ir import Graph, dims
 from qnn.target import Target
@@ -67,6 +67,8 @@ def build(
         )
     folder = files.as_path(folder)
     chosen, machine = _platform(target, triple)
+    if architecture_of(machine.triple) in CORTEX_M:
+        chosen = chosen.for_microcontroller()
     graph = _with_batch_of_one(as_graph(graph))
     program = program_for(graph, chosen)
     bundle = Bundle(name, program, graph.inputs, graph.outputs, chosen, machine)

@@ -97,6 +97,13 @@ def test_float_winograd(target):
     assert any("F(2x2)" in name for name in case.algorithms([total], target))
 
 
+@pytest.mark.parametrize("kind", ["plain", "depthwise", "matmul"])
+def test_the_small_tiles_of_a_microcontroller(kind):
+    case = Case(2)
+    outputs = [random_layers.layer(case, kind) for _ in range(8)]
+    case.check(outputs, TARGETS["generic"].for_microcontroller(), sums=True)
+
+
 def test_amx_takes_large_layers():
     case = Case()
     shapes = [((1, 9, 37, 70), (40, 3, 3, 70), 1), ((2, 15, 15, 48), (16, 1, 1, 48), 2)]

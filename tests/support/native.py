@@ -62,6 +62,8 @@ def run_here(graph, inputs, target):
 
 
 def run(graph, inputs, target):
+    if not isinstance(target, str):
+        return run_here(graph, inputs, target)
     if target in qnn.targets():
         return run_here(graph, inputs, TARGETS[target])
     if target not in PLATFORMS or PLATFORMS[target].missing():

@@ -43,6 +43,10 @@ class Isa:
         self.matrix_steps: tuple[DotStep, ...] = ()
         self.word_step = DotStep(INT16, INT16, INT32, 2, portable_dot, 2, 1)
         self.float_step = DotStep(FLOAT32, FLOAT32, FLOAT32, 1, portable_dot, 2, 1)
+        if target.small:
+            self.word_step = DotStep(INT16, INT16, INT32, 1, portable_dot, 3)
+            self.byte_step = DotStep(INT8, INT8, INT32, 1, portable_dot, 2)
+            self.matrix_steps = (self.byte_step,)
 
     def twin(self) -> "Isa":
         twin = Isa(self.target)

@@ -57,7 +57,7 @@ def load_block(
     """Load and transpose, if the points are neighbours in memory and their lanes are far apart."""
     count, width, first = len(points), view.dtype.itemsize, points[0].distance(view)
     neighbours = all(point.distance(view) == first + at * width for at, point in enumerate(points))
-    whole = count == BLOCK and all(point.valid == lanes for point in points)
+    whole = count == BLOCK <= lanes and all(point.valid == lanes for point in points)
     if (
         not (neighbours and whole)
         or 0 <= view.strides[-1] <= MAX_SHUFFLED_STRIDE
