@@ -23,11 +23,14 @@ from qnn.export import archive
 from qnn.export.onnx import export_onnx
 from qnn.ir.flat import fingerprint
 from qnn.op import prim
+from qnn.target import TARGETS
 from qnn.transform import canonicalize
 from tests.fuzz.mutations import mutate
 
 KINDS = ("tflite", "onnx", "qnn", "profile")
 CASES = Path(__file__).parents[1] / "cases"
+#: This CPU's best for half of the files, and for the rest any target's portable twin.
+TARGET_CHOICES = ["native"] * len(TARGETS) + [target.twin() for target in TARGETS.values()]
 
 #: Well under the usual limit, so that a model that only grew is refused instead of run.
 ARENA_BYTES = 2**22
@@ -103,7 +106,7 @@ class Campaign:
                 if (key := fingerprint(graph)) in self.seen:
                     return "repeated"
                 self.seen.add(key)
-                exercise(graph)
+                exercise(graph, Random(data).choice(TARGET_CHOICES))
         except qnn.QnnError as error:
             # Invalid code and a missed limit are qnn's faults, however politely they are told.
             is_fault = "generated code" in str(error) or "out of memory" in str(error)
@@ -129,10 +132,10 @@ def read(kind, data):
     return qnn.ptq.quantize(load_digits().graph, profile.merge(profile), calibration=calibration)
 
 
-def exercise(graph):
+def exercise(graph, target):
     """Compile and run. Where no float is summed, the interpreter must give the same results."""
     random = np.random.default_rng(0)
-    model = qnn.compile(graph, threads=1)
+    model = qnn.compile(graph, target=target, threads=1)
     inputs = [random_input(value, random) for value in graph.inputs]
     found, expected = model(*inputs), qnn.interpret(graph, *inputs)
     if not sums_floats(canonicalize(graph)):
