@@ -1,5 +1,6 @@
 """Runs ONNX's own node tests. `python -m tests.support.onnx_node_tests` runs them all compiled."""
 
+import dataclasses
 import functools
 import re
 import warnings
@@ -7,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import qnn
@@ -86,6 +87,25 @@ def _load(model, arrays):
             if "only at run time" not in str(error) or needed <= constants:
                 raise
             constants |= needed
+
+
+def disguised(case):
+    """The same test, on inputs whose first size is open and whose axes are stored in any order."""
+    model, rng = onnx.ModelProto(), np.random.default_rng(list(case.name.encode()))
+    model.CopyFrom(case.model)
+    inputs, outputs = case.data_sets[0]
+    inputs, nodes = list(map(_as_array, inputs)), []
+    for at, (entry, x) in enumerate(zip(model.graph.input, inputs, strict=False)):
+        if isinstance(x, np.ndarray) and x.ndim > 1:
+            order = rng.permutation(x.ndim)
+            back, inputs[at] = np.argsort(order).tolist(), x.transpose(order)
+            nodes.append(helper.make_node("Transpose", [f"{entry.name}'"], [entry.name], perm=back))
+            shape = [f"n{at}" if axis == at == 0 else x.shape[axis] for axis in order]
+            kind = entry.type.tensor_type.elem_type
+            entry.CopyFrom(helper.make_tensor_value_info(f"{entry.name}'", kind, shape))
+    for node in nodes:
+        model.graph.node.insert(0, node)
+    return dataclasses.replace(case, model=model, data_sets=[(inputs, outputs)])
 
 
 def check(case, compiled):

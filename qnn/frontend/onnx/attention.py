@@ -81,7 +81,7 @@ def mixed(weights: Value, value: Laid) -> Laid:
 def rotated(x: Laid, cos: Value, sin: Value, interleaved: bool) -> Laid:
     """Turn the leading pairs of each head. `cos` and `sin` are (batch, length, pairs)."""
     require_heads(x)
-    if cos.rank != 3 or sin.shape != cos.shape:
+    if cos.rank != 3 or sin.rank != 3:
         raise ModelError(f"the cosines and sines have the shapes {cos.shape} and {sin.shape}")
     order, pairs = (0, 2, 1, 3), cos.shape[2]
     data = x.arranged(order)

@@ -2,7 +2,7 @@ import re
 from collections import Counter
 
 from qnn.frontend.onnx.registry import converters
-from tests.support.onnx_node_tests import claimed_cases, outcome
+from tests.support.onnx_node_tests import check, claimed_cases, disguised, outcome
 from tests.support.processes import ROOT
 
 
@@ -13,10 +13,11 @@ def test_the_docs_state_the_outcome_of_every_node_test():
     assert Counter(outcome(case, compiled=False) for case in claimed_cases()) == stated
 
 
-def test_one_node_test_of_each_operator_passes_compiled():
+def test_each_operator_passes_compiled_on_transposed_inputs_of_open_size():
     pending = set(converters())
     for case in claimed_cases():
         first, *others = case.model.graph.node
-        if not others and first.op_type in pending and outcome(case, compiled=True) == "passed":
+        if not others and first.op_type in pending and outcome(case, compiled=False) == "passed":
+            check(disguised(case), compiled=True)
             pending.remove(first.op_type)
     assert len(converters()) - len(pending) > 150

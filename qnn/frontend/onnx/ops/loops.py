@@ -22,6 +22,10 @@ _ENDLESS = 2**31 - 1
 _EARLY = "a Loop that stacks outputs ended before its trip count"
 
 
+def _alike(x: Value, y: Value) -> bool:
+    return (x.dtype, x.rank) == (y.dtype, y.rank) and all(map(dims.may_equal, x.shape, y.shape))
+
+
 def _scan(
     step: Callable[[list[Value]], list[Value]],
     carries: list[Value],
@@ -33,7 +37,7 @@ def _scan(
     inputs = [Value(value.type) for value in carries]
     inputs += [Value(Tensor(value.shape[1:], value.type.element)) for value in sequences]
     results = step(inputs)
-    if [x.type for x in results[: len(carries)]] != [x.type for x in carries]:
+    if not all(map(_alike, results, carries)):
         raise UnsupportedError("what it carries changes its shape from step to step")
     varying, nodes = set(inputs), []
     for node in nodes_behind(results, mark):
@@ -88,7 +92,7 @@ def _rolled(call: Call, body: GraphProto, start: Value, count: Size) -> list[Val
         if (truth(call, more) == 1 and starts) or not call.has(1):
             return [running, *results]
         pairs, outputs = zip(results, old, strict=False), results[len(old) :]
-        new = [b.select(running, x, y) if x.type == y.type else x for x, y in pairs]
+        new = [b.select(running, b.reshape(x, y.shape), y) if _alike(x, y) else x for x, y in pairs]
         # Ending early would shorten the stacked outputs, so the gather refuses it.
         stopped = b.cast(running ^ True, INT32)
         outputs = [b.gather(b.reshape(x, (1, *x.shape)), stopped, 0).named(_EARLY) for x in outputs]
@@ -127,9 +131,11 @@ def loop(call: Call) -> Sequence[Value | Bound]:
         return _unrolled(call, body, start, None)
     try:
         return _rolled(call, body, start, count)
-    except (GraphError, ModelError, UnsupportedError):
+    except (GraphError, ModelError, UnsupportedError) as error:
         if not isinstance(count, int):
-            raise
+            raise UnsupportedError(
+                f"{error}; to unroll it, pin its {count} steps with load(..., shapes=...)"
+            ) from None
     return _unrolled(call, body, start, count)
 
 
