@@ -16,45 +16,62 @@ import qnn
 from tests.support.onnx_export import FORMS, SCHEMAS
 from tests.support.ort_quantized import session
 
+START, END = 101, 102
 
-def random_feed(graph, rng, batch, length):
-    """Normal floats; for a text model, random tokens under a full mask."""
-    feed = {}
-    for x in graph.inputs:
-        shape = [
-            n if isinstance(n, int) else length if at else batch for at, n in enumerate(x.shape)
-        ]
-        if x.dtype.kind == "f":
-            feed[x.name] = rng.standard_normal(shape, np.float32)
-        elif x.name == "input_ids":
-            feed[x.name] = rng.integers(1000, 20000, shape, x.dtype)
-        else:
-            feed[x.name] = np.full(shape, "mask" in x.name, x.dtype)
-    return feed
+
+def tokens_of(tokenizer, text):
+    from tokenizers import Tokenizer
+
+    lines = Tokenizer.from_file(str(tokenizer)).compile().encode_batch(text.read_text().split("\n"))
+    return [token for line in lines for token in line.ids if token not in (0, START, END)]
+
+
+class Inputs:
+    """Normal floats; for a text model, passages of the text under a full mask."""
+
+    def __init__(self, tokens):
+        self.rng, self.tokens = np.random.default_rng(0), tokens
+
+    def _passage(self, length):
+        at = self.rng.integers(len(self.tokens) - length)
+        return [START, *self.tokens[at : at + length - 2], END]
+
+    def feed(self, graph, batch, length):
+        feed = {}
+        for x in graph.inputs:
+            sizes = zip(x.shape, [batch, *[length] * x.rank], strict=False)
+            shape = [size if isinstance(size, int) else chosen for size, chosen in sizes]
+            if x.dtype.kind == "f":
+                feed[x.name] = self.rng.standard_normal(shape, np.float32)
+            elif x.name == "input_ids":
+                feed[x.name] = np.array([self._passage(length) for _ in range(batch)], x.dtype)
+            else:
+                feed[x.name] = np.full(shape, "mask" in x.name, x.dtype)
+        return feed
 
 
 def difference(ours, theirs):
-    """How many values differ, and the least cosine of an entry of the batch."""
+    """How many values differ, and the least cosine in the batch, over the mean of any tokens."""
     pairs = list(zip(ours.values(), theirs, strict=False))
     differing, total = sum(int((a != b).sum()) for a, b in pairs), sum(a.size for a, _ in pairs)
-    left, right = (x.reshape(len(x), -1).astype(float) for x in pairs[0])
+    left, right = (x.reshape(len(x), -1, x.shape[-1]).mean(1, float) for x in pairs[0])
     norms = np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1)
     return f"{differing} of {total} differ, cosine {((left * right).sum(1) / norms).min():.6f}"
 
 
-def compare_import(path, rng):
+def compare_import(path, inputs):
     graph, theirs = qnn.load(path), session(path)
     ours, is_text = qnn.compile(graph, threads=1), len(graph.inputs) > 1
-    for batch, length in [(1, 8), (1, 32), (3, 50), (1, 128)] if is_text else [(1, 1), (3, 1)]:
-        feed = random_feed(graph, rng, batch, length)
+    for batch, length in [(4, 8), (4, 32), (4, 128), (1, 256)] if is_text else [(1, 1), (3, 1)]:
+        feed = inputs.feed(graph, batch, length)
         shape = next(iter(feed.values())).shape
         print(path.name, shape, difference(ours.run(feed), theirs.run(None, feed)), flush=True)
 
 
-def compare_export(path, rng, schemas, precisions):
+def compare_export(path, inputs, schemas, precisions):
     graph = qnn.load(path)
-    profile = qnn.ptq.profile(graph, [random_feed(graph, rng, 2, 24)], progress=False)
-    feed = random_feed(graph, rng, 3, 16)
+    profile = qnn.ptq.profile(graph, [inputs.feed(graph, 2, 24)], progress=False)
+    feed = inputs.feed(graph, 3, 16)
     for precision, schema in itertools.product(precisions, schemas):
         quantized = qnn.ptq.quantize(graph, profile, schema=schema, precision=precision)
         ours = qnn.compile(quantized, threads=1).run(feed)
@@ -71,13 +88,15 @@ def main():
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--schemas", nargs="+", default=SCHEMAS)
     parser.add_argument("--precisions", nargs="+", default=["int8", "int16"])
-    args, rng = parser.parse_args(), np.random.default_rng(0)
+    parser.add_argument("--text", nargs=2, type=Path, metavar=("TOKENIZER.json", "TEXT"))
+    args = parser.parse_args()
+    inputs = Inputs(tokens_of(*args.text) if args.text else range(1000, 20000))
     warnings.filterwarnings("ignore", "ONNX has no state")
     for path in args.models:
         if args.direction == "import":
-            compare_import(path, rng)
+            compare_import(path, inputs)
         else:
-            compare_export(path, rng, args.schemas, args.precisions)
+            compare_export(path, inputs, args.schemas, args.precisions)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from qnn.ir.rewrite import rewrite
 from qnn.op import nn, prim
 from qnn.op.linear import NARROW
 from qnn.op.ort.steps import EVEN
-from qnn.op.quantization import Dequantize, Quantize, Requantize
+from qnn.op.quantization import Dequantize, Quantize
 from qnn.transform import integer_forms
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.integer_forms import Site, stored
@@ -26,18 +26,17 @@ _COMMUTING = (prim.Reshape, prim.Transpose, prim.Slice, nn.MaxPool2d, nn.Relu, n
 _SEVEN_BITS = 64
 
 
-def recognize_qdq(graph: Graph, *, everywhere: bool = False) -> Graph:
+def recognize_qdq(graph: Graph) -> Graph:
     """Return `graph` with integer ops between its dequantize and `FLOAT32_EVEN` quantize ops.
 
-    By default the results are those of ONNX Runtime: where its optimizer would leave an op in
-    float and that changes the result, the op stays as written. With `everywhere`, each op that has
-    an integer form takes it, and a layer with float weights stays in float.
+    The results are those of ONNX Runtime: where its optimizer would leave an op in float and that
+    changes the result, the op stays as written.
     """
     ops = [node.op for node in graph.nodes]
     if not any(isinstance(op, Dequantize | prim.Scan) for op in ops):
         return graph
-    graph = _merge_twin_quantizes(graph)
-    return rewrite(graph, _Recognizer(graph, everywhere).rule)
+    graph = _join_biases(_merge_twin_quantizes(graph))
+    return rewrite(graph, _Recognizer(graph).rule)
 
 
 def _merge_twin_quantizes(graph: Graph) -> Graph:
@@ -52,9 +51,26 @@ def _merge_twin_quantizes(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def _join_biases(graph: Graph) -> Graph:
+    """ONNX Runtime makes one Gemm of a MatMul and an Add, if it can see the data as a matrix."""
+    users, results = graph.users(), set(graph.results)
+
+    def rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
+        for at in range(2) if isinstance(node.op, nn.Add) else ():
+            old, layer, bias = node.inputs[at], operands[at].node, operands[1 - at]
+            if layer and isinstance(layer.op, nn.Dense) and len(layer.inputs) == 2:
+                private = len(users[old]) == 1 and old not in results
+                fits = bias.data is not None and bias.shape == old.shape[-1:]
+                matrix = old.rank == 2 or dims.is_static(old.shape)
+                if private and fits and matrix and stored(layer.inputs[0]):
+                    return layer.op(*layer.inputs, bias)
+        return None
+
+    return rewrite(graph, rule)
+
+
 class _Recognizer:
-    def __init__(self, graph: Graph, everywhere: bool) -> None:
-        self.everywhere = everywhere
+    def __init__(self, graph: Graph) -> None:
         self.users = graph.users()
         self.results = set(graph.results)
         self.start = next_serial()
@@ -90,13 +106,13 @@ class _Recognizer:
     def rule(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...] | Value | None:
         op = node.op
         if isinstance(op, prim.Scan):
-            body = recognize_qdq(op.body, everywhere=self.everywhere)
+            body = recognize_qdq(op.body)
             return attrs.evolve(op, body=body).apply(*operands)
         if isinstance(op, Quantize):
             return self._cancel(node, op, operands[0]) if op.rounding is EVEN else None
         if not any(stored(operand) for operand in operands):
             return None
-        site = Site(self._goal(node.outputs[0]), self.everywhere, *self._kernel(node))
+        site = Site(self._goal(node.outputs[0]), False, *self._kernel(node))
         try:
             result = integer_forms.build(op, site, operands)
         except GraphError:
@@ -113,10 +129,8 @@ class _Recognizer:
         if x.data is not None:
             return _folded(op(x), node.name)
         source = stored(x)
-        if source is None or source.dtype not in NARROW:
+        if source is None or source.dtype not in NARROW or source.qtype != op.out:
             return None
-        if source.qtype != op.out:
-            return Requantize(op.out, EVEN)(source) if self.everywhere else None
         if source in self.stand_ins and node.name:
             self.stand_ins.remove(source)
             source.name = node.name
@@ -125,7 +139,7 @@ class _Recognizer:
     def _kernel(self, node: Node) -> tuple[bool, bool]:
         """Whether ONNX Runtime would fuse the node's operands and result, and whether as int8."""
         result = node.outputs[0]
-        if self.everywhere or result not in self.goals:
+        if result not in self.goals:
             return True, False
         signs = {self._stays_signed(self.goals[result].outputs[0])}
         for operand in node.inputs:

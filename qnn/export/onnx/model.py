@@ -36,7 +36,7 @@ def export_onnx(graph: Graph, form: str = "qdq", exact: bool = True) -> bytes:
         if exact:
             job = Job(qoperator, exact, opset, unsigned=True)
             model = _model(graph, job)
-        elif not qoperator:
+        elif job.stays_signed or not qoperator:
             messages.append("ONNX Runtime runs some int8 ops in float, so results may differ")
     for caveat, labels in job.caveats.items():
         others = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
@@ -61,15 +61,24 @@ def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from _all_nodes(attribute.g.node)
 
 
+def _int8_constants(graph: onnx.GraphProto) -> set[str]:
+    return {each.name for each in graph.initializer if each.data_type == TensorProto.INT8}
+
+
+def _quantizes_to_int8(body: onnx.GraphProto) -> bool:
+    signed = _int8_constants(body)
+    return any(node.op_type == "QuantizeLinear" and node.input[2] in signed for node in body.node)
+
+
 def _has_unpaired_int8(graph: onnx.GraphProto) -> bool:
     """ONNX Runtime fuses int8 only where each quantize feeds one dequantize, with one reader."""
-    signed = {each.name for each in graph.initializer if each.data_type == TensorProto.INT8}
+    signed = _int8_constants(graph)
     constants = {each.name for each in graph.initializer}
     reads = Counter(name for node in _all_nodes(graph.node) for name in node.input)
     reads.update(output.name for output in graph.output)
     unmatched = {}
     for node in graph.node:
-        if node.op_type == "Scan":
+        if any(_quantizes_to_int8(attribute.g) for attribute in node.attribute):
             return True
         if node.op_type == "QuantizeLinear" and node.input[2] in signed:
             unmatched[node.output[0]] = node.input[1:]

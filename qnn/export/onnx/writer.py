@@ -162,7 +162,7 @@ class Writer:
         """Write an operator that picks or moves the elements of a node's first `count` operands."""
         result, data = node.outputs[0], node.inputs[:count]
         shifted = self.shifts(result)
-        if shifted != (result.dtype == INT8 and is_activation(result.qtype)):
+        if result.dtype == INT8 and self.moves_as_real(result):
             self.job.stays_signed |= any(x.data is not None for x in data)
         name = self._move(op_type, data, extra, order, shifted, result, result.name, **attributes)
         return Held(name, order, shifted)

@@ -12,6 +12,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import b, reshaped
 from qnn.ir import QType, Value, const, retype
+from qnn.op import prim
 
 
 @attrs.frozen
@@ -82,7 +83,10 @@ def fixed_qtype(call: Call, index: int, dtype: DType | None = None) -> QType:
 
 def typed(x: Value, qtype: QType) -> Value:
     """The integers of x under this type. A constant keeps its name."""
-    if x.qtype == qtype:
-        return x
+    # PyTorch casts what it has quantized to the dtype that it has already.
+    source = x.node.inputs[0] if x.node and isinstance(x.node.op, prim.Identity) else x
+    for candidate in (x, source):
+        if candidate.qtype == qtype:
+            return candidate
     result = retype(x, qtype)
     return result if x.data is None else result.named(x.name)

@@ -27,8 +27,7 @@ _SIGNED = (SignedAdd, SignedMul, SignedAvgPool2d)
 def _has_kernel(w: Writer, node: Node) -> bool:
     values = (*node.inputs, *node.outputs)
     stored = {"uint8" if w.shifts(x) else x.dtype.name for x in values}
-    if len(stored) > 1:
-        w.job.stays_signed = True
+    w.job.stays_signed |= stored == {"int8", "uint8"}
     return all(is_byte(qtype_of(x)) for x in values) and (len(stored) == 1 or not w.job.qoperator)
 
 

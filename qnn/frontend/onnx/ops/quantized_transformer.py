@@ -100,6 +100,8 @@ def blocked_gather(call: Call) -> Value:
     bits, size = _bits(call), _block_size(call, 128)
     picked = dims.normalize_axis(call.integer("gather_axis", 0), table.rank)
     blocked = dims.normalize_axis(call.integer("quantize_axis", 1), table.rank)
+    if scales.rank != table.rank:
+        raise ModelError(f"the scales have the shape {scales.shape}; expected rank {table.rank}")
     default = const(0, table.dtype)
     if call.stored_type(0) not in FOUR_BIT:
         table, default = const(_unpacked(call.array(0), bits)), const(2 ** (bits - 1), UINT8)
