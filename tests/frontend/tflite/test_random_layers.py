@@ -11,7 +11,7 @@ from tests.support.tflite_checks import (
     interpret_calls,
     random_calls,
 )
-from tests.support.tflite_layers import FAMILIES, random_layer
+from tests.support.tflite_layers import FAMILIES, LAYERS, random_layer
 from tests.support.tflite_models import Model, pack, unpack
 
 
@@ -22,6 +22,14 @@ def test_a_random_layer_matches_its_oracle(layer, kind, reference):
     for seed in range(8):
         data = random_layer(layer, kind, reference, seed)
         assert_matches_oracle(data, reference=reference, calls=calls, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_compiled_random_layer_matches_litert(layer):
+    data = random_layer(layer, "int16" if layer == "shifted_sum" else "int8", "litert", 8)
+    graph = qnn.load(data)
+    model, calls = qnn.compile(graph, threads=1), random_calls(graph, 3)
+    assert_same([[model(*inputs)] for inputs in calls], tflite_oracle.run_calls(data, calls))
 
 
 def test_micro_clips_a_saturated_cell_symmetrically():
