@@ -29,8 +29,9 @@ def answers(graph, inputs):
     return np.array([model.reset() or model(x).argmax() for x in inputs()])
 
 
-def onnxruntime_runs(path, calibration, folder):
+def onnxruntime_runs(path, calibration, folder, **settings):
     """Yield, for each calibration, its name and a function from a feed to the first output."""
+    import onnx
     import onnxruntime
     from onnxruntime import quantization
 
@@ -43,6 +44,11 @@ def onnxruntime_runs(path, calibration, folder):
 
     logging.disable(logging.WARNING)
     onnxruntime.set_default_logger_severity(3)
+    model = onnx.load(path)
+    if model.opset_import[0].version < 13:  # which per-channel weights need
+        model.ir_version = max(model.ir_version, 7)
+        path = Path(folder, "upgraded.onnx")
+        onnx.save(onnx.version_converter.convert_version(model, 13), path)
     folded, result = Path(folder, "folded.onnx"), Path(folder, "quantized.onnx")
     quantization.quant_pre_process(path, folded, skip_symbolic_shape=True)
     options = onnxruntime.SessionOptions()
@@ -57,23 +63,17 @@ def onnxruntime_runs(path, calibration, folder):
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
                 calibrate_method=quantization.CalibrationMethod[method],
+                **settings,
             )
         session = onnxruntime.InferenceSession(result, options)
         yield method, lambda feed, session=session: session.run(None, feed)[0]
 
 
 def onnxruntime_answers(path, graph, calibration, evaluation):
-    import onnx
-
     name = graph.inputs[0].name
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "float.onnx")
         if path.suffix != ".onnx":
-            qnn.save(graph, path := source)
-        model = onnx.load(path)
-        if model.opset_import[0].version < 13:  # which per-channel weights need
-            model.ir_version = max(model.ir_version, 7)
-            onnx.save(onnx.version_converter.convert_version(model, 13), path := source)
+            qnn.save(graph, path := Path(folder, "float.onnx"))
         runs = onnxruntime_runs(path, lambda: ({name: x} for x in calibration()), folder)
         return {how: np.array([run({name: x}).argmax() for x in evaluation()]) for how, run in runs}
 

@@ -9,13 +9,15 @@ import argparse
 import collections
 import random
 import re
+import tempfile
+import time
 from pydoc_data.topics import topics
 
 import numpy as np
 from tokenizers import Tokenizer
 
 import qnn
-from benchmarks import method
+from benchmarks.accuracy import onnxruntime_runs
 from qnn.cli.output import counts_text, table
 
 LENGTH, BATCH = 32, 8
@@ -61,6 +63,7 @@ def main(argv=None):
     parser.add_argument("tokenizer")
     parser.add_argument("--max-error", nargs="*", type=float, default=[0.1])
     parser.add_argument("--fallback", default="float")
+    parser.add_argument("--onnxruntime", action="store_true", help="also quantize its matmuls")
     args = parser.parse_args(argv)
     graph = qnn.load(args.model)
     calibration, evaluation = batches(args.tokenizer)
@@ -68,15 +71,23 @@ def main(argv=None):
     for bound in (None, *args.max_error):
         bounded = {"max_error": bound, "batches": calibration, "fallback": args.fallback}
         options = bounded if bound else {}
-        quantized, ms = method.timed(lambda o=options: qnn.ptq.quantize(graph, profile, **o))
+        start = time.process_time()
+        quantized = qnn.ptq.quantize(graph, profile, **options)
+        seconds = time.process_time() - start
         products = collections.Counter(
             node.inputs[1].dtype.name
             for node in quantized.nodes
             if node.op.name.endswith(("dense", "matmul"))
         )
         found = [f"{each:.4f}" for each in cosines(runner(quantized), original, evaluation)]
-        rows.append([bound or "-", counts_text(products), *found, f"{ms / 1e3:.0f}"])
-    print(table(["max_error", "matmuls", "token cosine", "sentence cosine", "seconds"], rows))
+        rows.append([bound or "-", counts_text(products), *found, f"{seconds:.0f}"])
+    with tempfile.TemporaryDirectory() as folder:
+        only = {"op_types_to_quantize": ["MatMul"]}
+        runs = onnxruntime_runs(args.model, lambda: calibration, folder, **only)
+        for how, run in runs if args.onnxruntime else []:
+            found = [f"{each:.4f}" for each in cosines(run, original, evaluation)]
+            rows.append(["-", f"ONNX Runtime, {how}", *found, "-"])
+    print(table(["max_error", "matmuls", "token cosine", "sentence cosine", "CPU s"], rows))
 
 
 if __name__ == "__main__":
