@@ -3,13 +3,14 @@
 import functools
 import math
 import operator
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
 import numpy as np
 
-from qnn.dtypes import FLOAT32, FLOAT64, Array
-from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
+from qnn.dtypes import FLOAT32, FLOAT64, INT32, Array, DType
+from qnn.ir import Op, Shape, Size, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.checks import require
 from qnn.op.lowering import lowering
@@ -54,20 +55,35 @@ class Resampling(Op):
     def scale(self, axis: int, old: int) -> float:
         return self.scales[axis] if self.scales else dims.static([self.shape[axis]])[0] / old
 
-    def positions(self, axis: int, old: int, dtype: np.dtype[np.floating]) -> Array:
+    def is_open(self, axis: int, shape: Shape) -> bool:
+        return not dims.is_static((shape[axis], self.shape[axis]))
+
+    def positions(self, axis: int, old: int, dtype: DType) -> Array:
         """Where each element of the result lies along an axis of x."""
-        (new,) = dims.static([self.shape[axis]])
-        index, scale = np.arange(new, dtype=dtype), self.scale(axis, old)
+        index = np.arange(*dims.static([self.shape[axis]]), dtype=dtype)
+        return np.asarray(self._place(index, axis, old, lambda size: size))
+
+    def open_positions(self, b: Builder, axis: int, old: Size, dtype: DType) -> Value:
+        """The same for open sizes, as primitives."""
+        index = b.iota(self.shape[axis], dtype)
+        positions: Value = self._place(index, axis, old, lambda size: b.size(size, dtype))
+        return positions
+
+    def _place(self, index: Any, axis: int, old: Size, number: Callable[[Size], Any]) -> Any:
+        new = self.shape[axis]
+        scale = self.scales[axis] if self.scales else number(new) / number(old)
         if self.coordinates == "asymmetric":
             return index / scale
         if self.coordinates == "align_corners":
-            return index * (old - 1) / max(new - 1, 1)
+            return index * number(old - 1) / number(dims.maximum(new - 1, 1))
+        centers = (index + 0.5) / scale
         if self.coordinates == "tf_half_pixel_for_nn":
-            return (index + 0.5) / scale
-        if self.coordinates == "pytorch_half_pixel" and new == 1:
-            return index
-        shift = (old - new / scale) / 2 if self.coordinates == "half_pixel_symmetric" else 0
-        return shift + (index + 0.5) / scale - 0.5
+            return centers
+        if self.coordinates == "pytorch_half_pixel":
+            return (centers - 0.5) * number(dims.minimum(new - 1, 1))
+        if self.coordinates == "half_pixel_symmetric":
+            centers = (number(old) - number(new) / scale) / 2 + centers
+        return centers - 0.5
 
 
 @define_op("nn.resize_nearest")
@@ -83,10 +99,16 @@ class ResizeNearest(Resampling):
         require(self.nearest in known, "nearest", self.nearest, ", ".join(known))
         return super().infer(x)
 
-    def sources(self, axis: int, old: int) -> Array:
-        positions = self.positions(axis, old, FLOAT32).astype(FLOAT64)
+    @property
+    def rounding(self) -> tuple[float, Literal["floor", "ceil"]]:
+        """What is added to a position, and which way it then goes."""
         shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.nearest, 0)
-        whole = np.ceil if self.nearest in ("ceil", "round_prefer_floor") else np.floor
+        return shift, "ceil" if self.nearest in ("ceil", "round_prefer_floor") else "floor"
+
+    def sources(self, axis: int, old: int) -> Array:
+        shift, mode = self.rounding
+        whole = np.ceil if mode == "ceil" else np.floor
+        positions = self.positions(axis, old, FLOAT32).astype(FLOAT64)
         return np.asarray(np.clip(whole(positions + shift), 0, old - 1), np.int32)
 
     def reference(self, x: Array) -> Array:
@@ -98,8 +120,17 @@ class ResizeNearest(Resampling):
 @lowering(ResizeNearest)
 def pick_nearest(b: Builder, op: ResizeNearest, x: Value) -> Value:
     for axis in reversed(op.changed_axes(x.shape)):
-        x = b.gather(x, op.sources(axis, *dims.static([x.shape[axis]])), axis)
+        if op.is_open(axis, x.shape):
+            shift, mode = op.rounding
+            positions = b.cast(op.open_positions(b, axis, x.shape[axis], FLOAT32), FLOAT64)
+            x = b.gather(x, _inside(b, b.round(positions + shift, mode), x.shape[axis]), axis)
+        else:
+            x = b.gather(x, op.sources(axis, *dims.static([x.shape[axis]])), axis)
     return x
+
+
+def _inside(b: Builder, whole: Value, size: Size) -> Value:
+    return b.cast(b.clamp(whole, 0, b.size(size - 1, whole.dtype)), INT32)
 
 
 @define_op("nn.resize")
@@ -119,12 +150,14 @@ class Resize(Resampling):
         require_like(x)
         return super().infer(x)
 
-    def _weight(self, distance: Array) -> Array:
+    def _weight(self, distance: Any, least: Callable[[Any, float], Any] = np.minimum) -> Any:
+        near = least(distance, 1)
         if self.cubic is None:
-            return np.asarray(np.maximum(1 - distance, 0))
-        near = ((self.cubic + 2) * distance - (self.cubic + 3)) * distance**2 + 1
-        far = self.cubic * (distance - 1) * (distance - 2) ** 2
-        return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+            return 1 - near
+        # Each piece is 0 where the other holds, since it is clamped to one of its roots.
+        far = least(distance, 2) - near
+        inner = (near - 1) * (((self.cubic + 2) * near - 1) * near - 1)
+        return inner + self.cubic * far * (far - 1) * (far - 1)
 
     def taps(self, axis: int, shape: Shape) -> list[tuple[Array, Array]]:
         """For each tap along an axis: the indices it reads, and its weights, which broadcast."""
@@ -140,6 +173,23 @@ class Resize(Resampling):
         weights = (weights / weights.sum(0)).reshape(*weights.shape, *[1] * (len(shape) - axis - 1))
         return [tap for tap in zip(inside, weights, strict=True) if tap[1].any()]
 
+    def open_taps(self, b: Builder, axis: int, x: Value) -> list[tuple[Value, Value]]:
+        """The same for open sizes. A filter that widens with them has no fixed number of taps."""
+        if self.antialias:
+            dims.static((x.shape[axis], self.shape[axis]))
+        positions = self.open_positions(b, axis, x.shape[axis], FLOAT64)
+        reach, indices, weights = 1 if self.cubic is None else 2, [], []
+        for offset in range(1 - reach, reach + 1):
+            whole = b.round(positions, "floor") + offset
+            indices.append(_inside(b, whole, x.shape[axis]))
+            weight = self._weight(b.abs(whole - positions), b.min)
+            inside = b.eq(b.cast(indices[-1], FLOAT64), whole)
+            weights.append(b.select(inside, weight, 0) if self.exclude_outside else weight)
+        total = functools.reduce(operator.add, weights)
+        shape = (self.shape[axis], *[1] * (x.rank - axis - 1))
+        weights = [b.reshape(b.cast(weight / total, x.dtype), shape) for weight in weights]
+        return list(zip(indices, weights, strict=True))
+
     def reference(self, x: Array) -> Array:
         for axis in self.changed_axes(x.shape):
             x = np.sum([x.take(at, axis) * weight for at, weight in self.taps(axis, x.shape)], 0)
@@ -149,6 +199,7 @@ class Resize(Resampling):
 @lowering(Resize)
 def weigh_neighbours(b: Builder, op: Resize, x: Value) -> Value:
     for axis in reversed(op.changed_axes(x.shape)):
-        terms = [b.gather(x, at, axis) * weight for at, weight in op.taps(axis, x.shape)]
+        taps = op.open_taps(b, axis, x) if op.is_open(axis, x.shape) else op.taps(axis, x.shape)
+        terms = [b.gather(x, at, axis) * weight for at, weight in taps]
         x = functools.reduce(operator.add, terms)
     return x

@@ -6,8 +6,16 @@ import pytest
 from tests.support.onnx_text import assert_agrees, kinds, model
 
 CONSTANTS = {
-    "w": (4, 4), "row": (4,), "column": (3, 1), "variance": np.full(4, 2.0), "last": [-1],
-    "one": 1.0, "half": 0.5, "three": 3.0, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5,
+    "w": (4, 4),
+    "row": (4,),
+    "column": (3, 1),
+    "variance": np.full(4, 2.0),
+    "last": [-1],
+    "one": 1.0,
+    "half": 0.5,
+    "three": 3.0,
+    "cubic": 0.044715,
+    "slope": (2 / np.pi) ** 0.5,
 }
 TANH_GELU = """
     a = Pow(x, three) b = Mul(a, {}) c = Add(x, b) d = Mul(c, slope)

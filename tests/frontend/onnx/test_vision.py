@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.onnx_text import assert_agrees, kinds, model
+import qnn
+from tests.support.onnx_text import assert_agrees, kinds, model, normal
 
 
 def test_layers_stay_channels_last_for_any_image_size():
@@ -95,7 +96,12 @@ def test_resize_by_scales_and_by_sizes(mode, coordinates):
     body = f'y = {op}(x, "", scales) sizes = Shape(like) z = {op}(x, "", "", sizes)'
     inputs = "float[1, 2, h, w] x, float[1, 2, p, q] like"
     calls = [(1, 2, 10, 7), (1, 2, 3, 16)], [(1, 2, 5, 20), (1, 2, 13, 8)]
-    assert_agrees(model(inputs, body, "y, z", scales=[1, 1, 0.7, 1.5]), *calls, compiled=False)
+    source = model(inputs, body, "y, z", scales=[1, 1, 0.7, 1.5])
+    graph = assert_agrees(source, *calls, compiled=False)
+    # Profiling lowers a graph while its sizes are still open.
+    lowered, arrays = qnn.transform.canonicalize(graph), [normal(*shape) for shape in calls[0]]
+    for pair in zip(qnn.interpret(lowered, *arrays), qnn.interpret(graph, *arrays), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-6)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
