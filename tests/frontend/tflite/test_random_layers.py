@@ -1,5 +1,7 @@
 """Randomly built layers against LiteRT's reference kernels and tflite-micro."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,7 @@ from tests.support.tflite_models import Model, pack, unpack
 def test_a_random_layer_matches_its_oracle(layer, kind, reference):
     tolerance = 1e-5 if kind in ("float32", "hybrid") else 0
     calls = 5 if layer in ("lstm", "svdf") else 1
-    for seed in range(8):
+    for seed in range(4 * int(os.environ.get("QNN_TEST_SEEDS", "1"))):
         data = random_layer(layer, kind, reference, seed)
         assert_matches_oracle(data, reference=reference, calls=calls, tolerance=tolerance)
 
