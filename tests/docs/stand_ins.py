@@ -8,6 +8,7 @@ import onnx
 from PIL import Image
 
 import qnn
+from qnn.cli.digits import load_digits
 from tests.support.processes import ROOT
 from tests.support.small_graphs import random_input
 
@@ -29,6 +30,11 @@ def write_stand_ins():
     x = random_input(qnn.load("model.tflite"))
     np.save("x.npy", x)
     x.tofile("input.bin")
+
+    digits = load_digits()
+    qnn.save(digits.graph, "model.onnx")
+    np.savez("calibration.npz", x=digits.calibration)
+    np.savez("test.npz", x=digits.test[:50], y=digits.labels[:50])
 
     onnx.save(onnx.parser.parse_model(_CLASSIFIER), "resnet18.onnx")
     Path("photos").mkdir()
