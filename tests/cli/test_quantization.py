@@ -2,6 +2,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -25,6 +26,12 @@ def test_quantize_says_how_accurate_it_is(command):
     assert "40 calibration samples" in text and "top-1 accuracy   100.0% ->" in text
     assert "int8 x2" in text and "noisiest" in text
     assert nets.error(nets.mlp(), qnn.load("q.qnn")) < 0.1
+
+
+@pytest.mark.parametrize(("options", "operator"), [("", "Gemm"), ("--form qoperator", "QGemm")])
+def test_quantize_writes_either_form_of_onnx(command, options, operator):
+    command(f"quantize float.qnn --data data.npz -o q.onnx {options}")
+    assert operator in [node.op_type for node in onnx.load("q.onnx").graph.node]
 
 
 def test_profile_then_quantize_then_compare(command):

@@ -76,6 +76,10 @@ def _has_unpaired_int8(graph: onnx.GraphProto) -> bool:
     constants = {each.name for each in graph.initializer}
     reads = Counter(name for node in _all_nodes(graph.node) for name in node.input)
     reads.update(output.name for output in graph.output)
+    # Equal quantizes of one tensor are merged, which gives the one that is left two readers.
+    twins = Counter(tuple(node.input) for node in graph.node if node.op_type == "QuantizeLinear")
+    if any(count > 1 and inputs[2] in signed for inputs, count in twins.items()):
+        return True
     unmatched = {}
     for node in graph.node:
         if any(_quantizes_to_int8(attribute.g) for attribute in node.attribute):

@@ -65,6 +65,14 @@ def test_int8_becomes_uint8_only_where_ort_needs_it():
         assert_reproduced(graph, random_feed(graph, np.random.default_rng(0), batch=2))
 
 
+def test_a_tensor_that_is_quantized_twice():
+    x, qtype = qnn.input("x", (500,), "float32"), QType("int8", 2.0**-6, 1)
+    twins = (op.quantize(x, qtype, rounding=EVEN) for _ in range(2))
+    y = op.add(*twins, QType("int8", 2.0**-4, 3), rounding=EVEN)
+    graph = qnn.Graph([x], [op.dequantize(y)])
+    assert_reproduced(graph, random_feed(graph, np.random.default_rng(0)))
+
+
 @pytest.mark.parametrize(("dtype", "code"), [("int8", "INT8"), ("int16", "INT16")])
 def test_without_exact_the_file_is_plain_qdq(dtype, code):
     graph = network(dtype, residual=True)
