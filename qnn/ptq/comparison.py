@@ -16,6 +16,9 @@ from qnn.ptq.histogram import Histogram
 from qnn.ptq.naming import require_graph
 from qnn.ptq.pairing import Pair, pair_outputs, pair_tensors
 
+#: Where both graphs hold the same number beyond this, it is a mask and would drown the signal.
+_MASKED = 1e8
+
 
 @attrs.frozen
 class Difference:
@@ -177,9 +180,8 @@ class _Tally:
             else:
                 clipped = int(np.count_nonzero((a < low - step) | (a > high + step)))
         a, b = a.astype(float).ravel(), b.astype(float).ravel()
-        if not np.isfinite(a).all():
-            # Where both hold the same infinity or NaN, as in a mask, there is nothing to measure.
-            same = ~np.isfinite(a) & ((a == b) | (np.isnan(a) & np.isnan(b)))
+        if not (ordinary := np.abs(a) < _MASKED).all():
+            same = ~ordinary & ((a == b) | (np.isnan(a) & np.isnan(b)))
             a, b = np.where(same, 0, a), np.where(same, 0, b)
         with np.errstate(all="ignore"):
             gap = a - b

@@ -59,6 +59,16 @@ def test_a_model_with_integer_ends_is_fed_and_read_through_its_scales():
     assert (output.max_error, output.differing) == (0.125, 0.25)
 
 
+@pytest.mark.parametrize("mask", [-1e9, -3e38, -np.inf])
+def test_a_mask_is_no_signal(mask):
+    x = qnn.input("x", (2,), "float32")
+    first, second = (
+        qnn.Graph([x], [qnn.op.nn.Add()(x, qnn.const([shift, mask], "float32"))])
+        for shift in (0, 1)
+    )
+    assert compare(first, second, [np.float32([10, 0])]).outputs[0].snr == pytest.approx(20)
+
+
 def test_what_cannot_be_compared_is_refused():
     with pytest.raises(qnn.InputError, match="different inputs"):
         compare(mlp(), cnn(), data(mlp()))
