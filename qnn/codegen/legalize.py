@@ -4,6 +4,10 @@ Afterwards a convolution or matmul has no padding and no zero points, and the dt
 name its dot step. A reduction is along the last axis alone, or leaves that axis be.
 """
 
+import functools
+import math
+import operator
+
 import attrs
 import numpy as np
 
@@ -13,7 +17,7 @@ from qnn.codegen.isa import Isa
 from qnn.codegen.kernel.winograd_plan import Plan
 from qnn.codegen.ranges import Bounds, sum_bounds
 from qnn.codegen.signs import flip
-from qnn.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
+from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
 from qnn.ir import Graph, Node, Value, const, dims
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim, window
@@ -86,6 +90,11 @@ class _Product:
                 return total
         bytes_only = x.dtype.itemsize == w.dtype.itemsize == 1 and op.dtype == INT32
         dtype = INT16 if bytes_only else op.dtype
+        terms = math.prod(dims.static(w.shape[1:] if isinstance(op, prim.Conv) else x.shape[-1:]))
+        if narrow and dtype == INT64 and terms <= 2**21 and not self.isa.target.small:
+            # Vector units multiply float64 faster than int64, and these sums stay under 2^53.
+            x, w = _centered(x, x_zero, FLOAT64), _centered(w, w_zero, FLOAT64)
+            return _b.cast(self._plain(x, const(0, FLOAT64), w, FLOAT64), INT64)
         x, w = _centered(x, x_zero, dtype), _centered(w, w_zero, dtype)
         depth = x.shape[-1] // getattr(op, "groups", 1)
         if bytes_only and depth % self.isa.word_step.depth:
@@ -123,26 +132,37 @@ class _Product:
             x, x_zero = (_b.bitcast(value ^ 0x8000, INT16) for value in (x, x_zero))
         if self.op.dtype == INT32:
             return self._in_32_bits(x, x_zero, weights)
-        if self._sums_fit(weights, x.dtype, x_zero):
-            return _b.cast(self._in_32_bits(x, x_zero, weights), INT64)
-        if x.dtype != INT16 or not self._sums_fit(weights, UINT8, None):
-            return None
-        high, low = (
-            self._in_32_bits(_b.cast(x >> shift, dtype), _b.cast(x_zero >> shift, dtype), weights)
-            for shift, dtype in ((8, INT8), (0, UINT8))
-        )
-        return (_b.cast(high, INT64) << 8) + _b.cast(low, INT64)
-
-    def _sums_fit(self, weights: Array, x: DType, x_zero: Value | None) -> bool:
-        low, high = dtypes.int_range(x)
-        known = None if x_zero is None else x_zero.data
+        low, high = dtypes.int_range(x.dtype)
+        known = x_zero.data
         zeros = (low, high) if known is None else (int(known.min()), int(known.max()))
-        centered = Bounds(np.array(low - zeros[1], float), np.array(high - zeros[0], float))
+        if self._sums_fit(weights, low - zeros[1], high - zeros[0]):
+            return _b.cast(self._in_32_bits(x, x_zero, weights), INT64)
+        if x.dtype != INT16:
+            return None
+        # Cut x into digits short enough that the products of each add up in 32 bits.
+        for bits in (8, 6, 4):
+            if self._sums_fit(weights, 1 - 2**bits, 2**bits - 1):
+                return self._by_digits(x, x_zero, weights, bits)
+        return None
+
+    def _by_digits(self, x: Value, x_zero: Value, weights: Array, bits: int) -> Value:
+        def part(shift: int) -> Value:
+            top = shift + bits >= 16
+            digits = (
+                _b.cast(v >> shift, INT8) if top else _b.cast((v >> shift) & (2**bits - 1), UINT8)
+                for v in (x, x_zero)
+            )
+            digit, zero = digits
+            return _b.cast(self._in_32_bits(digit, zero, weights), INT64) << shift
+
+        return functools.reduce(operator.add, map(part, range(0, 16, bits)))
+
+    def _sums_fit(self, weights: Array, low: int, high: int) -> bool:
         if isinstance(self.op, prim.Conv):
             columns = weights.reshape(len(weights), -1).T
         else:
             columns = np.moveaxis(weights, -2, 0).reshape(weights.shape[-2], -1)
-        return sum_bounds(columns, centered).fit(INT32)
+        return sum_bounds(columns, Bounds(np.array(low, float), np.array(high, float))).fit(INT32)
 
     def _in_32_bits(self, x: Value, x_zero: Value, weights: Array) -> Value:
         isa, op = self.isa, self.op

@@ -104,6 +104,18 @@ def test_the_small_tiles_of_a_microcontroller(kind):
     case.check(outputs, TARGETS["generic"].for_microcontroller(), sums=True)
 
 
+@pytest.mark.parametrize("target", ["avx2", "neondot"])
+def test_16_bit_products_at_the_limit_of_each_way_to_sum_them(target):
+    """Whole, by digits of 8, 6 and 4 bits, and in float64."""
+    case, outputs, expected = Case(), [], []
+    for terms in (1, 2, 257, 258, 1040, 1041, 4369, 4370):
+        x = np.int16([[32767], [-32768], [-1], [0]]).repeat(terms, 1)
+        w = np.int16([[32767, -32767, 1]]).repeat(terms, 0)
+        outputs.append(b.matmul(case.given(x), qnn.const(w), 256, dtype="int64"))
+        expected.append((x.astype(np.int64) - 256) @ w)
+    case.check(outputs, target, expected)
+
+
 def test_amx_takes_large_layers():
     case = Case()
     shapes = [((1, 9, 37, 70), (40, 3, 3, 70), 1), ((2, 15, 15, 48), (16, 1, 1, 48), 2)]

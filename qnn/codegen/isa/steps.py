@@ -107,7 +107,8 @@ class DotStep:
 
     def registers(self, pixels: int, vectors: int) -> int:
         # The smaller side of the tile stays in registers while the other passes through one.
-        return pixels * vectors + min(pixels, vectors) + 1 + self.temporaries
+        count = pixels * vectors + min(pixels, vectors) + 1 + self.temporaries
+        return count * self.total.itemsize // 4 if pixels * vectors > 1 else count
 
     def effort(self, pixels: int, vectors: int) -> Effort:
         if pixels == 1:
