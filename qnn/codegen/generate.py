@@ -107,5 +107,5 @@ def generate(graph: Graph, target: Target, *, timed: bool = False) -> Program:
         scratch_bytes=module.scratch_bytes,
         errors=tuple(planned.status.messages),
         steps=module.steps,
-        parallel=module.parallel,
+        most_threads=module.most_threads,
     )

@@ -1,5 +1,6 @@
 """Assembles the kernels, their constants and the entry point that calls them in turn."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,9 @@ from qnn.codegen.views import OVERREAD, Buffer, Home
 from qnn.dtypes import Array
 
 #: A kernel that is estimated to be shorter than this stays on the calling thread.
-_MIN_PARALLEL_CYCLES = 12_000
+_MIN_PARALLEL_CYCLES = 6_000
+#: Roughly, what each further thread adds to a kernel's call.
+_CYCLES_PER_THREAD = 600
 
 _ARGUMENTS = "(ptr %args, i32 %begin, i32 %end, ptr %scratch)"
 _ENTRY = "(ptr %constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool) nounwind"
@@ -46,6 +49,14 @@ def _is_parallel(kernel: Kernel) -> bool:
     return kernel.items > 1 and kernel.cycles >= _MIN_PARALLEL_CYCLES
 
 
+def _most_threads(kernels: Sequence[Kernel]) -> int:
+    """The count past which threads cost more than they save, as a power of two."""
+    if not kernels:
+        return 1
+    mean = sum(kernel.cycles for kernel in kernels) / len(kernels)
+    return 1 << round(math.log2(mean / _CYCLES_PER_THREAD) / 2)
+
+
 class Module:
     """`clock`, if given, is the caller's buffer to which each step's ticks are added."""
 
@@ -60,7 +71,7 @@ class Module:
         self._calls = calls_in(steps)
         kernels = [call.kernel for call in self._calls]
         self.scratch_bytes = max((kernel.scratch_bytes for kernel in kernels), default=0)
-        self.parallel = any(map(_is_parallel, kernels))
+        self.most_threads = _most_threads(list(filter(_is_parallel, kernels)))
         self.steps = tuple(
             StepInfo(call.name, call.kernel.algorithm, call.kernel.operations)
             for call in self._calls
@@ -85,7 +96,7 @@ class Module:
             for body, name in self._names.items()
         ]
         entry = f"define i32 @{ENTRY}{_ENTRY} {{\n{self.fn.body()}\n}}"
-        dispatch = [_DISPATCH] if self.parallel else []
+        dispatch = [_DISPATCH] if self.most_threads > 1 else []
         return "\n\n".join([*kernels, *dispatch, entry, "\n".join(sorted(declarations))]) + "\n"
 
     def _pointer(self, buffer: Buffer) -> Pointer:

@@ -48,8 +48,8 @@ class Program:
     errors: tuple[str, ...]
     #: A timed program takes one more address in `io`: an int64 per step, to which it adds ticks.
     steps: tuple[StepInfo, ...]
-    #: Whether any kernel is large enough to be given to `parallel_for`.
-    parallel: bool
+    #: How many threads its kernels are large enough for. If 1, it never calls `parallel_for`.
+    most_threads: int
 
     def arena_bytes(self, workers: int) -> int:
         return self.tensor_bytes + workers * self.scratch_bytes

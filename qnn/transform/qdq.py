@@ -154,7 +154,9 @@ class _Recognizer:
         if x.dtype != INT8:
             return False
         if x.data is not None:
-            return bool((np.abs(x.data.astype(int)) <= _SEVEN_BITS).all())
+            return bool(
+                -_SEVEN_BITS <= x.data.min(initial=0) and x.data.max(initial=0) <= _SEVEN_BITS
+            )
         producer, user = x.node, self._sole_user(x)
         if not (producer and isinstance(producer.op, Quantize)) or user is None:
             return True

@@ -95,7 +95,7 @@ def tally_binary():
         scratch_bytes=SCRATCH,
         errors=("unused", "too many items"),
         steps=(),
-        parallel=True,
+        most_threads=ITEMS,
     )
     code = llvm.object_code(TALLY, host.machine_for(find_target("generic")))
     outputs = (Tensor((ITEMS,), "int32"), Tensor((ITEMS,), "int64"))

@@ -83,7 +83,7 @@ class Executable:
 
     def __init__(self, binary: Binary, threads: int) -> None:
         self.binary = binary
-        self.threads = threads if binary.program.parallel else 1
+        self.threads = min(threads, binary.program.most_threads)
         self.arena_bytes = binary.program.arena_bytes(self.threads)
         limits.check("arena_bytes", self.arena_bytes, "the model's arena")
         self._library = llvm.Library(binary.code, [ENTRY])
