@@ -12,7 +12,7 @@ from qnn.codegen.legalize import legalize
 from qnn.codegen.module import Module, aligned_zeros
 from qnn.codegen.program import Program
 from qnn.codegen.schedule import Call, Repeat, Scheduler
-from qnn.codegen.tables import tabulate
+from qnn.codegen.tables import tabulate, tabulate_words
 from qnn.codegen.views import OVERREAD, Buffer, Home, View
 from qnn.ir import Graph, Node, Value, dims
 from qnn.ir.rewrite import rewrite
@@ -38,6 +38,9 @@ def _inside_loops_too(change: Pass) -> Pass:
 
 
 def _passes(isa: Isa) -> dict[str, Pass]:
+    def with_tables(graph: Graph) -> Graph:
+        return tabulate(graph) if isa.target.small else tabulate_words(tabulate(graph))
+
     def for_target(graph: Graph) -> Graph:
         stored = isa.stored_bytes
         return legalize(graph if stored is None else signs.prefer(graph, stored), isa)
@@ -45,7 +48,7 @@ def _passes(isa: Isa) -> dict[str, Pass]:
     return {
         "canonicalize": lambda graph: canonicalize(graph, target=isa.target.name),
         "simplify": simplify,
-        "tabulate": _inside_loops_too(tabulate),
+        "tabulate": _inside_loops_too(with_tables),
         "legalize": lambda graph: simplify(_inside_loops_too(for_target)(graph)),
     }
 

@@ -1,15 +1,17 @@
-"""Replaces long computations on one or two 8-bit tensors, after trying every input.
+"""Replaces long computations on one or two narrow tensors, after trying every input.
 
 One tensor becomes a table. Two, as in TFLite's add with its three fixed-point products, become
-one affine form if that gives the same result for all 65,536 pairs.
+one affine form if that gives the same result for all 65,536 pairs. A very long computation on
+one 16-bit tensor, such as a fixed-point sigmoid, becomes a table too.
 """
 
 import numpy as np
 
 from qnn import dtypes, interpreter
 from qnn.codegen.ops import DotPair
-from qnn.dtypes import INT32, Array
+from qnn.dtypes import INT16, INT32, Array, DType
 from qnn.ir import Graph, Node, Value, const
+from qnn.ir.graph import nodes_behind
 from qnn.ir.rewrite import rebuild, rewrite
 from qnn.op import prim
 from qnn.op.builder import Builder
@@ -19,6 +21,8 @@ _b = Builder()
 #: Rough instruction counts; any other op counts one. A table is worth about `_TABLE_COST`.
 _COSTS: dict[type, int] = {prim.MulhRound: 8, prim.ShrRound: 4, prim.Div: 8, prim.Lut: 10}
 _TABLE_COST = 16
+#: A table of 65,536 entries also costs cache, so it must save much more.
+_WIDE_TABLE_COST = 100
 _MAX_NODES = 400
 _LOW_BITS = 15
 
@@ -49,12 +53,53 @@ def tabulate(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def tabulate_words(graph: Graph) -> Graph:
+    #: For a value that one 16-bit tensor alone decides, the earliest such tensor.
+    origins: dict[Value, Value] = {}
+
+    def origin(value: Value) -> Value | None:
+        is_word = value.dtype.itemsize == 2 and value.data is None
+        return origins.get(value, value if is_word else None)
+
+    for node in filter(_is_uniform, graph.nodes):
+        found = {origin(value) for value in node.inputs if value.data is None}
+        if len(found) == 1 and (source := found.pop()) is not None:
+            origins[node.outputs[0]] = source
+    users, results = graph.users(), set(graph.results)
+    tables: dict[tuple[DType, bytes], Value] = {}
+    #: What each origin has become.
+    renewed: dict[Value, Value] = {}
+
+    def rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
+        root = node.outputs[0]
+        if root not in origins:
+            return None
+        renewed.update(zip(node.inputs, operands, strict=True))
+        source = origins[root]
+        continues = all(origins.get(user.outputs[0]) is source for user in users[root])
+        if (continues and root not in results) or root.dtype.kind not in "iu":
+            return None
+        nodes = nodes_behind([root], source.serial)
+        nodes = [each for each in nodes if origins.get(each.outputs[0]) is source]
+        if _cost(nodes) <= _WIDE_TABLE_COST or len(nodes) > _MAX_NODES:
+            return None
+        table = _every_result(root, [source], nodes)
+        table = table.astype(INT16) if (table == table.astype(INT16)).all() else table
+        shared = tables.setdefault((table.dtype, table.tobytes()), const(table))
+        return _b.cast(_b.lut(_code(renewed[source]), shared), root.dtype)
+
+    return rewrite(graph, rule) if origins else graph
+
+
+def _cost(nodes: list[Node]) -> int:
+    return sum(_COSTS.get(type(node.op), 1) for node in nodes)
+
+
 def _replacement(root: Value, shared: set[Value]) -> Value | None:
     # Through earlier 8-bit steps first, so that a chain becomes one table.
     for stop_at_bytes in (False, True):
         sources, nodes = _cone(root, shared, stop_at_bytes)
-        cost = sum(_COSTS.get(type(node.op), 1) for node in nodes)
-        if cost <= _TABLE_COST:
+        if _cost(nodes) <= _TABLE_COST:
             continue
         if len(sources) == 1 and sources[0].shape == root.shape:
             return _b.lut(_code(sources[0]), _every_result(root, sources, nodes))
@@ -97,7 +142,7 @@ def _cone(root: Value, shared: set[Value], stop_at_bytes: bool) -> tuple[list[Va
 
 
 def _code(x: Value) -> Value:
-    """The value's place, from 0 to 255, in its dtype."""
+    """The value's place, from 0, in its dtype."""
     return _b.cast(x, INT32) - dtypes.qmin(x.dtype)
 
 
@@ -105,7 +150,8 @@ def _every_result(root: Value, sources: list[Value], nodes: list[Node]) -> Array
     """`root` for every combination of the sources, with one axis for each."""
     arrays: dict[Value, Array] = {}
     for axis, source in enumerate(sources):
-        every = (np.arange(256) + dtypes.qmin(source.dtype)).astype(source.dtype)
+        low, high = dtypes.int_range(source.dtype)
+        every = np.arange(low, high + 1).astype(source.dtype)
         arrays[source] = every.reshape(-1, *[1] * (len(sources) - 1 - axis))
     for node in nodes:
         operands = [arrays[value] if value.data is None else value.data for value in node.inputs]

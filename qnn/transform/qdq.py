@@ -5,7 +5,6 @@ a dequantize, which the next op absorbs in turn, until a quantize cancels it.
 """
 
 import attrs
-import numpy as np
 
 from qnn.dtypes import INT8
 from qnn.errors import GraphError
@@ -155,7 +154,7 @@ class _Recognizer:
             return False
         if x.data is not None:
             return bool(
-                -_SEVEN_BITS <= x.data.min(initial=0) and x.data.max(initial=0) <= _SEVEN_BITS
+                x.data.min(initial=0) >= -_SEVEN_BITS and x.data.max(initial=0) <= _SEVEN_BITS
             )
         producer, user = x.node, self._sole_user(x)
         if not (producer and isinstance(producer.op, Quantize)) or user is None:

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import qnn
+from qnn.codegen.generate import stages
+from qnn.target import TARGETS
 from tests.support.native import Case, every_family
 from tests.support.random_layers import pick
 
@@ -64,6 +66,20 @@ def test_tables_clamp_their_index(target):
     every = case.given(np.arange(-9, 300, dtype=np.int32))
     outputs += [b.lut(every, case.random((256,), dtype)) for dtype in ("int8", "uint8")]
     case.check(outputs, target)
+
+
+@every_family
+@pytest.mark.parametrize("dtype", ["int16", "uint16"])
+def test_a_long_function_of_16_bits_becomes_a_table(dtype, target):
+    case = Case()
+    x = case.given(np.resize(edges(dtype), 50))
+    y = b.cast(x, "int32")
+    for _ in range(10):
+        y = b.shr_round(b.mulh_round(y * 77777, 1518500250), 9) ^ b.cast(x, "int32")
+    outputs = [y, (y >> 12) + case.input((50,), "int32")]
+    case.check(outputs, target)
+    tabulated = dict(stages(qnn.Graph(case.values, outputs), TARGETS[target]))["tabulate"]
+    assert "mulh_round" not in str(tabulated)
 
 
 def random_arithmetic(case):
