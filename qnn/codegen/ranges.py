@@ -10,7 +10,9 @@ from qnn.dtypes import Array, DType
 from qnn.ir import Node, Value, dims
 from qnn.op import prim
 
-#: float64 is inexact past 2^53, so 64-bit bounds this large count as unknown.
+#: From here on, float64 rounds integers.
+_INEXACT = 2.0**53
+#: Rounded bounds cannot tell whether a value this large wraps, so it counts as unknown.
 _TRUSTED = 2.0**62.9
 
 
@@ -46,6 +48,17 @@ def _of_data(data: Array) -> Bounds:
         return _bounds(data, data)
     leading = tuple(range(data.ndim - 1))
     return _bounds(data.min(leading), data.max(leading))
+
+
+def _outward(bounds: Bounds, dtype: DType) -> Bounds:
+    """Allow for the rounding of large integers, which a later difference would lay bare."""
+    if dtype.kind == "f" or dtype.itemsize < 8:
+        return bounds
+    low, high = (
+        np.where(abs(end) < _INEXACT, end, np.nextafter(end, away))
+        for end, away in zip(bounds, (-np.inf, np.inf), strict=True)
+    )
+    return Bounds(low, high)
 
 
 def _corners(*values: Array) -> Bounds:
@@ -85,12 +98,12 @@ class Ranges:
 
     def _compute(self, value: Value) -> Bounds:
         if value.data is not None and value.data.size:
-            return _of_data(value.data)
+            return _outward(_of_data(value.data), value.dtype)
         with np.errstate(all="ignore"):
             bounds = None if value.node is None else self._of_node(value.node)
         if bounds is None or (value.dtype.kind in "iu" and not bounds.fit(value.dtype)):
             return _anything(value.dtype)
-        return bounds
+        return _outward(bounds, value.dtype)
 
     def _of_node(self, node: Node) -> Bounds | None:
         op, dtype = node.op, node.outputs[0].dtype
@@ -191,8 +204,6 @@ def _of_integer(node: Node, operands: list[Bounds]) -> Bounds | None:
             return _corners(*(a * 2.0**b for a in x for b in y))
         case prim.Shr() | prim.ShrRound() if y.within(0, bits - 1):
             low, high = _corners(*(a / 2.0**b for a in x for b in y))
-            inexact = max(abs(x.low).max(), abs(x.high).max()) > 2.0**53
-            slack = inexact * (1 + (abs(low) + abs(high)) * 2.0**-50)
             top = np.floor(high) if isinstance(op, prim.Shr) else np.ceil(high)
-            return _bounds(np.floor(low - slack), np.ceil(top + slack))
+            return _bounds(np.floor(low), top)
     return None

@@ -82,6 +82,23 @@ def test_a_long_function_of_16_bits_becomes_a_table(dtype, target):
     assert "mulh_round" not in str(tabulated)
 
 
+@every_family
+def test_an_index_that_wraps_below_zero_is_clamped_too(target):
+    case, table = Case(), np.arange(1, 257, dtype=np.int32)
+    index = b.cast(case.given(np.arange(256, dtype=np.uint8)), "int8")
+    case.check([b.lut(index, table)], target, [[*range(1, 129), *[1] * 128]])
+
+
+def test_ranges_allow_for_integers_that_float64_rounds():
+    case, large = Case(), 2**60
+    x, y = (b.cast(case.given(np.uint8(each)), "int64") for each in ([0, 255], [0, 0]))
+    small = (x + (large + 100)) - (y * 0 + large)
+    case.check([b.min(small, 300)], "generic", [[100, 300]])
+    model = qnn.compile(qnn.Graph(case.values, [b.gather(qnn.const(np.arange(300)), small, 0)]))
+    with pytest.raises(qnn.InputError, match="out of range"):
+        model(*case.arrays)
+
+
 def random_arithmetic(case):
     """A chain of the steps that the range-based rewrites look for, with constants near limits."""
     shape = (9, 21)

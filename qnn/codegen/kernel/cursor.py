@@ -179,7 +179,8 @@ class Cursor:
         # Lanes that do not count may hold any index, so only the dtype can spare the clamp.
         last = min(size - 1, dtypes.qmax(index.dtype))
         source = producer(node.inputs[0], prim.Cast)
-        if not (size >= 256 and source and source.inputs[0].dtype == UINT8):
+        is_byte = source and source.inputs[0].dtype == UINT8 and index.dtype != INT8
+        if not (is_byte and size >= 256):
             index = self.fn.clamp(index, 0, last)
         index, base = self.fn.resize(index, INT32), self.frame.pointer(table)
         dtype = UINT8 if table.dtype == BOOL else table.dtype
