@@ -72,8 +72,8 @@ class Plan:
 
 
 def plan(graph: Graph, target: Target) -> Plan:
-    for _, graph in stages(graph, target):  # noqa: B007, B020
-        pass
+    for change in _passes(isa_for(target)).values():
+        graph = change(graph)
     io = [
         View.dense(dims.static(value.shape), value.dtype, Home.CALLER, index)
         for index, value in enumerate((*graph.inputs, *graph.outputs))

@@ -25,9 +25,12 @@ def refine(root: Value, ranges: Ranges, isa: Isa) -> Value:
     memo: dict[Value, Value] = {}
     replay(nodes_behind([root]), memo, lambda node, operands: algebra.apply(node.op, *operands))
     root = memo.get(root, root)
+    return root if isa.rounds_integers else _with_cheaper_rescales(root, ranges, isa.toward_zero)
+
+
+def _with_cheaper_rescales(root: Value, ranges: Ranges, rounding: TowardZero) -> Value:
     nodes = nodes_behind([root])
     has_floats = any(v.dtype.kind == "f" for node in nodes for v in (*node.inputs, *node.outputs))
-    rounding = isa.toward_zero
     if has_floats and rounding is TowardZero.BY_MODE:
         rounding = TowardZero.UNAVAILABLE
     readers: dict[Value, list[Node]] = {}
@@ -44,9 +47,7 @@ def refine(root: Value, ranges: Ranges, isa: Isa) -> Value:
             return value
         return _with_cheaper_rescale(value, ranges, rounding) or value
 
-    if isa.rounds_integers:
-        return root
-    memo = {}
+    memo: dict[Value, Value] = {}
     replay(nodes, memo, rescales)
     return memo.get(root, root)
 
@@ -228,9 +229,8 @@ class _Algebra:
         if limit is not None and y.ndim == 0 and x.node is not None:
             low, high = self.ranges[split_clamp(x)[0]].overall()
             ends = np.array([low, high, limit], np.float64) + int(y)
-            if Bounds(ends, ends).fit(x.dtype) and self.ranges[prim.Add()(_inner(x), const(y))].fit(
-                x.dtype
-            ):
+            shifted = self.ranges[prim.Add()(_inner(x), const(y))]
+            if Bounds(ends, ends).fit(x.dtype) and shifted.fit(x.dtype):
                 moved = self.apply(prim.Add(), _inner(x), const(y))
                 return self.apply(x.node.op, moved, const(limit + int(y), x.dtype))
         node = producer(x, prim.Add)

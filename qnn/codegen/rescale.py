@@ -77,16 +77,13 @@ def cheaper_form(
     first, last = (np.clip(rescale.at(x), low, high) for x in (least, most))
     # Negative inputs give at most 0 with or without the sign term.
     rescale = attrs.evolve(rescale, signed=rescale.signed and low < 0)
-    form = None
     few = high - low < _MAX_LEVELS and max(-low, high) <= _MAX_LEVELS
     if few and rounding is not TowardZero.UNAVAILABLE:
         op = ScaleTrunc(low < 0, rounding is TowardZero.BY_MODE)
         form = _float_form(op, rescale, first, last, range(low + 1, high + 1))
-    if form is not None:
-        form = form + offset if offset else form
-    else:
-        form = _integer_form(rescale, offset, first, last, Bounds(least, most))
-    return form
+        if form is not None:
+            return form + offset if offset else form
+    return _integer_form(rescale, offset, first, last, Bounds(least, most))
 
 
 def _constant(values: Array, dtype: DType) -> Value:

@@ -28,9 +28,6 @@ _RAISED = (
 _TABLE = np.rint(65536 * FUNCTIONS["sigmoid"](np.arange(256) / 24)).astype(INT32)
 _TABLE[list(_RAISED)] += 1
 
-#: The scale of the arguments of `table_logistic` and `table_tanh`.
-TABLE_SCALE = 1 / (3 * 4096)
-
 
 def check_kernel(kernel: Kernel) -> None:
     known = kernel in (None, "litert", "tflite-micro")
@@ -52,13 +49,13 @@ def _interpolate(b: Builder, x: Value, bits: int, limit: int) -> Value:
 
 
 def table_logistic(b: Builder, x: Value) -> Value:
-    """The logistic function of int32 x in `TABLE_SCALE`, as int32 in the scale 2^-15."""
+    """The logistic function of int32 x in the scale 2^-12 / 3, as int32 in the scale 2^-15."""
     upper = _interpolate(b, x, 9, 0x7FFF << 10)
     return (b.select(b.ge(x, 0), upper, (2**25 - 1) - upper) + 2**9) >> 10
 
 
 def table_tanh(b: Builder, x: Value) -> Value:
-    """tanh of int32 x in `TABLE_SCALE`, as int32 in the scale 2^-15."""
+    """tanh of int32 x in the scale 2^-12 / 3, as int32 in the scale 2^-15."""
     upper = _interpolate(b, x, 8, 0xFFFF << 8) - 2**23
     return (b.select(b.ge(x, 0), upper, -1 - upper) + 2**7) >> 8
 

@@ -116,6 +116,21 @@ def _sadalp(fn: Function, total: Vec, partial: Vec) -> Vec:
     return fn.binary("add", total, _neon(fn, "saddlp", INT32, 4, partial))
 
 
+_SMULL_CHAIN = ChainStep(
+    x=INT8,
+    w=INT8,
+    total=INT32,
+    depth=2,
+    emit=portable_dot,
+    cost=1.5,
+    temporaries=4,
+    span=2,
+    halves=_smull,
+    flush=_sadalp,
+    folds_loads=False,
+)
+
+
 class Arm(FloatUnit):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -123,10 +138,7 @@ class Arm(FloatUnit):
         self.float_step = _LaneStep(FLOAT32, FLOAT32, FLOAT32, 1, self.float_step.emit, span=4)
         self.word_step = _LaneStep(INT16, INT16, INT32, 1, _smlal, span=8)
         if "dotprod" not in target.features:
-            shape = (INT8, INT8, INT32, 2, portable_dot, 1.5, 4, 2)
-            self.matrix_steps = (
-                ChainStep(*shape, halves=_smull, flush=_sadalp, folds_loads=False),
-            )
+            self.matrix_steps = (_SMULL_CHAIN,)
             return
         self.byte_step = _LaneStep(INT8, INT8, INT32, 4, _sdot, span=4)
         self.matrix_steps = (self.byte_step,)

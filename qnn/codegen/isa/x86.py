@@ -19,7 +19,9 @@ _MXCSR_TOWARD_ZERO = 0x6000
 class X86(FloatUnit):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.wide, self.winograd = target.vector_bytes == 64, True
+        #: Whether this is AVX-512.
+        self.wide = target.vector_bytes == 64
+        self.winograd = True
         self.toward_zero = TowardZero.BY_INSTRUCTION if self.wide else TowardZero.BY_MODE
         if target.name == "avx2":
             self.ports, self.load_cost = 3.3, 0.7
@@ -41,8 +43,19 @@ class X86(FloatUnit):
         def flush(fn: Function, total: Vec, partial: Vec) -> Vec:
             return self._pmaddwd(fn, total, partial, like(partial, 1))
 
-        shape = (UINT8, INT8, INT32, 4, portable_dot, 2 + 1 / span, 4, span)
-        return ChainStep(*shape, halves=halves, flush=flush, folds_loads=True)
+        return ChainStep(
+            x=UINT8,
+            w=INT8,
+            total=INT32,
+            depth=4,
+            emit=portable_dot,
+            cost=2 + 1 / span,
+            temporaries=4,
+            span=span,
+            halves=halves,
+            flush=flush,
+            folds_loads=True,
+        )
 
     def rounding_toward_zero(self, fn: Function, call: str) -> None:
         before, during = (f"ptr {fn.emit('alloca i32')}" for _ in range(2))

@@ -95,7 +95,7 @@ class Arithmetic:
         zero, minus_one = fn.compare("eq", y, 0), fn.compare("eq", y, -1)
         if not positive:  # both would trap
             y = fn.select(fn.binary("or", zero, minus_one) if signed else zero, like(y, 1), y)
-        elif divisor.rank:  # the lanes past the end of a row hold zeros
+        elif divisor.rank:  # the lanes past the end of a row may hold zeros
             y = fn.maximum(y, like(y, 1))
         if x.dtype.itemsize == 8 or (divisor.data is not None and divisor.rank == 0):
             result = fn.binary("sdiv" if signed else "udiv", x, y)

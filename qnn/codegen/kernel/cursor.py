@@ -94,12 +94,8 @@ class Cursor:
         dtype = self.expression.root.dtype
         least, most = dtypes.int_range(dtype)
         inner, low, high = split_clamp(wide)
-        if (
-            wide in known
-            or wide.node is not None
-            and wide.node.inputs[0] in known
-            and inner not in known
-        ):
+        half_clamped = wide.node is not None and wide.node.inputs[0] in known and inner not in known
+        if wide in known or half_clamped:  # going back to `inner` would redo work
             inner, low, high = wide, least, most
         packed = self.frame.isa.narrow(self.fn, self.evaluate(inner, points, known), dtype)
         if low > least:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import attrs
@@ -70,7 +71,7 @@ class Expression:
     def cost(self) -> int:
         """Roughly, the instructions per vector."""
         pooled = [leaf for leaf in self.leaves.values() if isinstance(leaf, Pooled)]
-        taps = sum(int(dims.static([dims.product(n for n, _ in leaf.taps)])[0]) for leaf in pooled)
+        taps = sum(math.prod(count for count, _ in leaf.taps) for leaf in pooled)
         return len(self.nodes) + 2 * taps + 1
 
     def over(self, views: list[View]) -> Expression:

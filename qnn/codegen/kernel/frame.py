@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -142,7 +143,7 @@ class Frame:
     @contextmanager
     def items(self, sizes: Sequence[int]) -> Iterator[list[Index]]:
         """Loop over this thread's share of a grid of work items, and give each one's indices."""
-        self._items = int(np.prod(sizes, dtype=np.int64))
+        self._items = math.prod(sizes)
         if self._items == 1:
             yield [0] * len(sizes)
             return

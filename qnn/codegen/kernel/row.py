@@ -13,7 +13,7 @@ from qnn.codegen.kernel.access import Point, row_points
 from qnn.codegen.kernel.arithmetic import combine, widen
 from qnn.codegen.kernel.cursor import Cursor
 from qnn.codegen.kernel.expression import Expression
-from qnn.codegen.kernel.frame import Frame, Kernel, aligned
+from qnn.codegen.kernel.frame import Frame, Kernel, aligned, ceil_div
 from qnn.codegen.llvm_text import Index, Pointer, Vec, splat
 from qnn.codegen.views import merge_axes
 from qnn.dtypes import BOOL
@@ -161,7 +161,7 @@ class _Row:
                     fn.store(slot, vector)
             return body(cursor, points, known, totals)
 
-        vectors = min(2 if len(computed) > _LONG_SWEEP else 4, -(-self.length // lanes))
+        vectors = min(2 if len(computed) > _LONG_SWEEP else 4, ceil_div(self.length, lanes))
         trips, rest = divmod(self.length, vectors * lanes)
         totals = [] if empty is None else [empty] * vectors
         if trips:
