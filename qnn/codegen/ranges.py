@@ -73,7 +73,10 @@ def sum_bounds(weights: Array, x: Bounds) -> Bounds:
     positive = np.maximum(weights, 0).sum(0, dtype=wide).astype(np.float64)
     low, high = x.overall()
     negative = total - positive
-    return _bounds(positive * low + negative * high, positive * high + negative * low)
+    size = (positive - negative) * max(-low, high, 1)
+    error = np.where(size < _INEXACT, 0, size * (len(weights) + 2) * 2.0**-50)
+    least, most = positive * low + negative * high, positive * high + negative * low
+    return _bounds(least - error, most + error)
 
 
 class Ranges:

@@ -93,7 +93,9 @@ def test_ranges_allow_for_integers_that_float64_rounds():
     case, large = Case(), 2**60
     x, y = (b.cast(case.given(np.uint8(each)), "int64") for each in ([0, 255], [0, 0]))
     small = (x + (large + 100)) - (y * 0 + large)
-    case.check([b.min(small, 300)], "generic", [[100, 300]])
+    ones = b.reshape(b.clamp(x, 1, 1), (1, 2))
+    total = b.matmul(ones, qnn.const(np.int64([[large + 100], [-large]])), dtype="int64")
+    case.check([b.min(small, 300), b.min(total, 50)], "generic", [[100, 300], [[50]]])
     model = qnn.compile(qnn.Graph(case.values, [b.gather(qnn.const(np.arange(300)), small, 0)]))
     with pytest.raises(qnn.InputError, match="out of range"):
         model(*case.arrays)
