@@ -4,11 +4,13 @@
 
 The live set is the most bytes of activations, inputs and outputs included, that exist at once when
 the imported graph runs layer by layer. An accumulator and a reshaped copy count for nothing. The
-arena is for one thread, scratch included. --peak (Linux) runs each .onnx file in new processes:
-qnn from a warm cache, and ONNX Runtime.
+arena is for one thread, scratch included. "Packing" compares it, scratch apart, with the live set
+of the buffers that the kernels use, borders and 16-bit copies included.
+--peak (Linux) runs each .onnx file in new processes: qnn from a warm cache, and ONNX Runtime.
 """
 
 import argparse
+import collections
 import math
 import os
 import subprocess
@@ -21,6 +23,8 @@ import numpy as np
 import qnn
 from benchmarks import engines
 from qnn.cli.output import size_text, table
+from qnn.codegen import host
+from qnn.codegen.generate import plan
 
 PROGRAM = """
 import re, sys, numpy
@@ -65,6 +69,14 @@ def live_bytes(graph):
     return int(live.max())
 
 
+def packing(graph):
+    planned = plan(graph, host.resolve("native"))
+    live = collections.Counter()
+    for buffer, moments in planned.lifetimes.items():
+        live.update(dict.fromkeys(moments, buffer.size))
+    return planned.tensor_bytes / max(live.values())
+
+
 def peak_bytes(engine, job, folder):
     feeds = Path(folder, "feeds.npz")
     np.savez(feeds, **job.feeds)
@@ -88,8 +100,9 @@ def main(argv=None):
     for job in jobs:
         graph = qnn.load(job.path, shapes=job.shapes)
         arena, live = qnn.compile(graph, threads=1).arena_bytes, live_bytes(graph)
-        rows.append([job.path.stem, size_text(arena), size_text(live), f"{arena / live:.2f}"])
-    print(table(["model", "arena", "live tensors", "ratio"], rows))
+        ratios = (f"{ratio:.2f}" for ratio in (arena / live, packing(graph)))
+        rows.append([job.path.stem, size_text(arena), size_text(live), *ratios])
+    print(table(["model", "arena", "live tensors", "ratio", "packing"], rows))
     if args.peak:
         header = ["model", "qnn, compiling", "qnn, cached", "ONNX Runtime", "ratio"]
         print("\n" + table(header, [peaks(job) for job in jobs if not job.is_tflite]))
