@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from qnn.dtypes import Array
-from qnn.errors import GraphError
+from qnn.errors import GraphError, InputError
 from qnn.ir import dims, text
 from qnn.ir.flat import FlatGraph
 from qnn.ir.node import Node, Value
@@ -119,6 +119,11 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph {list(self.inputs)} -> {list(self.outputs)}, {len(self.nodes)} nodes>"
+
+
+def require_graph(role: str, graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise InputError(f"{role} is a {type(graph).__name__}; expected a Graph, as from qnn.load")
 
 
 def _from_flat(flat: FlatGraph) -> Graph:

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
 
 from qnn.errors import GraphError
+from qnn.ir.attributes import check_on_construction
 
 if TYPE_CHECKING:
     from qnn.ir.node import Op
@@ -28,6 +29,7 @@ def define_op(name: str) -> Callable[[OpClass], OpClass]:
         if known.__module__ != cls.__module__ and known.__module__.startswith("qnn."):
             raise GraphError(f"{name} is built in; to change what it does, add a lowering")
         cls.name = name
+        check_on_construction(cls)
         _OPS[name] = cls
         return cls
 

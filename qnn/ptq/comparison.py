@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from qnn.dtypes import FLOAT32, Array, int_range
 from qnn.errors import InputError, QnnError
 from qnn.ir import Graph, QType, Shape, Value, retype
+from qnn.ir.graph import require_graph
 from qnn.ptq import engines
 from qnn.ptq.batches import Batch, calls
 from qnn.ptq.histogram import Histogram
-from qnn.ptq.naming import require_graph
 from qnn.ptq.pairing import Pair, pair_outputs, pair_tensors
 
 #: Where both graphs hold the same number beyond this, it is a mask and would drown the signal.

@@ -1,9 +1,9 @@
 """`qnn.ptq.scaling_factors`."""
 
 from qnn.ir import Graph, QType
+from qnn.ir.graph import require_graph
 from qnn.op.quantization import Dequantize, Quantize
 from qnn.ptq.decomposition import all_nodes
-from qnn.ptq.naming import require_graph
 
 
 def scaling_factors(graph: Graph) -> dict[str, QType]:

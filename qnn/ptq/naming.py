@@ -22,11 +22,6 @@ def known_kinds(graph: Graph) -> set[str]:
     return floats | {kind_of(node.op) for node in graph.nodes}
 
 
-def require_graph(role: str, graph: object) -> None:
-    if not isinstance(graph, Graph):
-        raise InputError(f"{role} is a {type(graph).__name__}; expected a Graph, as from qnn.load")
-
-
 def as_names(option: str, given: Iterable[str] | None) -> list[str]:
     if isinstance(given, str):
         return [given]

@@ -4,10 +4,11 @@ import attrs
 
 from qnn.errors import InputError
 from qnn.ir import Dim, Graph, Node, Op, Value
+from qnn.ir.graph import require_graph
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
 from qnn.ptq.hybrids import without_hybrids
-from qnn.ptq.naming import REARRANGING, name_tensors, require_graph
+from qnn.ptq.naming import REARRANGING, name_tensors
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.layer_folding import fold_into_layers
 from qnn.transform.simplification import shared_const

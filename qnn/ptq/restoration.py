@@ -9,6 +9,7 @@ import numpy as np
 from qnn.dtypes import FLOAT32
 from qnn.errors import UnsupportedError
 from qnn.ir import Graph, Node, State, Tensor, Value, const
+from qnn.ir.graph import require_graph
 from qnn.ir.rewrite import replay
 from qnn.op import arithmetic, linear, lstm, nn, prim
 from qnn.op.builder import qtype_of
@@ -18,7 +19,6 @@ from qnn.op.probability import Softmax
 from qnn.op.quantization import Dequantize, Quantize, Requantize
 from qnn.op.resizing import Resize
 from qnn.ptq.hybrids import without_hybrids
-from qnn.ptq.naming import require_graph
 from qnn.transform.float_forms import float_form, has_float_form
 
 

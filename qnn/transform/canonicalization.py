@@ -8,7 +8,7 @@ from qnn import interpreter
 from qnn.dtypes import Array
 from qnn.errors import GraphError, UnsupportedError
 from qnn.ir import Graph, Node, Value, dims, retype
-from qnn.ir.graph import nodes_behind
+from qnn.ir.graph import nodes_behind, require_graph
 from qnn.ir.measure import check_elements
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import as_tuple, replay, rewrite
@@ -37,6 +37,7 @@ Trace = Callable[[Attempt], object]
 
 def canonicalize(graph: Graph, *, target: str | None = None, trace: Trace | None = None) -> Graph:
     """Return a graph with only `prim.` ops. `trace` is called with each rule that is tried."""
+    require_graph("graph", graph)
     return rewrite(graph, _Lowerer(target, trace).lower)
 
 

@@ -6,6 +6,7 @@ import attrs
 
 from qnn.errors import GraphError
 from qnn.ir import Graph, Node, QType, Value, const
+from qnn.ir.graph import require_graph
 from qnn.ir.rewrite import rebuild, rewrite
 from qnn.op import prim
 from qnn.op.builder import qtype_of
@@ -21,6 +22,7 @@ def merge_rescales(graph: Graph) -> Graph:
     takes the place of two, so results may change by a step; what saturated still saturates. The
     requantize of an accumulator is its layer's own last step, and stays.
     """
+    require_graph("graph", graph)
     return rewrite(graph, _Merger(graph).rebuild)
 
 

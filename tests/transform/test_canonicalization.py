@@ -100,3 +100,9 @@ def test_primitives_and_unknown_names_take_no_rule():
 def test_constant_values_are_computed():
     assert constant_value(qnn.op.dequantize(qnn.const([3], Q))).tolist() == [1.5]
     assert constant_value(qnn.input("x", (), "int8") + 1) is None
+
+
+@pytest.mark.parametrize("transform", [canonicalize, qnn.transform.merge_rescales])
+def test_a_path_in_place_of_a_graph_is_refused(transform):
+    with pytest.raises(qnn.InputError, match="graph is a str; expected a Graph"):
+        transform("model.tflite")
