@@ -19,6 +19,9 @@ def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
         return _scan(node.op, operands)
     if not isinstance(node.op, prim.Primitive):
         raise UnsupportedError(f"{node.label} is not a primitive; canonicalize the graph first")
+    if isinstance(node.op, prim.Conv | prim.MatMul | prim.Reduce):
+        # The order in which NumPy adds floats follows their layout in memory.
+        operands = [np.asarray(operand, order="C") for operand in operands]
     try:
         with np.errstate(all="ignore"):
             return [node.op.evaluate(*operands)]

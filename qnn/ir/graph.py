@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -37,14 +37,21 @@ def nodes_behind(values: Iterable[Value], since: int = -1) -> list[Node]:
 class Graph:
     """A function from `inputs` to `outputs`. Nodes that no output needs are not part of it."""
 
-    __slots__ = ("__weakref__", "inputs", "nodes", "outputs", "states")
+    __slots__ = ("__weakref__", "aliases", "inputs", "nodes", "outputs", "states")
 
     def __init__(
-        self, inputs: Sequence[Value], outputs: Sequence[Value], states: Sequence[State] = ()
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        states: Sequence[State] = (),
+        *,
+        aliases: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.inputs = _values("inputs", inputs)
         self.outputs = _named_outputs(_values("outputs", outputs), self.inputs)
         self.states = tuple(states)
+        #: The nodes that each of the source file's names stands for. Passes and saving drop them.
+        self.aliases = dict(aliases or {})
         self.nodes = tuple(nodes_behind(self.results))
         self._check()
 

@@ -55,6 +55,10 @@ def selected(
         if node.name not in meanings:
             heirs = (meanings.get(user.name, ()) for user in users[node.outputs[0]][:1])
             meanings[node.name] = set(next(heirs, ()))
+    meanings |= {
+        alias: {key for name in (alias, *names) for key in meanings.get(name, ())}
+        for alias, names in source.aliases.items()
+    }
     chosen: set[str] = set()
     for name in as_names(option, given):
         if not name or (name not in meanings and name.lower() not in kinds):

@@ -154,3 +154,13 @@ def test_a_wrong_container_is_refused():
     np.savez(arrays, x=[1])
     with pytest.raises(qnn.ModelError, match="holds x.npy; expected a .qnn archive"):
         archive.from_bytes(arrays.getvalue())
+
+
+def test_float_results_do_not_follow_the_memory_layout_that_saving_loses():
+    rng = np.random.default_rng(0)
+    weights = np.asfortranarray(rng.standard_normal((256, 10), np.float32))
+    weights.flags.writeable = False
+    x = qnn.input("x", (1, 256), "float32")
+    graph = qnn.Graph([x], [qnn.op.nn.MatMul()(x, qnn.const(weights))])
+    data = rng.standard_normal(x.shape, np.float32)
+    assert np.array_equal(qnn.interpret(archive.to_bytes(graph), data), qnn.interpret(graph, data))

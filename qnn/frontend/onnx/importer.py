@@ -7,6 +7,7 @@ from onnx import FunctionProto, ModelProto
 
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.onnx import structure
+from qnn.frontend.onnx.aliases import with_aliases
 from qnn.frontend.onnx.batching import check_independent
 from qnn.frontend.onnx.external import DataFiles
 from qnn.frontend.onnx.inputs import BATCH, Shapes, declare_inputs
@@ -28,11 +29,11 @@ def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None 
         raise UnsupportedError(f"the model uses unsupported ONNX operators: {', '.join(missing)}")
     inputs, batch = declare_inputs(model.graph, shapes)
     if batch is None:
-        return _convert(model, inputs, path, rebatched=False)
+        return with_aliases(_convert(model, inputs, path, rebatched=False), model.graph)
     try:
         graph = _convert(model, inputs, path, rebatched=True)
         check_independent(graph)
-        return specialize(graph, {str(BATCH): batch})
+        return with_aliases(specialize(graph, {str(BATCH): batch}), model.graph)
     except (GraphError, InputError, ModelError, UnsupportedError) as error:
         raise UnsupportedError(
             f"the file fixes its batch at 1, and cannot take {batch}: {error}. "
