@@ -92,7 +92,11 @@ def _restored(node: Node, operands: list[Value]) -> Sequence[Value]:
         operands[1] = const(_real(old[0], old[1].data))
     if isinstance(op, Softmax) and op.beta != 1:
         operands[0] = nn.Mul()(operands[0], const(op.beta, FLOAT32))
-    if isinstance(op, Resize) and op.method != "nearest":
+    if isinstance(op, Resize) and op.method == "nearest":
+        for axis, taps in enumerate(op.all_taps(old[0]), 1):
+            operands[0] = prim.Gather(axis)(operands[0], const(taps.low))
+        return operands
+    if isinstance(op, Resize):
         centers = "half_pixel" if op.half_pixel_centers else "asymmetric"
         coordinates: Any = "align_corners" if op.align_corners else centers
         return nn.Resize(node.outputs[0].shape, coordinates).apply(*operands)

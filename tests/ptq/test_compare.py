@@ -99,3 +99,10 @@ def test_the_way_back_names_an_op_without_a_float_form():
     y = qnn.op.lookup(x, qnn.const(np.arange(-128, 128), x.qtype)).named("y")
     with pytest.raises(qnn.UnsupportedError, match="qnn.lookup 'y' has no float form"):
         to_float(qnn.Graph([x], [y]))
+
+
+def test_the_way_back_takes_a_nearest_resize():
+    x = qnn.input("x", (1, 2, 2, 1), qnn.QType("int8", 0.5))
+    graph = qnn.Graph([x], [qnn.op.resize(x, (4, 6), method="nearest")])
+    image = np.float32([0.1, 0.2, 0.3, 0.4]).reshape(x.shape)
+    assert np.array_equal(qnn.interpret(to_float(graph), image), image.repeat(2, 1).repeat(3, 2))
