@@ -67,7 +67,7 @@ def _contents(graph: Graph) -> dict[str, Any]:
             {
                 "name": name,
                 "op": node.op.name,
-                "arithmetic": _arithmetic(node),
+                "arithmetic": arithmetic_of(node),
                 "inputs": [output.describe(value) for value in node.inputs],
                 "outputs": [output.describe(value) for value in node.outputs],
             }
@@ -85,7 +85,7 @@ def _layer_names(graph: Graph) -> dict[Node, str]:
     return names
 
 
-def _arithmetic(node: Node) -> str:
+def arithmetic_of(node: Node) -> str:
     """Whether a node computes in "float" or "integer", "converts" between them, or "moves"."""
     if node.op.name.startswith("prim.") and node.op.shares_parameters:
         return "moves"
@@ -100,7 +100,7 @@ def _arithmetic(node: Node) -> str:
 
 def _show(graph: Graph, report: dict[str, Any]) -> None:
     layers = [
-        (output.shortened(name), node.op.name, _arithmetic(node), *_cells(node.outputs[0]))
+        (output.shortened(name), node.op.name, arithmetic_of(node), *_cells(node.outputs[0]))
         for node, name in _layer_names(graph).items()
     ]
     groups = {
@@ -112,7 +112,7 @@ def _show(graph: Graph, report: dict[str, Any]) -> None:
     types = ["type", "scale", "zero point"]
     output.show(output.table(["layer", "op", "arithmetic", *types], layers) + "\n")
     output.show(output.table(["", "name", *types], ends) + "\n")
-    floats = collections.Counter(n.op.name for n in graph.nodes if _arithmetic(n) == "float")
+    floats = collections.Counter(n.op.name for n in graph.nodes if arithmetic_of(n) == "float")
     output.show(f"Ops: {output.counts_text(report['ops'])}")
     output.show(f"In float: {output.counts_text(dict(floats.most_common()))}")
     for rescale in report["rescales"]:

@@ -13,6 +13,7 @@ import qnn
 from qnn import files
 from qnn.cli import arguments, compare, output, profile
 from qnn.cli.data import DataOptions, Dataset, add_data_options
+from qnn.cli.inspect import arithmetic_of
 from qnn.ptq.calibration import CALIBRATIONS
 from qnn.ptq.decomposition import all_nodes
 from qnn.ptq.schema import PRECISIONS, SCHEMAS
@@ -115,5 +116,5 @@ def _census(graph: qnn.Graph) -> tuple[dict[str, int], dict[str, int]]:
     layers = (node for node in nodes if node.op.name.partition(".")[2] in products)
     return (
         collections.Counter(node.inputs[1].dtype.name for node in layers),
-        collections.Counter(node.op.name for node in nodes if node.op.name.startswith("nn.")),
+        collections.Counter(node.op.name for node in nodes if arithmetic_of(node) == "float"),
     )

@@ -135,3 +135,12 @@ def test_a_dask_cluster_on_loopback_gives_the_same_profile(command):
         command(f"profile float.qnn data.npz -o there.json --scheduler {cluster.scheduler_address}")
     command("profile float.qnn data.npz -o here.json")
     assert Path("there.json").read_bytes() == Path("here.json").read_bytes()
+
+
+def test_quantize_counts_float_ops_of_any_dialect(command):
+    x = qnn.input("x", (1, 4), "float32")
+    y = qnn.op.nn.Dense()(x, nets.weights("w", 3, 4))
+    qnn.save(qnn.Graph([x], [y * y]), "squared.qnn")
+    np.save("x.npy", np.ones((2, 4), "float32"))
+    report = command("quantize squared.qnn --data x.npy -o q.qnn --json")
+    assert report["float_ops"] == {"prim.mul": 1}
