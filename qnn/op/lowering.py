@@ -10,6 +10,7 @@ import attrs
 from qnn.errors import GraphError, QnnError
 from qnn.ir import Op
 from qnn.ir.registry import registered_ops
+from qnn.target import find_target
 
 PLUGIN_GROUP = "qnn.plugins"
 
@@ -42,6 +43,8 @@ def lowering(op: type[Op] | str, *, target: str | None = None) -> Callable[[Func
         raise GraphError(f"lowering: {op!r} is not an op class or the name of one")
     if getattr(cls, "name", "").startswith("prim."):
         raise GraphError(f"lowering: {cls.name} is a primitive, and is never lowered")
+    if target is not None:
+        find_target(target)  # a misspelt one would silently never apply
 
     def register(function: Function) -> Function:
         _RULES.setdefault(cls, []).insert(0, Lowering(function, target))

@@ -106,3 +106,8 @@ def test_constant_values_are_computed():
 def test_a_path_in_place_of_a_graph_is_refused(transform):
     with pytest.raises(qnn.InputError, match="graph is a str; expected a Graph"):
         transform("model.tflite")
+
+
+def test_a_rule_for_an_unknown_target_is_refused():
+    with pytest.raises(qnn.QnnError, match="'avx3' is unknown; expected one of .*avx2"):
+        qnn.lowering("qnn.requantize", target="avx3")
