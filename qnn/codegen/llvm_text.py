@@ -6,8 +6,8 @@ writer stands in for it. No IR pass runs afterwards: the writer itself reuses eq
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
@@ -26,6 +26,7 @@ def scalar_type(dtype: DType) -> str:
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
+@functools.cache
 def vector_type(dtype: DType, lanes: int) -> str:
     return f"<{lanes} x {scalar_type(dtype)}>"
 
@@ -94,7 +95,9 @@ class Function:
         self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
-        self._known: ChainMap[str, str] = ChainMap()
+        #: The results of the pure instructions that dominate this point, oldest first.
+        self._known: dict[str, str] = {}
+        self._known_at_entry: dict[str, str] = {}
 
     def body(self) -> str:
         return "\n".join(["entry:", *self._prologue, *self._lines])
@@ -119,11 +122,18 @@ class Function:
         return name
 
     def at_entry(self, instruction: str) -> str:
-        outermost = self._known.maps[-1]
+        outermost = self._known_at_entry
         if instruction not in outermost:
             outermost[instruction] = name = self._fresh("%v")
             self._prologue.append(f"  {name} = {instruction}")
         return outermost[instruction]
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        outside = len(self._known)
+        yield
+        while len(self._known) > outside:
+            self._known.popitem()
 
     def begin_block(self, label: str | None = None) -> None:
         label = label or self._fresh("b")
@@ -146,9 +156,8 @@ class Function:
         index = self._fresh("%v")
         carried = [Vec(self._fresh("%v"), each.dtype, each.lanes) for each in values]
         loop = Loop(index, list(carried))
-        self._known = self._known.new_child()
-        yield loop
-        self._known = self._known.parents
+        with self._scope():
+            yield loop
         following = self.emit(f"add nuw nsw i64 {index}, 1")
         edges = [(index, "i64", str(start), following)]
         for phi, first, last in zip(carried, values, loop.values, strict=True):
@@ -181,9 +190,8 @@ class Function:
         then, after = self._fresh("b"), self._fresh("b")
         self.do(f"br i1 {condition}, label %{then}, label %{after}")
         self._enter(then)
-        self._known = self._known.new_child()
-        yield
-        self._known = self._known.parents
+        with self._scope():
+            yield
         self.begin_block(after)
 
     # Indices and addresses
