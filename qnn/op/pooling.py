@@ -14,36 +14,28 @@ from qnn.op import window
 from qnn.op.builder import Builder, Declined, qtype_of
 from qnn.op.checks import own_qtype, quantized, require, require_rank
 from qnn.op.lowering import lowering
+from qnn.op.pool_geometry import PoolGeometry
 from qnn.op.quantization import check_output, round_steps, working_float
 from qnn.op.rounding import Rounding, double_round, split_multiplier
 
 
 @attrs.frozen
-class Pool(Op):
-    """A window of `size` over NHWC data. `padding` is top, left, bottom, right."""
-
-    size: tuple[int, ...] = attrs.field(converter=dims.as_ints)
-    strides: tuple[int, ...] = attrs.field(default=(1, 1), converter=dims.as_ints)
-    padding: Shape = attrs.field(default=(0, 0, 0, 0), converter=dims.as_shape)
-    dilation: tuple[int, ...] = attrs.field(default=(1, 1), converter=dims.as_ints)
+class Pool(PoolGeometry):
+    """A pool of quantized data."""
 
     def pooled_shape(self, x: Tensor) -> Shape:
         quantized("x", x)
         require_rank("x", x, 4, "(NHWC)")
         require(x.channel_axis in (None, 0, 3), "x", x, "no per-axis parameters on H or W")
-        image = window.output_size(
-            x.shape[1:3], self.size, self.strides, self.dilation, self.padding
-        )
+        shape = self.result_shape(x)
         spans = [(taps - 1) * gap for taps, gap in zip(self.size, self.dilation, strict=True)]
         sides = zip(self.padding, spans * 2, strict=True)
         narrow = all(not isinstance(width, int) or width <= span for width, span in sides)
         require(narrow, "padding", self.padding, "widths less than the window's")
-        return (x.shape[0], *image, x.shape[3])
+        return shape
 
     def taps(self, x: Array, fill: float) -> list[Array]:
-        widths = [dims.static(pair) for pair in window.pad_widths(self.padding)]
-        padded = np.pad(x, widths, constant_values=fill)
-        return [seen for _, _, seen in window.taps(padded, self.size, self.strides, self.dilation)]
+        return self.padded_taps(x, self.padding, fill)
 
 
 @define_op("qnn.max_pool2d")

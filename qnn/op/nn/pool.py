@@ -6,36 +6,26 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import Array
-from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
+from qnn.ir import Shape, Tensor, Value, define_op, dims
 from qnn.op import window
 from qnn.op.builder import Builder
 from qnn.op.checks import require, require_rank
 from qnn.op.lowering import lowering
 from qnn.op.nn.base import require_like
+from qnn.op.pool_geometry import PoolGeometry
 
 
 @attrs.frozen
-class Pool(Op):
-    """The geometry of a pool. `padding` is top, left, bottom, right."""
-
-    size: tuple[int, ...] = attrs.field(converter=dims.as_ints)
-    strides: tuple[int, ...] = attrs.field(default=(1, 1), converter=dims.as_ints)
-    padding: Shape = attrs.field(default=(0, 0, 0, 0), converter=dims.as_shape)
-    dilation: tuple[int, ...] = attrs.field(default=(1, 1), converter=dims.as_ints)
+class Pool(PoolGeometry):
+    """A pool of floats."""
 
     def infer(self, x: Tensor) -> Tensor:
         require_like(x)
         require_rank("x", x, 4, "(NHWC)")
-        image = window.output_size(
-            x.shape[1:3], self.size, self.strides, self.dilation, self.padding
-        )
-        return Tensor((x.shape[0], *image, x.shape[3]), x.dtype)
+        return Tensor(self.result_shape(x), x.dtype)
 
     def combine(self, function: np.ufunc, x: Array, padding: Shape, fill: float) -> Array:
-        widths = [dims.static(pair) for pair in window.pad_widths(padding)]
-        padded = np.pad(x, widths, constant_values=fill)
-        taps = window.taps(padded, self.size, self.strides, self.dilation)
-        return functools.reduce(function, (seen for _, _, seen in taps))
+        return functools.reduce(function, self.padded_taps(x, padding, fill))
 
 
 @define_op("nn.max_pool2d")
