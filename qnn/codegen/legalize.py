@@ -75,8 +75,9 @@ class _Product:
     def legalize(self, x: Value, w: Value, x_zero: Value, w_zero: Value) -> Value:
         op = self.op
         if isinstance(op, prim.Conv):
-            w_zero = _b.reshape(w_zero, (-1, 1, 1, 1)) if w_zero.data is None else w_zero
-            if w_zero.data is not None:
+            if w_zero.data is None:
+                w_zero = _b.reshape(w_zero, (-1, 1, 1, 1))
+            else:
                 w_zero = const(w_zero.data.reshape(-1, 1, 1, 1))
             if op.groups > 1 and w.shape[3] == 1 and w.shape[0] != op.groups:
                 return self._without_multiplier(op, x, w, x_zero, w_zero)

@@ -310,8 +310,9 @@ class Function:
         right = y if isinstance(y, Vec) else like(x, y)
         return Vec(self.pure(f"{opcode} {x}, {right.ref}"), x.dtype, x.lanes)
 
-    def plus(self, x: Vec, y: Vec) -> Vec:
-        return self.binary("fadd" if x.dtype.kind == "f" else "add", x, y)
+    def arithmetic(self, opcode: str, x: Vec, y: Vec) -> Vec:
+        """An integer opcode, or its float form if the operands are floats."""
+        return self.binary(f"f{opcode}" if x.dtype.kind == "f" else opcode, x, y)
 
     def compare(self, predicate: str, x: Vec, y: Vec | float) -> Vec:
         opcode = "fcmp" if x.dtype.kind == "f" else "icmp"

@@ -25,8 +25,7 @@ def combine(fn: Function, kind: str, total: Vec, x: Vec) -> Vec:
     """One step of a reduction."""
     if kind in ("max", "min"):
         return fn.maximum(total, x) if kind == "max" else fn.minimum(total, x)
-    opcode = "add" if kind == "sum" else "mul"
-    return fn.binary(f"f{opcode}" if x.dtype.kind == "f" else opcode, total, x)
+    return fn.arithmetic("add" if kind == "sum" else "mul", total, x)
 
 
 def widen(fn: Function, x: Vec, dtype: DType) -> Vec:
@@ -45,7 +44,7 @@ class Arithmetic:
         fn, op, x, y = self.fn, node.op, operands[0], operands[-1]
         is_float = x.dtype.kind == "f"
         if type(op) in _OPCODES:
-            return fn.binary("f" * is_float + _OPCODES[type(op)], x, y)
+            return fn.arithmetic(_OPCODES[type(op)], x, y)
         match op:
             case prim.Div():
                 return fn.binary("fdiv", x, y) if is_float else self._divide(x, y, node.inputs[1])

@@ -54,7 +54,8 @@ class Cursor:
     def finish_from_zero(self, points: Sequence[Point], sums: Sequence[Vec]) -> None:
         """Like `finish`, for sums that did not begin at `starts`."""
         if self.expression.start is not None:
-            sums = list(map(self.fn.plus, sums, self.starts(points, sums[0].dtype)))
+            pairs = zip(sums, self.starts(points, sums[0].dtype), strict=True)
+            sums = [self.fn.arithmetic("add", *pair) for pair in pairs]
         self.finish(points, sums)
 
     def store(self, points: Sequence[Point], known: Known | None = None) -> None:

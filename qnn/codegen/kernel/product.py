@@ -34,10 +34,6 @@ class Product:
     w: View
 
     @property
-    def filters(self) -> int:
-        return self.expression.shape[-1]
-
-    @property
     def axes(self) -> int:
         return len(self.expression.shape) - 1
 

@@ -41,11 +41,10 @@ class _Term:
     vector: Vec
 
     def __add__(self, other: _Term) -> _Term:
-        return _Term(self.fn, self.fn.plus(self.vector, other.vector))
+        return _Term(self.fn, self.fn.arithmetic("add", self.vector, other.vector))
 
     def __sub__(self, other: _Term) -> _Term:
-        opcode = "fsub" if self.vector.dtype.kind == "f" else "sub"
-        return _Term(self.fn, self.fn.binary(opcode, self.vector, other.vector))
+        return _Term(self.fn, self.fn.arithmetic("sub", self.vector, other.vector))
 
     def __lshift__(self, bits: int) -> _Term:
         return _Term(self.fn, self.fn.binary("shl", self.vector, bits))
