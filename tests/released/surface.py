@@ -54,8 +54,9 @@ def resolve(path):
 
 def parameters(function):
     """Each parameter's name, kind and, where it has one, default."""
-    own_class = inspect.isclass(function) and inspect.isfunction(function.__init__)
-    if not (own_class or inspect.isfunction(function) or inspect.ismethod(function)):
+    if inspect.isclass(function):
+        return parameters(function.__init__)[1:]
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return []
     return [
         " ".join([each.name, each.kind.name, *_default(each.default)])
