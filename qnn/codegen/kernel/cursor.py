@@ -9,6 +9,7 @@ from qnn import dtypes
 from qnn.codegen.kernel import access
 from qnn.codegen.kernel.access import Point
 from qnn.codegen.kernel.arithmetic import Arithmetic, combine, widen
+from qnn.codegen.kernel.blocks import accumulate, reduction_block
 from qnn.codegen.kernel.expression import Expression, Indexed, Pooled, Read
 from qnn.codegen.kernel.frame import Frame
 from qnn.codegen.llvm_text import Index, Pointer, Vec, like, splat
@@ -228,9 +229,12 @@ class Cursor:
                 for tap in range(count):
                     totals = over(taps[1:], base.plus(tap * stride), totals)
                 return totals
-            with fn.loop(count, totals) as loop:
-                loop.values = over(taps[1:], fn.advance(base, loop.index, stride), loop.values)
-            return loop.values
+
+            def trip(index: Index, totals: list[Vec]) -> list[Vec]:
+                return over(taps[1:], fn.advance(base, index, stride), totals)
+
+            block = reduction_block(leaf.kind, dtype, math.prod(size for size, _ in taps[1:]))
+            return accumulate(fn, count, totals, trip, block)
 
         start = splat(neutral(leaf.kind, dtype), dtype, self.lanes)
         return over(leaf.taps, self.frame.pointer(view, self._indices), [start] * len(points))

@@ -16,6 +16,7 @@ import numpy as np
 
 from qnn.codegen.isa import DotStep
 from qnn.codegen.kernel.access import Point, row_points
+from qnn.codegen.kernel.blocks import accumulate, product_block
 from qnn.codegen.kernel.cursor import Cursor
 from qnn.codegen.kernel.expression import Expression, fold_pixels
 from qnn.codegen.kernel.frame import Frame, Kernel, Tiling, aligned, ceil_div
@@ -212,6 +213,6 @@ class _Depthwise:
         if columns * len(plan.uses) <= _MAX_UNROLLED * plan.outputs:
             cursor.finish(points, add_columns(0, columns, totals))
             return
-        with fn.loop(columns, totals) as loop:
-            loop.values = add_columns(loop.index, 1, loop.values)
-        cursor.finish(points, loop.values)
+        size = product_block(step.total, len(self.w) * columns, len(self.w))
+        totals = accumulate(fn, columns, totals, lambda at, sums: add_columns(at, 1, sums), size)
+        cursor.finish(points, totals)

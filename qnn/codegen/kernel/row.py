@@ -11,6 +11,7 @@ from qnn.codegen.fusion import is_row_reduction
 from qnn.codegen.kernel import access
 from qnn.codegen.kernel.access import Point, row_points
 from qnn.codegen.kernel.arithmetic import combine, widen
+from qnn.codegen.kernel.blocks import accumulate, reduction_block
 from qnn.codegen.kernel.cursor import Cursor
 from qnn.codegen.kernel.expression import Expression
 from qnn.codegen.kernel.frame import Frame, Kernel, aligned, ceil_div
@@ -71,7 +72,7 @@ class _Row:
             cursor.store(points, known)
             return []
 
-        self._sweep(root, [], store, None)
+        self._sweep(root, [], store, None, None)
 
     def _uniforms(self, count: int) -> Known:
         return {value: [vector] * count for value, vector in self.uniform.items()}
@@ -123,7 +124,7 @@ class _Row:
                 totals[at] = combine(fn, op.kind, totals[at], x)
             return totals
 
-        totals = self._sweep(source, later, add, empty)
+        totals = self._sweep(source, later, add, empty, reduction_block(op.kind, op.dtype))
         total = totals[0]
         for other in totals[1:]:
             total = combine(fn, op.kind, total, other)
@@ -135,7 +136,9 @@ class _Row:
             distance //= 2
         return total if self.length > self.lanes // 2 else fn.shuffle(total, [0] * self.lanes)
 
-    def _sweep(self, value: Value, later: list[Value], body: Body, empty: Vec | None) -> list[Vec]:
+    def _sweep(
+        self, value: Value, later: list[Value], body: Body, empty: Vec | None, block: int | None
+    ) -> list[Vec]:
         fn, lanes = self.fn, self.lanes
         computed = self._behind(value, set(self.kept))
         reread = sorted(computed & set(self.kept), key=lambda each: each.serial)
@@ -164,10 +167,9 @@ class _Row:
         vectors = min(2 if len(computed) > _LONG_SWEEP else 4, ceil_div(self.length, lanes))
         trips, rest = divmod(self.length, vectors * lanes)
         totals = [] if empty is None else [empty] * vectors
-        if trips:
-            with fn.loop(trips, totals) as loop:
-                loop.values = visit(
-                    fn.times(loop.index, vectors * lanes), vectors * lanes, loop.values
-                )
-            totals = loop.values
+
+        def trip(index: Index, totals: list[Vec]) -> list[Vec]:
+            return visit(fn.times(index, vectors * lanes), vectors * lanes, totals)
+
+        totals = accumulate(fn, trips, totals, trip, block) if trips else totals
         return visit(self.length - rest, rest, totals) if rest else totals

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import attrs
 import numpy as np
 
 from qnn.codegen.isa import DotStep, Operands
+from qnn.codegen.kernel.blocks import accumulate, product_block
 from qnn.codegen.kernel.frame import Tiling, ceil_div
 from qnn.codegen.llvm_text import Function, Index, Pointer, Vec
 from qnn.codegen.program import ALIGNMENT
@@ -69,6 +71,9 @@ class Summation:
         totals = self._nest(self.levels, x, w, ahead, totals)
         return self.step.rearrange(self.fn, totals, len(self.distances))
 
+    def _trips_per_block(self, per_trip: int) -> int | None:
+        return product_block(self.stored, math.prod(each.trips for each in self.levels), per_trip)
+
     def _nest(
         self,
         levels: Sequence[Level],
@@ -80,13 +85,16 @@ class Summation:
         fn, (level, *inner) = self.fn, levels
         if not inner:
             return self._steps(level, x, w, ahead, totals)
-        with fn.loop(level.trips, totals) as loop:
-            x, w = fn.advance(x, loop.index, level.x), fn.advance(w, loop.index, level.w)
-            if ahead is not None:
-                start = fn.advance(ahead.start, loop.index, level.w // ahead.share)
-                ahead = Ahead(start, ahead.share)
-            loop.values = self._nest(inner, x, w, ahead, loop.values)
-        return loop.values
+
+        def trip(index: Index, totals: list[Vec]) -> list[Vec]:
+            at_x, at_w = fn.advance(x, index, level.x), fn.advance(w, index, level.w)
+            further = ahead and ahead._replace(
+                start=fn.advance(ahead.start, index, level.w // ahead.share)
+            )
+            return self._nest(inner, at_x, at_w, further, totals)
+
+        block = self._trips_per_block(math.prod(each.trips for each in inner))
+        return accumulate(fn, level.trips, totals, trip, block)
 
     def _steps(
         self, level: Level, x: Pointer, w: Pointer, ahead: Ahead | None, totals: list[Vec]
@@ -110,6 +118,9 @@ class Summation:
         if level.trips <= max(_UNROLLED_STEPS, unroll):
             return some(0, level.trips, totals)
         trips, rest = divmod(level.trips, unroll)
-        with fn.loop(trips, totals) as loop:
-            loop.values = some(fn.times(loop.index, unroll), unroll, loop.values)
-        return some(level.trips - rest, rest, loop.values)
+
+        def trip(index: Index, totals: list[Vec]) -> list[Vec]:
+            return some(fn.times(index, unroll), unroll, totals)
+
+        totals = accumulate(fn, trips, totals, trip, self._trips_per_block(unroll))
+        return some(level.trips - rest, rest, totals)

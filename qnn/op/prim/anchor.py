@@ -1,13 +1,14 @@
 """Primitives that sum or compare many elements. Elementwise ops fuse onto their results."""
 
 import functools
+import math
 from typing import Literal, TypeAlias
 
 import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.dtypes import INT32, INT64, Array, DType
+from qnn.dtypes import FLOAT64, INT32, INT64, Array, DType
 from qnn.ir import Shape, Tensor, broadcast, define_op, dims
 from qnn.op import window
 from qnn.op.checks import require, require_rank
@@ -20,6 +21,10 @@ _COMBINE: dict[str, np.ufunc] = {
     "max": np.fmax,
     "min": np.fmin,
 }
+#: The most floats that a reduction, or a conv or matmul, adds to one running total. Past that,
+#: native code sums in blocks and NumPy in float64.
+SUM_BLOCK = 64
+LONG_PRODUCT = 512
 
 
 def neutral(kind: Reduction, dtype: DType) -> float:
@@ -41,7 +46,8 @@ def _check_product(dtype: DType, x: Tensor, w: Tensor, x_zero: Tensor, w_zero: T
 def _centered(x: Array, x_zero: Array, w: Array, w_zero: Array, terms: int) -> tuple[Array, Array]:
     """Both operands less their zero points, in the fastest dtype that sums them exactly."""
     if x.dtype.kind == "f":
-        return x - x_zero, w - w_zero
+        total = FLOAT64 if terms > LONG_PRODUCT else x.dtype
+        return (x - x_zero).astype(total, copy=False), (w - w_zero).astype(total, copy=False)
     bound = terms << 8 * (x.itemsize + w.itemsize)
     wide = np.float64 if bound < 2**53 else np.int64
     return x.astype(wide) - x_zero.astype(wide), w.astype(wide) - w_zero.astype(wide)
@@ -160,6 +166,10 @@ def _check_reduction(kind: str, dtype: DType, x: Tensor) -> None:
     require(same_kind and np.can_cast(x.dtype, dtype), "x", x, f"numbers that {dtype} holds")
 
 
+def _running_dtype(kind: Reduction, dtype: DType, terms: int) -> DType:
+    return FLOAT64 if kind == "sum" and dtype.kind == "f" and terms > SUM_BLOCK else dtype
+
+
 @define_op("prim.reduce")
 @attrs.frozen
 class Reduce(Primitive):
@@ -180,8 +190,9 @@ class Reduce(Primitive):
 
     def evaluate(self, x: Array) -> Array:
         start = neutral(self.kind, self.dtype)
-        combine = _COMBINE[self.kind]
-        return np.asarray(combine.reduce(x, self.axes, self.dtype, keepdims=True, initial=start))
+        running = _running_dtype(self.kind, self.dtype, math.prod(x.shape[at] for at in self.axes))
+        total = _COMBINE[self.kind].reduce(x, self.axes, running, keepdims=True, initial=start)
+        return np.asarray(total, self.dtype)
 
 
 @define_op("prim.reduce_window")
@@ -202,6 +213,8 @@ class ReduceWindow(Primitive):
         return Tensor((x.shape[0], *image, x.shape[3]), self.dtype)
 
     def evaluate(self, x: Array) -> Array:
-        taps = window.taps(x.astype(self.dtype), self.size, self.strides, self.dilation)
-        start = np.asarray(neutral(self.kind, self.dtype), self.dtype)
-        return functools.reduce(_COMBINE[self.kind], (seen for _, _, seen in taps), start)
+        running = _running_dtype(self.kind, self.dtype, math.prod(self.size))
+        taps = window.taps(x.astype(running), self.size, self.strides, self.dilation)
+        start = np.asarray(neutral(self.kind, self.dtype), running)
+        total = functools.reduce(_COMBINE[self.kind], (seen for _, _, seen in taps), start)
+        return total.astype(self.dtype, copy=False)
