@@ -54,7 +54,7 @@ def _executor(args: argparse.Namespace) -> Iterator[Executor | None]:
         try:
             from distributed import Client
         except ImportError:
-            raise qnn.InputError("--scheduler needs Dask: pip install 'qnn[dask]'") from None
+            raise qnn.InputError("--scheduler needs Dask: pip install distributed") from None
         try:
             client = Client(args.scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:

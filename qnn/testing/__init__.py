@@ -1,4 +1,4 @@
-"""Hypothesis strategies and checkers for ops, built in or not. Install the `testing` extra."""
+"""Hypothesis strategies and checkers for ops, built in or not. Needs `pip install hypothesis`."""
 
 from qnn.testing.call import Call
 from qnn.testing.checkers import assert_native_equals_interpreter, assert_near_reference
