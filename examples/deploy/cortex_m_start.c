@@ -21,5 +21,5 @@ static void fault(void)
 
 /* The first stack, then the handlers of reset, NMI and hard faults. */
 __attribute__((section(".vectors"), used)) static void (*const vectors[])(void) = {
-    (void (*)(void))0x20400000, reset, fault, fault,
+    (void (*)(void))0x20008000, reset, fault, fault,
 };

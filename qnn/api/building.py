@@ -95,7 +95,7 @@ def build(
 def _platform(target: str | None, triple: str | None) -> tuple[Target, Machine]:
     if triple is None:
         chosen = host.resolve("native" if target is None else target)
-        return chosen, host.machine_for(chosen)
+        return chosen, host.machine_for(chosen, jit=False)
     triple = triples.normalize(triple)
     architecture = architecture_of(triple)
     if target is None and architecture != architecture_of(llvm.host_triple()):

@@ -39,12 +39,13 @@ def require_runnable(target: Target) -> None:
         raise TargetError(f"cannot run the target {target.name!r}: {obstacle}; it can run {names}")
 
 
-def machine_for(target: Target) -> Machine:
+def machine_for(target: Target, *, jit: bool = True) -> Machine:
     """The machine that code for `target` is compiled for: this one, if the architecture fits."""
     triple = llvm.host_triple()
     if target.architecture not in ("", architecture_of(triple)):
         triple = f"{target.architecture}-unknown-linux-gnu"
-    return Machine.of(_native() if target.portable else target, triple)
+    machine = Machine.of(_native() if target.portable else target, triple)
+    return machine.for_jit() if jit else machine
 
 
 def _obstacle(target: Target) -> str | None:

@@ -121,8 +121,8 @@ def _emitter(machine: Machine) -> Any:
         machine.cpu,
         machine.features,
         opt=2,
-        reloc="static" if machine.bare_metal else "pic",
-        codemodel="small",
+        reloc="static" if machine.bare_metal or machine.scattered else "pic",
+        codemodel="large" if machine.scattered else "small",
     )
 
 

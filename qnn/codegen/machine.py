@@ -35,6 +35,8 @@ class Machine:
     requires: tuple[str, ...] = ()
     #: Changes to what LLVM assumes of `cpu`, each with its sign.
     options: tuple[str, ...] = ()
+    #: Whether the linker may put sections and imports any distance apart.
+    scattered: bool = False
 
     @staticmethod
     def of(target: Target, triple: str) -> "Machine":
@@ -47,11 +49,19 @@ class Machine:
         if architecture == "x86_64":
             return _x86(target, triple)
         if architecture in CORTEX_M:
-            return _cortex_m(triple)
+            return _cortex_m(target, triple)
         if architecture == "armv7":
             # Its NEON flushes tiny floats to zero, which would change results.
             return Machine(triple, "", ("vfp3d16",), options=("-neon", "-d32"))
         return Machine(triple, "", target.features)
+
+    def for_jit(self) -> "Machine":
+        """The same processor, for code that is linked into this process."""
+        if "windows" not in self.triple:
+            return self
+        # There llvmlite has only LLVM's older linker, which aborts on COFF's 32-bit offsets if
+        # sections lie far apart. ELF objects keep Windows's calling convention and stack probes.
+        return attrs.evolve(self, triple=f"{self.triple}-elf", scattered=True)
 
     @property
     def features(self) -> str:
@@ -76,11 +86,13 @@ def _x86(target: Target, triple: str) -> Machine:
     return Machine(triple, "x86-64", target.features)
 
 
-def _cortex_m(triple: str) -> Machine:
+def _cortex_m(target: Target, triple: str) -> Machine:
     cpu, unit = CORTEX_M[architecture_of(triple)]
+    # LLVM's Cortex-M33 has the DSP extension, which a chip may leave out.
+    options = ("-dsp",) if cpu == "cortex-m33" and "dsp" not in target.features else ()
     if not triple.endswith("hf"):
         aligned_only = ("+strict-align",) if cpu in ("cortex-m0", "cortex-m23") else ()
-        return Machine(triple, cpu, options=("-fpregs", *aligned_only))
+        return Machine(triple, cpu, options=("-fpregs", *aligned_only, *options))
     if unit is None:
         raise TargetError(f"{triple} asks for hardware floats, and a {cpu} has none")
-    return Machine(triple, cpu, (unit,))
+    return Machine(triple, cpu, (unit,), options)

@@ -4,6 +4,8 @@ import pytest
 
 import qnn
 from qnn.codegen import host, llvm
+from qnn.codegen.aot import triples
+from qnn.codegen.machine import Machine
 from qnn.target import find_target
 
 HOST = host.machine_for(find_target("generic"))
@@ -50,3 +52,23 @@ def test_ctrl_c_waits_until_llvm_is_done():
         finished.append(llvm.object_code(ADD, HOST))
     assert finished
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(
+    ("triple", "has_dsp"),
+    [
+        ("thumbv7m-none-eabi", False),
+        ("thumbv7em-none-eabi", True),
+        ("thumbv8m.base-none-eabi", False),
+        ("thumbv8m.main-none-eabi", False),
+        ("thumbv8m.main-none-eabihf", False),
+    ],
+)
+def test_dsp_instructions_are_used_only_where_every_chip_has_them(triple, has_dsp):
+    widening_add = """define i32 @f(i32 %sum, i8 %byte) {
+      %wide = sext i8 %byte to i32
+      %result = add i32 %sum, %wide
+      ret i32 %result
+    }"""
+    machine = Machine.of(find_target("generic"), triples.normalize(triple))
+    assert ("sxtab" in llvm.assembly(widening_add, machine)) == has_dsp

@@ -66,9 +66,10 @@ def _aarch64(target, cpu):
     )
 
 
-def _cortex_m(triple, *flags):
-    link = ("--specs=rdimon.specs", "-Wl,--section-start=.vectors=0", str(_START))
-    board = ("-machine", "mps2-an386", "-nographic", "-semihosting", "-kernel")
+def _cortex_m(triple, *flags, machine="mps2-an386"):
+    vectors = "0x10000000" if machine == "mps2-an521" else "0"
+    link = ("--specs=rdimon.specs", f"-Wl,--section-start=.vectors={vectors}", str(_START))
+    board = ("-machine", machine, "-nographic", "-semihosting", "-kernel")
     return Platform(triple, None, ("arm-none-eabi-gcc", *flags, *link), ("qemu-system-arm", *board))
 
 
@@ -79,10 +80,18 @@ PLATFORMS = {
     "neon": _aarch64("neon", "cortex-a53"),
     "neondot": _aarch64("neondot", "cortex-a76"),
     "i8mm": _aarch64("i8mm", "max"),
+    # A Cortex-A8 has neither division nor fused multiply-adds.
     "armv7": Platform(
-        "armv7-linux-gnueabihf", None, ("arm-linux-gnueabihf-gcc", "-static"), ("qemu-arm",)
+        "armv7-linux-gnueabihf",
+        None,
+        ("arm-linux-gnueabihf-gcc", "-static"),
+        ("qemu-arm", "-cpu", "cortex-a8"),
     ),
     "cortex-m0": _cortex_m("thumbv6m-none-eabi", "-mcpu=cortex-m0"),
+    "cortex-m3": _cortex_m("thumbv7m-none-eabi", "-mcpu=cortex-m3", machine="mps2-an385"),
+    # This board's first core has neither the DSP extension nor a floating-point unit.
+    "cortex-m23": _cortex_m("thumbv8m.base-none-eabi", "-mcpu=cortex-m23", machine="mps2-an521"),
+    "cortex-m33": _cortex_m("thumbv8m.main-none-eabi", "-march=armv8-m.main", machine="mps2-an521"),
     "cortex-m4": _cortex_m("thumbv7em-none-eabi", "-mcpu=cortex-m4"),
     "cortex-m4f": _cortex_m("thumbv7em-none-eabihf", "-mcpu=cortex-m4", "-mfloat-abi=hard"),
 }

@@ -2,7 +2,7 @@
 ; model without the GIL. Arguments that are not exactly right go to a Python function instead.
 
 ; The public structures of Python and NumPy. %Head, the part of an object that comes before its
-; type, is defined when this file is compiled.
+; type, is defined when this file is compiled. layouts.py checks them before `call` is used.
 %Array = type {
   %Head,
   ptr,   ; 1 type
@@ -25,7 +25,8 @@
 %Port = type {
   ptr,   ; 0 dtype
   i32,   ; 1 rank
-  ptr    ; 2 shape
+  ptr,   ; 2 shape
+  ptr    ; 3 array_type
 }
 %Arena = type {
   i32,   ; 0 whether a call holds it
@@ -45,13 +46,13 @@
   ptr,   ; 9 teams
   i32,   ; 10 team_size
   ptr,   ; 11 fallback
-  ptr    ; 12 errors
+  ptr,   ; 12 errors
+  ptr,   ; 13 input_error
+  ptr    ; 14 refuse_outputs
 }
 
-@ndarray = external global i8
-@InputError = external global i8
-
 declare ptr @PyArray_NewFromDescr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
+declare void @PyErr_Clear()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare void @PyErr_SetObject(ptr, ptr)
@@ -103,7 +104,13 @@ accept:
 allocate:
   %result = call ptr @new_outputs(ptr %port, ptr %slot, i64 %outputs)
   %no_memory = icmp eq ptr %result, null
-  br i1 %no_memory, label %fail, label %run
+  br i1 %no_memory, label %refuse, label %run
+refuse:
+  call void @PyErr_Clear()
+  %refuse_outputs.at = getelementptr %Plan, ptr %plan, i64 0, i32 14
+  %refuse_outputs = load ptr, ptr %refuse_outputs.at
+  %raised = call ptr @PyObject_CallNoArgs(ptr %refuse_outputs)
+  ret ptr %raised
 run:
   %succeeded = call i1 @run(ptr %plan, ptr %io)
   br i1 %succeeded, label %done, label %fail
@@ -124,7 +131,9 @@ define internal i1 @fits(ptr %array, ptr %port) nounwind {
 entry:
   %type.at = getelementptr %Array, ptr %array, i64 0, i32 1
   %type = load ptr, ptr %type.at
-  %is_array = icmp eq ptr %type, @ndarray
+  %ndarray.at = getelementptr %Port, ptr %port, i64 0, i32 3
+  %ndarray = load ptr, ptr %ndarray.at
+  %is_array = icmp eq ptr %type, %ndarray
   br i1 %is_array, label %layout, label %no
 layout:
   %flags.at = getelementptr %Array, ptr %array, i64 0, i32 8
@@ -212,12 +221,14 @@ define internal ptr @new_array(ptr %port, ptr %slot) nounwind {
 entry:
   %rank.at = getelementptr %Port, ptr %port, i64 0, i32 1
   %shape.at = getelementptr %Port, ptr %port, i64 0, i32 2
+  %ndarray.at = getelementptr %Port, ptr %port, i64 0, i32 3
+  %ndarray = load ptr, ptr %ndarray.at
   %dtype = load ptr, ptr %port
   %rank = load i32, ptr %rank.at
   %shape = load ptr, ptr %shape.at
   call void @Py_IncRef(ptr %dtype)  ; the array takes this reference
   %array = call ptr @PyArray_NewFromDescr(
-      ptr @ndarray, ptr %dtype, i32 %rank, ptr %shape, ptr null, ptr null, i32 0, ptr null)
+      ptr %ndarray, ptr %dtype, i32 %rank, ptr %shape, ptr null, ptr null, i32 0, ptr null)
   %failed = icmp eq ptr %array, null
   br i1 %failed, label %done, label %record
 record:
@@ -230,7 +241,8 @@ done:
 }
 
 ; Run the model. If that fails, set a Python exception and return false.
-define internal i1 @run(ptr %plan, ptr %io) nounwind {
+; It reads no Python object, so it also serves where `call` cannot.
+define i1 @run(ptr %plan, ptr %io) nounwind {
 entry:
   %arena = call ptr @hold_arena(ptr %plan)
   %no_arena = icmp eq ptr %arena, null
@@ -270,7 +282,9 @@ raise:
   %number = zext i32 %status to i64
   %index = sub i64 %number, 1
   %message = call ptr @PyTuple_GetItem(ptr %errors, i64 %index)
-  call void @PyErr_SetObject(ptr @InputError, ptr %message)
+  %input_error.at = getelementptr %Plan, ptr %plan, i64 0, i32 13
+  %input_error = load ptr, ptr %input_error.at
+  call void @PyErr_SetObject(ptr %input_error, ptr %message)
   br label %fail
 fail:
   ret i1 false

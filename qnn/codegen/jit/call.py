@@ -1,16 +1,20 @@
 """Makes compiled code callable from Python, through call.ll."""
 
 import ctypes
+import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import attrs
+import numpy as np
 
 from qnn import dtypes
 from qnn.codegen import llvm
-from qnn.codegen.jit import memory, pool, runtime
+from qnn.codegen.jit import layouts, memory, pool, runtime
 from qnn.codegen.program import ENTRY, Program
 from qnn.dtypes import Array
+from qnn.errors import InputError, LimitError
 from qnn.ir import Tensor, dims
 from qnn.resources import limits
 
@@ -36,6 +40,7 @@ class _Port(ctypes.Structure):
         ("dtype", ctypes.py_object),
         ("rank", ctypes.c_int32),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("array_type", ctypes.py_object),
     )
 
 
@@ -58,6 +63,8 @@ class _Plan(ctypes.Structure):
         ("team_size", ctypes.c_int32),
         ("fallback", ctypes.py_object),
         ("errors", ctypes.py_object),
+        ("input_error", ctypes.py_object),
+        ("refuse_outputs", ctypes.py_object),
     )
 
 
@@ -113,8 +120,12 @@ class Executable:
             team_size=self.threads,
             fallback=fallback or _refuse,
             errors=tuple(binary.program.errors),
+            input_error=InputError,
+            refuse_outputs=functools.partial(_refuse_outputs, binary.outputs),
         )
         plan.owners = (self, state, ticks)
+        if layouts.array_constructor() is None:
+            return functools.partial(_call_slowly, plan, binary)
         function: Function = runtime.new_builtin(plan)
         return function
 
@@ -122,9 +133,35 @@ class Executable:
 def _ports(types: Sequence[Tensor]) -> "ctypes.Array[_Port]":
     def port(type_: Tensor) -> _Port:
         shape = (ctypes.c_int64 * type_.rank)(*dims.static(type_.shape))
-        return _Port(dtypes.as_dtype(type_.dtype), type_.rank, shape)
+        return _Port(dtypes.as_dtype(type_.dtype), type_.rank, shape, np.ndarray)
 
     return (_Port * len(types))(*map(port, types))
+
+
+def _call_slowly(plan: _Plan, binary: Binary, *given: Any) -> Any:
+    """What `call` of call.ll does, through NumPy's Python interface alone."""
+    if len(given) != len(binary.inputs) or not all(map(_fits, given, binary.inputs)):
+        return plan.fallback(*given)
+    try:
+        outputs = tuple(np.empty(dims.static(each.shape), each.dtype) for each in binary.outputs)
+    except (MemoryError, ValueError):
+        _refuse_outputs(binary.outputs)
+    runtime.run(plan, [*map(memory.address_of, (*given, *outputs)), plan.ticks])
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _fits(given: Any, type_: Tensor) -> bool:
+    return (
+        type(given) is np.ndarray
+        and (given.dtype, given.shape) == (type_.dtype, type_.shape)
+        and given.flags.c_contiguous
+        and given.flags.aligned
+    )
+
+
+def _refuse_outputs(outputs: Sequence[Tensor]) -> NoReturn:
+    size = sum(math.prod(dims.static(each.shape)) * each.dtype.itemsize for each in outputs)
+    raise LimitError(f"out of memory: the model's outputs need {size:,} bytes") from None
 
 
 def _refuse(*arguments: object) -> None:

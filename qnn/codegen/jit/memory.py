@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 
 import numpy as np
 
@@ -37,7 +38,9 @@ def address_of(array: Array) -> int:
 
 
 def _map(size: int) -> mmap.mmap:
+    # Windows would charge twice for memory that is copied on writing, and it has no fork.
+    access = mmap.ACCESS_COPY if hasattr(os, "fork") else mmap.ACCESS_WRITE
     try:
-        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        return mmap.mmap(-1, size, access=access)
     except (OSError, OverflowError):
         raise LimitError(f"out of memory: the model needs a block of {size:,} bytes") from None

@@ -4,15 +4,16 @@ import ctypes
 import functools
 import re
 import sys
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
 from qnn.codegen import host, llvm
-from qnn.codegen.jit import cache
+from qnn.codegen.jit import cache, layouts
 from qnn.codegen.machine import architecture_of
-from qnn.errors import InputError, TargetError
+from qnn.errors import TargetError
 from qnn.target import find_target
 
 #: The spin-loop hint of each architecture. Arm's `yield` does nothing on most cores.
@@ -20,8 +21,6 @@ _PAUSES = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.isb(i32 15)",
 }
-#: The place of PyArray_NewFromDescr in NumPy's C API, which its ABI fixes.
-_NEW_FROM_DESCR = 94
 _METH_FASTCALL = 0x80
 
 #: Workers and built-in functions use these until the process ends.
@@ -57,6 +56,14 @@ def new_builtin(plan: ctypes.Structure) -> Any:
     return new(_method(), np.frombuffer(memoryview(plan).cast("B"), np.uint8), None)
 
 
+def run(plan: ctypes.Structure, addresses: Sequence[int]) -> None:
+    """Run a plan on the inputs, outputs and ticks at these addresses."""
+    function = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(
+        _library().addresses["run"]
+    )
+    function(ctypes.byref(plan), (ctypes.c_void_p * len(addresses))(*addresses))
+
+
 def read_ticks() -> int:
     """Read the clock that timed programs count in."""
     return int(ctypes.CFUNCTYPE(ctypes.c_int64)(_library().addresses["ticks"])())
@@ -66,7 +73,7 @@ def llvm_ir(architecture: str) -> str:
     folder = resources.files(__package__)
     return "\n".join(
         [
-            f"%Head = type [{object.__basicsize__ // 8 - 1} x i64]",
+            f"%Head = type [{layouts.HEAD_WORDS} x i64]",
             *(folder.joinpath(name).read_text() for name in ("call.ll", "pool.ll")),
             "define internal void @pause() nounwind {",
             _PAUSES.get(architecture, ""),
@@ -87,7 +94,7 @@ def _library() -> llvm.Library:
     else:
         code = llvm.object_code(text, machine)
         cache.write(key, code)
-    library = llvm.Library(code, ["call", "ticks"], _imports(text))
+    library = llvm.Library(code, ["call", "run", "ticks"], _imports(text))
     _immortal.append(library)
     return library
 
@@ -111,13 +118,6 @@ def _imports(text: str) -> dict[str, int]:
     functions = {name: ctypes.pythonapi[name] for name in names} | {"yield_core": yield_core}
     return {
         **{name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()},
-        "PyArray_NewFromDescr": _numpy_api()[_NEW_FROM_DESCR],
-        "ndarray": id(np.ndarray),
-        "InputError": id(InputError),
+        # Any address will do for a function that is never called.
+        "PyArray_NewFromDescr": layouts.array_constructor() or 1,
     }
-
-
-def _numpy_api() -> Any:
-    table = ctypes.POINTER(ctypes.c_void_p)
-    open_capsule = python_function("PyCapsule_GetPointer", table, ctypes.py_object, ctypes.c_char_p)
-    return open_capsule(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)
