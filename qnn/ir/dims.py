@@ -10,9 +10,10 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 
 from qnn.errors import GraphError
 
@@ -34,7 +35,39 @@ class Call:
         return f"{self.function}({self.left}, {self.right})"
 
 
-Factors: TypeAlias = tuple[str | Call, ...]
+#: What a `Formula` can do, and how many operands that takes.
+FLOAT_FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
+    "cast": (np.positive, 1),
+    "sqrt": (np.sqrt, 1),
+    "floor": (np.floor, 1),
+    "ceil": (np.ceil, 1),
+    "round": (np.rint, 1),
+    "add": (np.add, 2),
+    "sub": (np.subtract, 2),
+    "mul": (np.multiply, 2),
+    "div": (np.divide, 2),
+    "min": (np.minimum, 2),
+    "max": (np.maximum, 2),
+}
+
+
+@attrs.frozen(cache_hash=True)
+class Formula:
+    """A step of float arithmetic on open sizes, with operands and result rounded to `dtype`.
+
+    As a factor of a size, it is truncated toward zero.
+    """
+
+    function: str
+    dtype: str
+    operands: tuple[Real, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}.{self.function}({', '.join(map(str, self.operands))})"
+
+
+Factor: TypeAlias = str | Call | Formula
+Factors: TypeAlias = tuple[Factor, ...]
 
 
 @attrs.frozen(repr=False)
@@ -97,6 +130,7 @@ class Dim:
 
 Size: TypeAlias = int | Dim
 Shape: TypeAlias = tuple[Size, ...]
+Real: TypeAlias = float | Size | Formula
 
 
 def _terms(size: Size) -> tuple[tuple[Factors, int], ...]:
@@ -197,6 +231,8 @@ def _product_bounds(factors: Factors) -> tuple[float, float]:
             return 1, 1
         case (str(),):
             return 0, math.inf
+        case (Formula() as real,):
+            return (0 if _is_natural(real) else -math.inf), math.inf
         case (Call("min" | "max" as function, left, right),):
             low, high = map(min if function == "min" else max, bounds(left), bounds(right))
             return low, high
@@ -205,6 +241,34 @@ def _product_bounds(factors: Factors) -> tuple[float, float]:
         case _:
             parts = [Dim((((factor,), 1),)) for factor in factors]
     return (0 if all(bounds(part)[0] >= 0 for part in parts) else -math.inf), math.inf
+
+
+def _is_natural(real: Real) -> bool:
+    if not isinstance(real, Formula):
+        return (bounds(real)[0] if isinstance(real, Dim) else real) >= 0
+    combine = any if real.function == "max" else all
+    return real.function != "sub" and combine(map(_is_natural, real.operands))
+
+
+def formula(function: str, dtype: str, *operands: Real) -> float | Formula:
+    """Apply one of `FLOAT_FUNCTIONS` in float32 or float64. Without open sizes, it is a number."""
+    if any(isinstance(operand, Dim | Formula) for operand in operands):
+        result = Formula(function, dtype, operands)
+        if len(str(result)) > _MAX_TEXT:
+            raise GraphError(_TOO_INTRICATE)
+        return result
+    with np.errstate(all="ignore"):
+        numbers = (np.asarray(operand).astype(dtype) for operand in operands)
+        return float(FLOAT_FUNCTIONS[function][0](*numbers))
+
+
+def truncated(real: Real) -> Size:
+    """The whole part. As in a cast to int64, it saturates, and a NaN gives 0."""
+    if isinstance(real, Formula):
+        return Dim((((real,), 1),))
+    if isinstance(real, float):
+        return 0 if math.isnan(real) else int(min(max(real, -(2**63)), 2**63 - 1))
+    return real
 
 
 def minimum(left: Size, right: Size) -> Size:
@@ -229,13 +293,35 @@ def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
     if not isinstance(size, Dim):
         return size
 
-    def value(factor: str | Call) -> Size:
+    def number(real: Real) -> Real:
+        if isinstance(real, Formula):
+            return formula(real.function, real.dtype, *map(number, real.operands))
+        return substitute(real, sizes) if isinstance(real, Dim) else real
+
+    def value(factor: Factor) -> Size:
+        if isinstance(factor, Formula):
+            return truncated(number(factor))
         if isinstance(factor, str):
             return sizes.get(factor, Dim.named(factor))
         function = _FUNCTIONS[factor.function]
         return function(substitute(factor.left, sizes), substitute(factor.right, sizes))
 
     return sum(product(map(value, factors)) * coefficient for factors, coefficient in size.terms)
+
+
+def names(real: Real | Factor) -> set[str]:
+    """The named sizes that an expression depends on."""
+    parts: Iterable[Real | Factor] = ()
+    match real:
+        case str():
+            return {real}
+        case Dim(terms):
+            parts = (factor for factors, _ in terms for factor in factors)
+        case Call(_, left, right):
+            parts = left, right
+        case Formula(_, _, operands):
+            parts = operands
+    return set().union(*map(names, parts))
 
 
 def may_equal(left: Size, right: Size) -> bool:

@@ -162,8 +162,23 @@ def _size(entry: Any) -> Size:
     )
 
 
-def _factor(entry: Any) -> str | dims.Call:
+def _real(entry: Any) -> dims.Real:
     match entry:
+        case str():
+            return float(entry)
+        case [str(function), "float32" | "float64" as dtype, *operands]:
+            if (
+                function in dims.FLOAT_FUNCTIONS
+                and len(operands) == dims.FLOAT_FUNCTIONS[function][1]
+            ):
+                return dims.Formula(function, dtype, tuple(map(_real, operands)))
+    return _size(entry)
+
+
+def _factor(entry: Any) -> dims.Factor:
+    match entry:
+        case [_, str(), *_] if isinstance(real := _real(entry), dims.Formula):
+            return real
         case str():
             return entry
         case ["floordiv" | "min" | "max" as function, left, right]:

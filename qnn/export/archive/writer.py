@@ -10,7 +10,7 @@ import numpy as np
 from qnn.dtypes import SUPPORTED, Array
 from qnn.errors import UnsupportedError
 from qnn.export.archive import schema
-from qnn.ir import Dim, Graph, Node, Op, QType, Size, Value
+from qnn.ir import Dim, Graph, Node, Op, QType, Size, Value, dims
 
 _ALIGNMENT = 8
 
@@ -126,15 +126,12 @@ class Writer:
 def _size(size: Size) -> Any:
     if not isinstance(size, Dim):
         return size
-    return {
-        "dim": [
-            [coefficient]
-            + [
-                each
-                if isinstance(each, str)
-                else [each.function, _size(each.left), _size(each.right)]
-                for each in factors
-            ]
-            for factors, coefficient in size.terms
-        ]
-    }
+    return {"dim": [[coefficient, *map(_factor, factors)] for factors, coefficient in size.terms]}
+
+
+def _factor(factor: dims.Factor | dims.Real) -> Any:
+    if isinstance(factor, dims.Call):
+        return [factor.function, _size(factor.left), _size(factor.right)]
+    if isinstance(factor, dims.Formula):
+        return [factor.function, factor.dtype, *map(_factor, factor.operands)]
+    return str(factor) if isinstance(factor, str | float) else _size(factor)

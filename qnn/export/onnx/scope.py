@@ -112,7 +112,21 @@ class Scope:
             total = self("Add", total, term) if total else term
         return total
 
-    def _factor(self, factor: str | dims.Call) -> str:
+    def _real(self, real: dims.Real, dtype: DTypeLike) -> str:
+        if isinstance(real, dims.Formula):
+            operands = [self._real(operand, real.dtype) for operand in real.operands]
+            op_type = "Identity" if real.function == "cast" else real.function.title()
+            result = self(op_type, *operands)
+            # ONNX Runtime would turn 1 / x * y into y / x.
+            result = self.barrier(result, real.dtype) if op_type == "Div" else result
+            return self.cast(result, real.dtype, dtype)
+        if isinstance(real, Dim):
+            return self.cast(self._size(real), INT64, dtype)
+        return self.constant([real], dtype)
+
+    def _factor(self, factor: dims.Factor) -> str:
+        if isinstance(factor, dims.Formula):
+            return self._real(factor, INT64)
         if isinstance(factor, dims.Call):
             left, right = self._size(factor.left), self._size(factor.right)
             if factor.function != "floordiv":

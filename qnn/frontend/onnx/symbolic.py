@@ -1,26 +1,33 @@
 """Arithmetic on numbers that depend on open dimensions.
 
-An integer is a `Size`, a truth value is a `Size` that is 0 or 1, and a float is a `Ratio`.
+An integer is a `Size`, a truth value is a `Size` that is 0 or 1, and a float is a `Formula`.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
-
-import attrs
-import numpy as np
 
 from qnn.dtypes import DType
 from qnn.ir import Dim, Op, Size, dims
+from qnn.ir.dims import Formula, Real, formula
 from qnn.op import nn, prim
+from qnn.op.nn.base import Binary, Unary
 
 _MAX_BITS = 512
 _TYPICAL_SIZE = 960
+#: A float step that is exact for open sizes up to this counts as exact.
+_LONGEST_AXIS = 2**22
+_HUGE = 3e38
+_Ratio = tuple[Size, int]
+_ON_NUMERATORS: dict[str, Callable[[Size, Size], Size]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "min": dims.minimum,
+    "max": dims.maximum,
+}
 
 
 class Inexpressible(Exception):
@@ -34,16 +41,7 @@ def is_natural(size: Size) -> bool:
 
 def typical(size: Size) -> Size:
     """What an expression comes to when each open size is large."""
-
-    def factor(each: str | dims.Call) -> Size:
-        if isinstance(each, str):
-            return _TYPICAL_SIZE
-        call = dims.Call(each.function, typical(each.left), typical(each.right))
-        return dims.substitute(Dim((((call,), 1),)), {})
-
-    if isinstance(size, int):
-        return size
-    return sum(dims.product(map(factor, factors)) * times for factors, times in size.terms)
+    return dims.substitute(size, dict.fromkeys(dims.names(size), _TYPICAL_SIZE))
 
 
 def less(x: Size, y: Size) -> Size:
@@ -56,80 +54,89 @@ def truncating_division(x: Size, y: Size) -> Size:
     return dims.maximum(x, 0) // y - dims.maximum(-x, 0) // y
 
 
-@attrs.frozen
-class Ratio:
-    """A fraction whose denominator is positive."""
-
-    numerator: Size
-    denominator: Size = 1
-
-    @staticmethod
-    def of(number: float | Ratio) -> Ratio:
-        """A float32 is taken for the simple fraction that it is nearest to, if there is one."""
-        if isinstance(number, Ratio):
-            return number
-        if not math.isfinite(number):
-            raise Inexpressible
-        simple = Fraction(number).limit_denominator(4096)
-        with np.errstate(over="ignore"):
-            exact = simple if float(np.float32(float(simple))) == number else Fraction(number)
-        return Ratio(exact.numerator, exact.denominator)
-
-    def __neg__(self) -> Ratio:
-        return Ratio(-self.numerator, self.denominator)
-
-    def __add__(self, other: Ratio) -> Ratio:
-        total = self.numerator * other.denominator + other.numerator * self.denominator
-        return Ratio(total, self.denominator * other.denominator)
-
-    def __sub__(self, other: Ratio) -> Ratio:
-        return self + -other
-
-    def __mul__(self, other: Ratio) -> Ratio:
-        return Ratio(self.numerator * other.numerator, self.denominator * other.denominator)
-
-    def __truediv__(self, other: Ratio) -> Ratio:
-        if other.numerator == 0 or not is_natural(other.numerator):
-            raise Inexpressible
-        return self * Ratio(other.denominator, other.numerator)
-
-    def __float__(self) -> float:
-        numerator, denominator = dims.static((self.numerator, self.denominator))
-        return numerator / denominator
-
-    def maximum(self, other: Ratio) -> Ratio:
-        gap = self - other
-        return other + Ratio(dims.maximum(gap.numerator, 0), gap.denominator)
-
-    def minimum(self, other: Ratio) -> Ratio:
-        return -(-self).maximum(-other)
-
-    def clipped(self, op: nn.Clip) -> Ratio:
-        result = self if op.low == -math.inf else self.maximum(Ratio.of(op.low))
-        return result if op.high == math.inf else result.minimum(Ratio.of(op.high))
-
-    def floor(self) -> Size:
-        return self.numerator // self.denominator
-
-
 def is_open(entry: object) -> bool:
-    if isinstance(entry, Ratio):
-        return not dims.is_static((entry.numerator, entry.denominator))
-    return isinstance(entry, Dim)
+    return isinstance(entry, Dim | Formula)
+
+
+def _fits(numerator: Size) -> bool:
+    """Whether float32 holds it, with every open size at 1 and at `_LONGEST_AXIS`."""
+    if isinstance(numerator, int):
+        return abs(numerator) <= 2**24
+    common = math.gcd(*(times for _, times in numerator.terms))
+    names, rest = dims.names(numerator), numerator // (common & -common)
+    ends = (dims.substitute(rest, dict.fromkeys(names, size)) for size in (1, _LONGEST_AXIS))
+    return all(map(_fits, ends))
+
+
+def _exactly(real: Real) -> _Ratio | None:
+    """The value as a fraction, if no step of it rounds.
+
+    Sizes then stay comparable, and short, in a network that pads, halves and doubles its images.
+    """
+    found: _Ratio | None = None
+    match real:
+        case float():
+            found = real.as_integer_ratio() if math.isfinite(real) else None
+        case int() | Dim():
+            found = real, 1
+        case Formula("cast", "float32" | "float64", (x,)):
+            found = _exactly(x)
+        case Formula("floor" | "ceil" as function, _, (x,)) if inner := _before_rounding(x):
+            sign = 1 if function == "floor" else -1
+            found = sign * (sign * inner[0] // inner[1]), 1
+        case Formula("div", dtype, (x, float(by))) if abs(math.frexp(by)[0]) == 0.5:
+            found = _exactly(Formula("mul", dtype, (x, 1 / by)))
+        case Formula(function, _, (x, y)) if (left := _exactly(x)) and (right := _exactly(y)):
+            if function == "mul":
+                found = left[0] * right[0], left[1] * right[1]
+            elif function in _ON_NUMERATORS:
+                common = max(left[1], right[1])
+                numerators = (top * (common // bottom) for top, bottom in (left, right))
+                found = _ON_NUMERATORS[function](*numerators), common
+    return found if found and _fits(found[0]) else None
+
+
+def _before_rounding(real: Real) -> _Ratio | None:
+    """A fraction between the same whole numbers. Rounding takes no quotient across one."""
+    match real:
+        case Formula("div", _, (x, float(by))) if by > 0 and by.is_integer():
+            if found := _exactly(x):
+                return found[0], found[1] * int(by)
+    return _exactly(real)
+
+
+def whole(real: Real) -> Size:
+    """A float, truncated toward zero."""
+    found = _before_rounding(real)
+    if found is None:
+        return dims.truncated(real)
+    return found[0] if found[1] == 1 else truncating_division(*found)
+
+
+def scaled_size(size: Size, scale: Real) -> Size:
+    """The whole part of size * scale, where the product is rounded to float32."""
+    return whole(formula("mul", "float32", size, scale))
 
 
 def _unequal(x: Size, y: Size) -> Size:
     return less(x, y) + less(y, x)
 
 
-def _cast(dtype: DType, x: Size | Ratio) -> Size | Ratio:
+def _order(dtype: DType, x: Real, y: Real) -> tuple[Size, Size]:
+    """Two sizes that compare as these floats do."""
+    gaps = (formula("sub", dtype.name, *pair) for pair in ((x, y), (y, x)))
+    above, below = (formula("ceil", dtype.name, formula("max", dtype.name, g, 0.0)) for g in gaps)
+    return (0, 0) if x == y else (whole(above), whole(below))
+
+
+def _cast(source: DType, dtype: DType, x: Any) -> Real:
     if dtype.kind == "f":
-        return x if isinstance(x, Ratio) else Ratio(x)
+        return formula("cast", dtype.name, x)
     if dtype.kind == "b":
-        return _unequal(x.numerator if isinstance(x, Ratio) else x, 0)
+        return _unequal(*_order(source, x, 0.0)) if source.kind == "f" else _unequal(x, 0)
     if dtype.kind != "i" or dtype.itemsize < 4:
         raise Inexpressible
-    return truncating_division(x.numerator, x.denominator) if isinstance(x, Ratio) else x
+    return whole(x) if source.kind == "f" else dims.as_size(x)
 
 
 _RELATIONS: dict[str, Callable[..., Size]] = {
@@ -137,10 +144,6 @@ _RELATIONS: dict[str, Callable[..., Size]] = {
     "le": lambda x, y: 1 - less(y, x),
     "ne": _unequal,
     "eq": lambda x, y: 1 - _unequal(x, y),
-}
-_ROUNDINGS: dict[str, Callable[[Ratio], Ratio]] = {
-    "floor": lambda x: Ratio(x.floor()),
-    "ceil": lambda x: Ratio(-(-x).floor()),
 }
 #: By the kind of the last operand's dtype.
 _FUNCTIONS: dict[str, dict[type[Op], Callable[..., Any]]] = {
@@ -159,40 +162,59 @@ _FUNCTIONS: dict[str, dict[type[Op], Callable[..., Any]]] = {
         prim.Or: dims.maximum,
         prim.Xor: lambda x, y: x + y - 2 * x * y,
     },
-    "f": {
-        nn.Add: operator.add,
-        nn.Sub: operator.sub,
-        nn.Mul: operator.mul,
-        nn.Div: operator.truediv,
-        nn.Neg: operator.neg,
-        nn.Minimum: Ratio.minimum,
-        nn.Maximum: Ratio.maximum,
-        nn.Relu: lambda x: x.maximum(Ratio(0)),
-        nn.Abs: lambda x: x.maximum(-x),
-        nn.Reciprocal: lambda x: Ratio(1) / x,
-    },
 }
-ELEMENTWISE = (prim.Elementwise, nn.Round, nn.Clip, *_FUNCTIONS["f"])
+_FLOAT_FUNCTIONS: dict[Op, str] = {
+    nn.Add(): "add",
+    nn.Sub(): "sub",
+    nn.Mul(): "mul",
+    nn.Div(): "div",
+    nn.Minimum(): "min",
+    nn.Maximum(): "max",
+    nn.Sqrt(): "sqrt",
+    nn.Round("floor"): "floor",
+    nn.Round("ceil"): "ceil",
+    nn.Round("even"): "round",
+}
+ELEMENTWISE = (prim.Elementwise, Unary, Binary)
 
 
-def apply(op: Op, dtype: DType, *entries: Any) -> Size | Ratio:
+def _of_floats(op: Op, dtype: DType, x: Real, *others: Real) -> Real:
+    def step(function: str, *operands: Real) -> Real:
+        return formula(function, dtype.name, *operands)
+
+    match op:
+        case prim.Compare(relation):
+            return _RELATIONS[relation](*_order(dtype, x, *others))
+        case nn.Clip(low, high):
+            x = x if low < -_HUGE else step("max", x, low)
+            return x if high > _HUGE else step("min", x, high)
+        case nn.Relu():
+            return step("max", x, 0.0)
+        case nn.Neg():
+            return step("mul", x, -1.0)
+        case nn.Abs():
+            return step("max", x, step("mul", x, -1.0))
+        case nn.Reciprocal():
+            return step("div", 1.0, x)
+        case nn.Pow() if others == (0.5,):
+            return step("sqrt", x)
+    if op not in _FLOAT_FUNCTIONS:
+        raise Inexpressible
+    return step(_FLOAT_FUNCTIONS[op], x, *others)
+
+
+def apply(op: Op, dtype: DType, *entries: Any) -> Real:
     """An elementwise op on one entry of each operand, the last of which is of this dtype."""
-    function = _FUNCTIONS.get(dtype.kind, {}).get(type(op))
-    if dtype.kind == "f" and not isinstance(op, prim.Select):
-        entries = tuple(Ratio.of(entry) for entry in entries)
     if isinstance(op, prim.Cast):
-        return _cast(op.dtype, *entries)
+        return _cast(dtype, op.dtype, *entries)
+    if dtype.kind == "f":
+        return _of_floats(op, dtype, *entries)
+    function = _FUNCTIONS[dtype.kind].get(type(op)) if dtype.kind in _FUNCTIONS else None
     if isinstance(op, prim.Compare):
         function = _RELATIONS[op.relation]
-        entries = ((entries[0] - entries[1]).numerator, 0) if dtype.kind == "f" else entries
-    if isinstance(op, nn.Clip):
-        function = functools.partial(Ratio.clipped, op=op)
-    if isinstance(op, nn.Round):
-        function = _ROUNDINGS.get(op.mode)
     if function is None:
         raise Inexpressible
-    result: Size | Ratio = function(*entries)
-    parts = attrs.astuple(result, recurse=False) if isinstance(result, Ratio) else (result,)
-    if any(isinstance(part, int) and abs(part) >> _MAX_BITS for part in parts):
+    result: Size = function(*entries)
+    if isinstance(result, int) and abs(result) >> _MAX_BITS:
         raise Inexpressible
     return result

@@ -5,29 +5,22 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, get_args
 
-import numpy as np
-
 from qnn.dtypes import INT8, UINT8
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.registry import converter
-from qnn.frontend.onnx.symbolic import Ratio, is_open
+from qnn.frontend.onnx.symbolic import is_open, scaled_size
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
 from qnn.op.nn.resize import Coordinates, Nearest
 from qnn.op.ort.bilinear import TruncatingBilinear, bilinear_axes
 
 
-def _scaled(size: Size, scale: float | Ratio) -> Size:
-    """floor(size * scale), where the product is rounded to float32."""
-    if isinstance(scale, Ratio):
-        return (Ratio(size) * scale).floor()
-    if not 0 < scale < 2**31:
+def _scaled(size: Size, scale: float | dims.Formula) -> Size:
+    if isinstance(scale, float) and not 0 < scale < 2**31:
         raise ModelError(f"a scale is {scale}; expected a positive number")
-    if isinstance(size, int):
-        return int(np.float32(size) * np.float32(scale))
-    return (Ratio(size) * Ratio.of(scale)).floor()
+    return scaled_size(size, scale)
 
 
 def _from_scales(old: Sequence[Size], scales: Sequence[Any]) -> tuple[list[Size], list[float]]:

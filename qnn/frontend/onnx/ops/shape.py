@@ -58,11 +58,10 @@ def arange(call: Call) -> Value:
         count = (length + abs(step) - 1) // abs(step)
     elif not all(symbolic.is_open(each) or math.isfinite(each) for each in (*bounds, step)):
         raise ModelError(f"the range from {bounds[0]} to {bounds[1]} by {step} is not finite")
-    elif any(map(symbolic.is_open, bounds)):
-        first, limit, gap = map(symbolic.Ratio.of, (*bounds, abs(step)))
-        count = -((first - limit if step > 0 else limit - first) / gap).floor()
     else:
-        count = math.ceil(min(max((float(bounds[1]) - float(bounds[0])) / step, 0), 2**62))
+        span = dims.formula("sub", "float64", bounds[1], bounds[0])
+        steps = dims.formula("div", "float64", span, step)
+        count = dims.truncated(dims.formula("ceil", "float64", steps))
     return b.iota(dims.maximum(count, 0), start.dtype) * delta + start
 
 
