@@ -29,9 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def add_report_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--labels",
-        metavar="FILE|KEY",
-        help="a class for each sample: a .npy or text file, or an array of the .npz data "
-        "(default: its y or labels)",
+        metavar="FILE|FOLDER|KEY",
+        help="a class for each sample: a .npy, text or CSV file, a folder with a folder for each "
+        "class, an array of the .npz data, or none (default: the data's y, labels or folders)",
     )
     parser.add_argument("--html", metavar="OUT", help="write the comparison as one page")
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     first = arguments.load_model(args)
     second = arguments.load_model(argparse.Namespace(**vars(args) | {"model": args.other}))
     data = Dataset(first, args.data, DataOptions.of(args))
-    found = measure(first, second, data, data.labels(args.labels), args)
+    found = qnn.ptq.compare(first, second, data, labels_for(first, data, args))
     if args.html:
         save_page(args.html, found, args.model, args.other)
     if args.json:
@@ -58,16 +58,14 @@ def run(args: argparse.Namespace) -> None:
         output.show(f"Wrote {args.html}")
 
 
-def measure(
-    first: qnn.Graph,
-    second: qnn.Graph,
-    data: Dataset,
-    labels: Array | None,
-    args: argparse.Namespace,
-) -> Comparison:
+def labels_for(graph: qnn.Graph, data: Dataset, args: argparse.Namespace) -> Array | None:
+    shape = graph.outputs[0].shape
     # Labels that merely lie beside the data are no reason to refuse a model without classes.
-    usable = args.labels or holds_scores(first.outputs[0].shape)
-    return qnn.ptq.compare(first, second, data, labels if usable else None)
+    if args.labels == "none" or not (args.labels or holds_scores(shape)):
+        return None
+    sizes = [size for size in shape[1:] if size != 1]
+    classes = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int) else None
+    return data.labels(args.labels, classes)
 
 
 def save_page(path: str, found: Comparison, first: str, second: str) -> None:

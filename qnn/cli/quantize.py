@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         files.require_folder_of(path)
     graph, options = arguments.load_model(args), DataOptions.of(args)
     trial = _trial(graph, options, args)
-    labels = trial.labels(args.labels) if trial else None
+    labels = compare.labels_for(graph, trial, args) if trial else None
     if args.profile:
         recorded = qnn.ptq.Profile.load(args.profile)
     else:
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     chosen = {name: getattr(args, name) for name in _PASSED_ON}
     bound = {"max_error": args.max_error, "batches": trial} if args.max_error else {}
     quantized = qnn.ptq.quantize(graph, recorded, **chosen, **bound)
-    found = compare.measure(graph, quantized, trial, labels, args) if trial else None
+    found = qnn.ptq.compare(graph, quantized, trial, labels) if trial else None
     qnn.save(quantized, args.output, form=args.form, exact=args.exact)
     if found and args.html:
         compare.save_page(args.html, found, args.model, args.output)

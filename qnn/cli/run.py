@@ -1,4 +1,4 @@
-"""Run a model on .npy, .npz, raw .bin or image files.
+"""Run a model on .npy, .npz, raw .bin, CSV or image files.
 
 A file may hold several samples along its first axis, and a folder holds one image for each. Their
 results are joined along the first axis. A model with state sees them as consecutive calls.

@@ -91,7 +91,8 @@ def compare(
     theirs = _returning(second, [pair.second for pair in pairs])
     run_first, run_second = engines.runner(ours, "native"), engines.runner(theirs, "native")
     scored = list(tallies).index(outputs[0].first)
-    samples, answers = 0, []
+    samples = 0
+    answers: list[list[Array]] = []
     for call in calls(theirs if theirs.is_static else ours, batches, "comparing" * progress):
         try:
             a = run_first(call.arrays)
@@ -103,6 +104,8 @@ def compare(
         samples += call.samples
         scores = (_real(a[scored], outputs[0].first), _real(b[scored], outputs[0].second))
         if holds_scores(scores[0].shape):
+            if classes is not None and not answers:
+                require_classes(classes, math.prod(scores[0].shape[1:]))
             answers.append(
                 [each.reshape(len(each), -1)[: call.samples].argmax(1) for each in scores]
             )
@@ -118,6 +121,25 @@ def compare(
 def holds_scores(shape: Shape) -> bool:
     """Whether a tensor of this shape has one row of class scores for each sample."""
     return sum(size != 1 for size in shape[1:]) == 1 and 0 not in shape
+
+
+def require_classes(labels: Array, count: int) -> None:
+    """Refuse labels that a model with `count` classes can never answer."""
+    if ((labels >= 0) & (labels < count)).all():
+        return
+    low, high = labels.min(), labels.max()
+    if low < 0:
+        cause = "a negative one may mark a sample without a class: leave those out"
+    elif low > 0 and high == count:
+        cause = "they seem to count from 1: subtract 1"
+    elif high == count:
+        cause = "they may count from 1, or have a background class that the model lacks"
+    else:
+        cause = "they may be another data set's, or ids rather than places in the model's output"
+    raise InputError(
+        f"the labels run from {low} to {high}, but the model's classes from 0 to {count - 1}; "
+        f"{cause}"
+    )
 
 
 def _classes(labels: ArrayLike | None) -> Array | None:

@@ -187,3 +187,31 @@ def test_images_are_turned_upright_and_cropped(tmp_path):
     assert upright.squeeze().tolist() == [[4, 0], [5, 1], [6, 2], [7, 3]]
     assert batches(model((1, 2, 2, 1)), path, resize="crop")[0].ravel().tolist() == [5, 1, 6, 2]
     assert batches(model((1, "h", "w", 1)), path, size=(6, 7))[0].shape == (1, 6, 7, 1)
+
+
+def test_links_are_followed_and_loops_end(tmp_path):
+    for shade, name in enumerate(["data/a", "elsewhere", "beside"]):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("L", (1, 1), shade).save(tmp_path / name / "x.png")
+    (tmp_path / "data/b").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    (tmp_path / "data/a/up").symlink_to(tmp_path)
+    (tmp_path / "data/itself").symlink_to("itself")
+    with pytest.warns(UserWarning, match="itself is skipped"):
+        assert batches(model((1, 1, 1, 1)), tmp_path / "data") == [0, 1]
+
+
+def test_tiff_and_jfif(tmp_path):
+    Image.new("L", (2, 2), 128).save(tmp_path / "a.jfif")
+    Image.new("RGB", (2, 2), (20, 20, 20)).save(tmp_path / "b.TIF", compression="tiff_lzw")
+    Image.fromarray(np.full((2, 2), 30 * 256, ">u2")).save(tmp_path / "c.tiff")
+    graph = model((1, 1, 1, 1))
+    assert batches(graph, tmp_path) == [128, 20, 30]
+    page, path = Image.new("L", (2, 2)), tmp_path / "d.tif"
+    page.save(path, save_all=True, append_images=[page])
+    with pytest.raises(qnn.InputError, match="several pages"):
+        batches(graph, path)
+    for mode in "IF":
+        page.convert(mode).save(path)
+        with pytest.raises(qnn.InputError, match="no fixed range"):
+            batches(graph, path)

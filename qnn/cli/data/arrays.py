@@ -5,7 +5,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -96,6 +96,16 @@ def open_npz(path: Path) -> dict[str, StoredArray]:
     with _reading(path), zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     return {key: open_npy(path, key) for key in keys}
+
+
+def pick(
+    stored: Mapping[str, StoredArray], keys: Sequence[str], path: Path, purpose: str
+) -> StoredArray:
+    for key in keys:
+        if key in stored:
+            return stored[key]
+    found = ", ".join(map(repr, stored)) or "no arrays"
+    raise InputError(f"{path} holds {found}; expected {keys[0]!r} for {purpose}")
 
 
 def open_raw(path: Path, value: Value) -> StoredArray:

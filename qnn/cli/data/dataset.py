@@ -3,29 +3,30 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import attrs
-import numpy as np
 
-from qnn.cli.data import arrays, images
-from qnn.cli.data.arrays import StoredArray
+from qnn.cli.data import arrays, folders, images, tables
 from qnn.cli.data.feed import Feed, Source, fit
+from qnn.cli.data.labels import LABEL_KEYS, named_labels, usual_labels
 from qnn.cli.data.options import DataOptions
 from qnn.dtypes import Array
 from qnn.errors import InputError
 from qnn.ir import Graph, Value
+from qnn.ptq.comparison import require_classes
 
 _RAW = (".bin", ".raw")
 _ARRAYS = (".npy", ".npz", *_RAW)
-_LABEL_KEYS = ("y", "labels", "label")
+_KINDS = (images.SUFFIXES, _ARRAYS, tables.SUFFIXES)
+_SUFFIXES = ", ".join(itertools.chain(*_KINDS))
 
 
 class Dataset:
     """Batches for a graph, each a tuple in input order. It may be read any number of times.
 
-    Opening it reads only headers, and reading it holds one batch in memory.
+    Opening it reads only headers and tables, and reading it holds one batch in memory.
     """
 
     def __init__(
@@ -65,50 +66,19 @@ class Dataset:
                 yield feeds, count
             left = max(left - count, 0)
 
-    def labels(self, source: str | None = None) -> Array | None:
-        """One class per sample, from a .npy or text file, or from the data's own .npz files.
+    def labels(self, source: str | None = None, classes: int | None = None) -> Array | None:
+        """One class per sample, each of them below `classes`.
 
-        `source` is the file or the key. Without it, the usual keys are tried and None is an answer.
+        `source` is a file, a folder or a key. Without it, the usual places are tried and None is an
+        answer.
         """
-        if source is not None and Path(source).is_file():
-            labels = _read_labels(Path(source))
-        else:
-            parts = [_stored_labels(feeds[0], source) for feeds in self._groups]
-            found = [part for part in parts if part is not None]
-            if len(found) < len(parts):
-                if source is None:
-                    return None
-                raise InputError(f"{source!r} is neither a file nor an array of the .npz data")
-            labels = np.concatenate(found)
-        total = sum(feeds[0].samples for feeds in self._groups)
-        if labels.dtype.kind in "iu" and labels.size == total:
-            return labels.reshape(-1)[: self.samples]
-        if source is None:
+        feeds = [group[0] for group in self._groups]
+        found = named_labels(source, feeds, classes) if source else usual_labels(feeds, classes)
+        if found is None:
             return None
-        raise InputError(
-            f"the labels are {labels.dtype}{list(labels.shape)}; expected {total} integers"
-        )
-
-
-def _read_labels(path: Path) -> Array:
-    if path.suffix.lower() == ".npy":
-        return next(arrays.open_npy(path).chunks(None))
-    if path.suffix.lower() == ".npz":
-        return next(_pick(arrays.open_npz(path), _LABEL_KEYS, path, "the labels").chunks(None))
-    try:
-        return np.array([int(word) for word in path.read_text("utf-8-sig").split()])
-    except ValueError as error:
-        raise InputError(f"{path} is not a list of class numbers: {error}") from None
-
-
-def _stored_labels(feed: Feed, key: str | None) -> Array | None:
-    if not isinstance(feed.source, StoredArray) or feed.source.key is None:
-        return None
-    stored = arrays.open_npz(feed.source.path)
-    for name in _LABEL_KEYS if key is None else [key]:
-        if name in stored and (key or stored[name].dtype.kind in "iu"):
-            return next(stored[name].chunks(None)).reshape(-1)
-    return None
+        if classes is not None:
+            require_classes(found, classes)
+        return found[: self.samples]
 
 
 def _sources(
@@ -125,7 +95,7 @@ def _sources(
         for file in files:
             stored = arrays.open_npz(file)
             yield [
-                _pick(stored, _keys(value, index), file, f"input {value.name!r}")
+                arrays.pick(stored, _keys(value, index), file, f"input {value.name!r}")
                 for index, value in enumerate(inputs)
             ]
     elif len(paths) == len(inputs):
@@ -146,20 +116,16 @@ def _is_image(path: Path) -> bool:
 
 
 def _files(path: Path) -> list[Path]:
-    """The file itself, or a folder's images, or failing those its arrays. Strays are skipped."""
+    """The file itself, or a folder's images, or else its arrays or tables. Strays are skipped."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    visible = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
-    ]
-    for suffixes in (images.SUFFIXES, _ARRAYS):
+    visible = list(folders.walk(path))
+    for suffixes in _KINDS:
         if found := [file for file in visible if file.suffix.lower() in suffixes]:
             return found
-    raise InputError(f"the folder {path} holds no {', '.join(images.SUFFIXES + _ARRAYS)} file")
+    raise InputError(f"the folder {path} holds no {_SUFFIXES} file")
 
 
 def _open(files: Sequence[Path], value: Value, options: DataOptions) -> Source:
@@ -171,29 +137,21 @@ def _open(files: Sequence[Path], value: Value, options: DataOptions) -> Source:
         return arrays.open_npy(path)
     if suffix in _RAW:
         return arrays.open_raw(path, value)
+    if suffix in tables.SUFFIXES:
+        return tables.open_table(path, value)
     if suffix != ".npz":
-        raise InputError(f"{path} is not a {', '.join(_ARRAYS + images.SUFFIXES)} file")
+        raise InputError(f"{path} is not a {_SUFFIXES} file")
     stored = arrays.open_npz(path)
     if options.key is not None:
-        return _pick(stored, [options.key], path, f"input {value.name!r}")
+        return arrays.pick(stored, [options.key], path, f"input {value.name!r}")
     keys = [*_keys(value, 0), "x"]
-    if len(others := [key for key in stored if key not in _LABEL_KEYS]) == 1:
+    if len(others := [key for key in stored if key not in LABEL_KEYS]) == 1:
         keys += others
-    return _pick(stored, keys, path, f"input {value.name!r}; choose one with --key")
+    return arrays.pick(stored, keys, path, f"input {value.name!r}; choose one with --key")
 
 
 def _keys(value: Value, index: int) -> list[str]:
     return [value.name, f"input_{index}", f"arr_{index}"]
-
-
-def _pick(
-    stored: Mapping[str, StoredArray], keys: Sequence[str], path: Path, purpose: str
-) -> StoredArray:
-    for key in keys:
-        if key in stored:
-            return stored[key]
-    found = ", ".join(map(repr, stored)) or "no arrays"
-    raise InputError(f"{path} holds {found}; expected {keys[0]!r} for {purpose}")
 
 
 def _fit_together(

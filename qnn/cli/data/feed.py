@@ -10,11 +10,12 @@ import numpy as np
 from qnn.cli.data.arrays import StoredArray
 from qnn.cli.data.images import Images, channels_first
 from qnn.cli.data.options import DataOptions
+from qnn.cli.data.tables import Table
 from qnn.dtypes import FLOAT32, INT8, UINT8, Array
 from qnn.errors import InputError
 from qnn.ir import Shape, Value
 
-Source: TypeAlias = StoredArray | Images
+Source: TypeAlias = StoredArray | Images | Table
 
 
 @attrs.frozen

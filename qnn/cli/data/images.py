@@ -5,14 +5,14 @@ from pathlib import Path
 
 import attrs
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from qnn.cli.data.options import DataOptions
 from qnn.dtypes import UINT8, Array, DType
 from qnn.errors import InputError
 from qnn.ir import Value
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -81,10 +81,15 @@ def open_images(paths: Sequence[Path], value: Value, options: DataOptions) -> Im
 def _decode(path: Path, mode: str) -> Image.Image:
     try:
         with Image.open(path) as file:
+            if file.format == "TIFF" and getattr(file, "is_animated", False):
+                raise ValueError("it has several pages; save each as a file")
+            if file.mode in ("I", "F"):
+                raise ValueError("its pixels have no fixed range; save them as a .npy array")
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):
                 # Pillow would clip 16-bit grey instead of scaling it.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(UINT8))
+                bits = getattr(file, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, [16])[0]
+                image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(UINT8))
             if "transparency" in image.info:
                 image = image.convert("RGBA")
             return image.convert(mode)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from fractions import Fraction
 
 import attrs
@@ -34,6 +35,8 @@ class DataOptions:
 
 
 def add_data_options(parser: argparse.ArgumentParser, batch_size: int | None = 8) -> None:
+    # Before Python 3.14, argparse takes -0.5,-0.5 and -1/255 for options.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument_group(
         "data", "Each value becomes (value * scale - mean) / std. Pixels run from 0 to 255."
     ).add_argument
