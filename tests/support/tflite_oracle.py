@@ -45,12 +45,10 @@ def run(data, inputs, reference="litert"):
     return run_calls(data, [inputs], reference)[0]
 
 
-def _litert(data, calls):
+def _litert(data, calls, kernels="BUILTIN_REF"):
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-    model = Interpreter(
-        model_content=data, experimental_op_resolver_type=OpResolverType.BUILTIN_REF
-    )
+    model = Interpreter(model_content=data, experimental_op_resolver_type=OpResolverType[kernels])
     for detail, array in zip(model.get_input_details(), calls[0], strict=True):
         if tuple(detail["shape"]) != np.shape(array):
             model.resize_tensor_input(detail["index"], np.shape(array))
@@ -78,10 +76,13 @@ def _micro(data, calls):
 def _serve():
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # The runtimes print to stdout.
+    # As it comes, LiteRT uses XNNPACK, which has some operators that the reference kernels lack.
+    stock = functools.partial(_litert, kernels="AUTO")
+    runtimes = {"litert": _litert, "stock-litert": stock, "tflite-micro": _micro}
     while sys.stdin.buffer.peek(1):
         data, calls, reference = pickle.load(sys.stdin.buffer)
         try:
-            answer = list({"litert": _litert, "tflite-micro": _micro}[reference](data, calls))
+            answer = list(runtimes[reference](data, calls))
         except (RuntimeError, ValueError) as error:
             answer = f"{reference}: {error}"
         pickle.dump(answer, answers)

@@ -28,6 +28,14 @@ ACTIVATION_RANGES = {
     tflite.ActivationFunctionType.RELU6: (0.0, 6.0),
 }
 
+_INERT_OPTIONS = (
+    # These repeat what the tensors say.
+    *("depth_multiplier", "diagonal_recurrent_tensors", "new_shape", "num", "num_splits"),
+    *("values_count", "in_data_type", "out_data_type", "out_type", "output_type"),
+    # These choose among the kernels for some types, whose converters read them.
+    *("asymmetric_quantize_inputs", "pot_scale_int16", "quantized_bias_type"),
+)
+
 b = Builder()
 
 
@@ -56,6 +64,7 @@ class Call:
     inline: Callable[[Subgraph, Sequence[Value]], list[Value]]
     #: Runs a subgraph, to give variables their first values.
     initialize: Callable[[Subgraph], None]
+    _heeded: set[str] = attrs.field(factory=set, init=False)
 
     @property
     def name(self) -> str:
@@ -141,7 +150,20 @@ class Call:
 
     def option(self, name: str, default: Any = 0) -> Any:
         """A field of the options table, by the schema's name, as in `stride_w`."""
+        self._heeded.add(name)
         return self.operator.options.get(name, default)
+
+    def ignore(self, *options: str) -> None:
+        """Pass over options that cannot change the result."""
+        self._heeded.update(options)
+
+    def refuse_unheeded(self) -> None:
+        """Refuse an option that is set, if the converter has neither read nor passed over it."""
+        for name in self.operator.changed_options:
+            if name not in self.operator.options:
+                self.unsupported(f"the option {name} is in the table of another operator")
+            if name not in self._heeded and name not in _INERT_OPTIONS:
+                self.unsupported(f"the option {name} is not supported")
 
     def callee(self, option: str) -> Subgraph:
         """The subgraph that an option names."""

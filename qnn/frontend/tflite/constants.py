@@ -101,14 +101,29 @@ def _require(condition: object, problem: str) -> None:
         raise ModelError(f"it is sparse, but {problem}")
 
 
-def scale_blocks(integers: Array, scales: Array, size: int) -> Array:
-    """The real numbers of a tensor that has a scale for every `size` entries of its last axis."""
-    whole = integers.ndim and size > 0 and integers.shape[-1] % size == 0
-    if not whole or scales.size * size != integers.size or not np.isfinite(scales).all():
-        raise ModelError(
-            f"it has {scales.size} scales for blocks of {size}; expected a finite one for each "
-            f"block of the shape {integers.shape}"
-        )
-    with np.errstate(over="ignore"):
-        reals = integers.reshape(-1, size) * scales.astype(FLOAT32).reshape(-1, 1)
-    return _read_only(reals.astype(FLOAT32, copy=False).reshape(integers.shape))
+def scale_blocks(
+    integers: Array, scales: Array, zero_points: Array | None, block: Sequence[int]
+) -> Array:
+    """The real numbers of a tensor with parameters for each block. The last ones may be short."""
+    shape, block = integers.shape, tuple(block)
+    if len(block) != len(shape) or min(block) < 1:
+        raise ModelError(f"its blocks are {block}; expected a positive size for each of {shape}")
+    grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
+
+    def spread(parameters: Array, role: str) -> Array:
+        if parameters.size not in (1, math.prod(grid)) or not np.isfinite(parameters).all():
+            raise ModelError(
+                f"it has {parameters.size} {role} for blocks of {block}; expected a finite one "
+                f"for each block of the shape {shape}"
+            )
+        parameters = np.resize(parameters, grid).astype(FLOAT32)
+        for axis, side in enumerate(block):
+            parameters = parameters.take(np.arange(shape[axis]) // side, axis)
+        return parameters
+
+    reals = integers.astype(FLOAT32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if zero_points is not None:
+            reals -= spread(zero_points, "zero points")
+        reals *= spread(scales, "scales")
+    return _read_only(reals)

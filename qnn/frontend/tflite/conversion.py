@@ -82,7 +82,9 @@ class Conversion:
             raise ModelError(f"{operator.label}: {error}") from None
 
     def convert(self, call: Call) -> tuple[Value, ...]:
-        return as_tuple(CONVERTERS[call.name](call))
+        results = as_tuple(CONVERTERS[call.name](call))
+        call.refuse_unheeded()
+        return results
 
     def inline(self, subgraph: Subgraph, operands: Sequence[Value]) -> list[Value]:
         inner = self._enter(subgraph, operands)

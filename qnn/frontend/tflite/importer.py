@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from qnn.errors import InputError, ModelError, UnsupportedError
 from qnn.frontend.tflite import converters  # noqa: F401 (registers them)
 from qnn.frontend.tflite.batching import BatchedConversion
 from qnn.frontend.tflite.conversion import Conversion
-from qnn.frontend.tflite.model import Subgraph, TensorInfo
+from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.reader import read
 from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.ir import Graph, Shape, dims
@@ -30,6 +30,9 @@ def import_tflite(
     missing = [f"{name} (x{count})" for name, count, known in _support(subgraphs) if not known]
     if missing:
         raise UnsupportedError(f"the model has unsupported operators: {', '.join(missing)}")
+    for operator in _operators(subgraphs):
+        if operator.unknown:
+            raise UnsupportedError(f"{operator.label}: {operator.unknown} is not supported")
     inputs = subgraphs[0].inputs
     _check_shapes(inputs, shapes or {})
     pinned = [tuple((shapes or {}).get(tensor.name, tensor.shape)) for tensor in inputs]
@@ -100,12 +103,15 @@ def operator_support(data: bytes) -> list[tuple[str, int, bool]]:
 
 
 def _support(subgraphs: Sequence[Subgraph]) -> list[tuple[str, int, bool]]:
-    """Count in the subgraphs that the first can reach: not in the file's other signatures."""
-    counts: Counter[str] = Counter()
+    counts = Counter(operator.name for operator in _operators(subgraphs))
+    return [(name, count, name in CONVERTERS) for name, count in sorted(counts.items())]
+
+
+def _operators(subgraphs: Sequence[Subgraph]) -> Iterator[Operator]:
+    """Those of the subgraphs that the first can reach: not of the file's other signatures."""
     pending, unseen = [0], set(range(1, len(subgraphs)))
     while pending:
         for operator in subgraphs[pending.pop()].operators:
-            counts[operator.name] += 1
+            yield operator
             pending += unseen.intersection(operator.callees)
             unseen.difference_update(operator.callees)
-    return [(name, count, name in CONVERTERS) for name, count in sorted(counts.items())]

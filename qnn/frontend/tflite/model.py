@@ -36,7 +36,11 @@ class Operator:
     intermediates: tuple[TensorInfo, ...]
     #: The fields of the options table, by the schema's names. Empty if there is no table.
     options: Mapping[str, Any]
+    #: The fields that are not at their defaults.
+    changed_options: tuple[str, ...]
     custom_options: bytes
+    #: A version or a field that the reader does not know, as a message names it.
+    unknown: str | None
 
     @property
     def label(self) -> str:

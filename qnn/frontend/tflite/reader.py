@@ -1,26 +1,25 @@
 """Reads a TFLite flatbuffer, trusting none of its offsets, lengths or indices."""
 
-import functools
 import math
-import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
 import tflite
-from flatbuffers.number_types import Int32Flags
 
 from qnn import dtypes
 from qnn.dtypes import Array, DType
 from qnn.errors import GraphError, ModelError, UnsupportedError
-from qnn.frontend.tflite import constants
+from qnn.frontend.tflite import constants, schema
 from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.ir import QType, Tensor
 from qnn.resources import limits
 
 Item = TypeVar("Item")
+#: An operator's name, and what the reader does not know of its code.
+_Code: TypeAlias = tuple[str, str | None]
 
 _SCHEMA_VERSION = 3
 _MAX_RANK = 32
@@ -28,19 +27,6 @@ _MAX_RANK = 32
 _MAX_ELEMENTS = 2**31 - 1
 #: Stands in for the scale 0 of a dead channel. Any multiplier made from it is 0.
 _DEAD_SCALE = 2.0**-126
-
-
-def _names(enum: type) -> dict[int, str]:
-    return {code: name for name, code in vars(enum).items() if isinstance(code, int)}
-
-
-_OPERATORS = _names(tflite.BuiltinOperator)
-_OPTIONS = _names(tflite.BuiltinOptions)
-_LATER_OPTIONS = _names(tflite.BuiltinOptions2)
-_INDEX_VECTORS = _names(tflite.SparseIndexVector)
-# These are newer than the schema package.
-_TYPES = _names(tflite.TensorType) | {19: "INT2", 20: "UINT4"}
-_BLOCKWISE = 2
 
 
 def read(data: bytes) -> tuple[Subgraph, ...]:
@@ -93,18 +79,21 @@ class _Reader:
             raise ModelError(f"the TFLite schema version is {root.Version()}; expected 3")
         if not root.SubgraphsLength():
             raise ModelError("the TFLite model has no subgraph")
-        codes = self.tables(root.OperatorCodes, root.OperatorCodesLength())
-        names = [self.operator_name(code) for code in codes]
+        codes = list(map(self.code, self.tables(root.OperatorCodes, root.OperatorCodesLength())))
         tables = self.tables(root.Subgraphs, root.SubgraphsLength())
-        return tuple(self.subgraph(table, names) for table in tables)
+        return tuple(self.subgraph(table, codes) for table in tables)
 
-    def operator_name(self, table: Any) -> str:
+    def code(self, table: Any) -> _Code:
         # The schema package's BuiltinCode() gives the deprecated field, which some tools leave 0.
-        code = max(_int_field(table._tab, 3), table.DeprecatedBuiltinCode())
-        name = _OPERATORS.get(code, f"BUILTIN_{code}")
-        return f"CUSTOM:{self.text(table.CustomCode())}" if name == "CUSTOM" else name
+        code = max(schema.int_field(table._tab, 3), table.DeprecatedBuiltinCode())
+        name = schema.OPERATORS.get(code, f"BUILTIN_{code}")
+        name = f"CUSTOM:{self.text(table.CustomCode())}" if name == "CUSTOM" else name
+        version = table.Version()
+        if version > (newest := schema.NEWEST_VERSIONS.get(name, version)):
+            return name, f"version {version}, which is past {newest},"
+        return name, schema.unknown_field(table._tab, "OperatorCode")
 
-    def subgraph(self, table: Any, names: Sequence[str]) -> Subgraph:
+    def subgraph(self, table: Any, codes: Sequence[_Code]) -> Subgraph:
         tensors: list[TensorInfo] = []
         taken: set[str] = set()
         for index, entry in enumerate(self.tables(table.Tensors, table.TensorsLength())):
@@ -116,11 +105,13 @@ class _Reader:
                 tensors.append(self.tensor(entry, name, table))
             except (GraphError, ModelError) as error:
                 raise ModelError(f"tensor {name!r}: {error}") from None
+            except UnsupportedError as error:
+                raise UnsupportedError(f"tensor {name!r}: {error}") from None
         operators = self.tables(table.Operators, table.OperatorsLength())
         return Subgraph(
             self.listed(tensors, table.InputsAsNumpy(), "the list of inputs"),
             self.listed(tensors, table.OutputsAsNumpy(), "the list of outputs"),
-            tuple(self.operator(entry, names, tensors) for entry in operators),
+            tuple(self.operator(entry, codes, tensors) for entry in operators),
         )
 
     def listed(
@@ -128,30 +119,52 @@ class _Reader:
     ) -> tuple[TensorInfo, ...]:
         return tuple(_entry(tensors, index, owner, "tensor") for index in self.vector(indices))
 
-    def operator(self, table: Any, names: Sequence[str], tensors: Sequence[TensorInfo]) -> Operator:
-        name = _entry(names, table.OpcodeIndex(), "an operator", "operator code")
+    def operator(
+        self, table: Any, codes: Sequence[_Code], tensors: Sequence[TensorInfo]
+    ) -> Operator:
+        name, unknown = _entry(codes, table.OpcodeIndex(), "an operator", "operator code")
         inputs = [
             None if index == -1 else _entry(tensors, index, name, "tensor")
             for index in self.vector(table.InputsAsNumpy())
         ]
+        options, changed, unknown_option = self.options(table, name)
+        custom = self.outside(table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize())
+        self.spend(len(custom))
         return Operator(
             name,
             tuple(inputs),
             self.listed(tensors, table.OutputsAsNumpy(), name),
             self.listed(tensors, table.IntermediatesAsNumpy(), name),
-            self.options(table),
-            bytes(self.vector(table.CustomOptionsAsNumpy())),
+            options,
+            changed,
+            bytes(self.vector(table.CustomOptionsAsNumpy()) or custom),
+            unknown or unknown_option or schema.unknown_field(table._tab, "Operator"),
         )
 
-    def options(self, operator: Any) -> dict[str, Any]:
-        union, kind = operator.BuiltinOptions(), _OPTIONS.get(operator.BuiltinOptionsType(), "")
-        if union is None:
-            union = operator.BuiltinOptions2()
-            kind = _LATER_OPTIONS.get(operator.BuiltinOptions2Type(), "")
-        if union is None or not hasattr(tflite, kind):
-            return {}
-        table, options = _as_table(union, kind), {}
-        for field, getter in _fields(kind).items():
+    def options(
+        self, operator: Any, name: str
+    ) -> tuple[dict[str, Any], tuple[str, ...], str | None]:
+        """The options, those that are not at their defaults, and one that is unknown."""
+        union, code = operator.BuiltinOptions(), operator.BuiltinOptionsType()
+        kinds = schema.OPTIONS
+        if union is None or not code:
+            union, code = operator.BuiltinOptions2(), operator.BuiltinOptions2Type()
+            kinds = schema.LATER_OPTIONS
+        if union is None or not code:
+            return {}, (), None
+        kind = kinds.get(code, f"options table {code}")
+        unknown = schema.unknown_field(union, kind)
+        if code not in kinds:
+            return {}, (), unknown
+        options = self.fields(schema.as_table(union, kind))
+        defaults = self.fields(schema.empty_table(kind))
+        changed = tuple(field for field in options if options[field] != defaults[field])
+        # LiteRT reads no table but the operator's own.
+        return options if schema.takes(name, kind) else {}, changed, unknown
+
+    def fields(self, table: Any) -> dict[str, Any]:
+        options = {}
+        for field, getter in schema.fields(type(table).__name__).items():
             value = getattr(table, getter)()
             if getter.endswith("AsNumpy"):
                 value = tuple(self.vector(value))
@@ -169,8 +182,10 @@ class _Reader:
     def tensor(self, table: Any, name: str, subgraph: Any) -> TensorInfo:
         shape = self.shape(table)
         signature = self.vector(table.ShapeSignatureAsNumpy())[: len(shape)]
-        type_name = _TYPES.get(table.Type(), f"type {table.Type()}")
+        type_name = schema.TYPES.get(table.Type(), f"type {table.Type()}")
         data, quantization = self.constant(table, shape), table.Quantization()
+        if quantization is not None:
+            _require_known(quantization)
         if quantization is not None and quantization.DetailsType():
             data, quantization = self.blockwise(data, quantization, subgraph), None
         dtype = constants.DTYPES.get(type_name) if data is None else data.dtype
@@ -179,51 +194,72 @@ class _Reader:
         return TensorInfo(name, shape, open_axes, type_name, dtype, qtype, data, table.IsVariable())
 
     def constant(self, table: Any, shape: tuple[int, ...]) -> Array | None:
-        stored, type_name = self.buffer(table.Buffer()), _TYPES.get(table.Type(), "")
+        _require_known(table)
+        stored, type_name = self.buffer(table.Buffer()), schema.TYPES.get(table.Type(), "")
         if not stored or type_name not in constants.DTYPES | constants.WIDENED:
             return None
         if (sparsity := table.Sparsity()) is None:
             data = constants.decode(stored, type_name, shape)
         else:
+            _require_known(sparsity)
             levels = self.tables(sparsity.DimMetadata, sparsity.DimMetadataLength())
             axes = map(self.vector, (sparsity.TraversalOrderAsNumpy(), sparsity.BlockMapAsNumpy()))
             layout = constants.Sparsity(next(axes), next(axes), list(map(self.level, levels)))
             data = layout.decode(stored, type_name, shape)
         if sparsity is not None or type_name in constants.WIDENED:
-            self.expanded_bytes += data.nbytes
-            limits.check("file_bytes", self.expanded_bytes, "the model, once unpacked,")
+            self.expand(data.nbytes)
         return data
 
+    def expand(self, size: int) -> None:
+        self.expanded_bytes += size
+        limits.check("file_bytes", self.expanded_bytes, "the model, once unpacked,")
+
     def level(self, table: Any) -> int | tuple[Array, Array]:
+        _require_known(table)
         if table.Format() == tflite.DimensionType.DENSE:
             return int(table.DenseSize())
+        if table.Format() != tflite.DimensionType.SPARSE_CSR:
+            raise UnsupportedError(f"the sparse format {table.Format()} is not supported")
         return (
             self.indices(table.ArraySegments(), table.ArraySegmentsType()),
             self.indices(table.ArrayIndices(), table.ArrayIndicesType()),
         )
 
     def indices(self, union: Any, kind: int) -> Array:
-        if union is None or not hasattr(tflite, _INDEX_VECTORS.get(kind, "")):
+        if union is None or not hasattr(tflite, schema.INDEX_VECTORS.get(kind, "")):
             raise ModelError("it is sparse, but has no indices")
-        values = _as_table(union, _INDEX_VECTORS[kind]).ValuesAsNumpy()
+        values = schema.as_table(union, schema.INDEX_VECTORS[kind]).ValuesAsNumpy()
         return np.array(self.vector(values), np.int64)
 
     def blockwise(self, integers: Array | None, quantization: Any, subgraph: Any) -> Array:
         """The real numbers of weights whose scales are another tensor."""
-        details = quantization.Details()
-        known = quantization.DetailsType() == _BLOCKWISE and details is not None
+        details, code = quantization.Details(), quantization.DetailsType()
+        kind = schema.DETAILS.get(code, f"the quantization of kind {code}")
+        if kind != "BlockwiseQuantization":
+            raise UnsupportedError(f"{kind} is not supported")
+        if details is None:
+            raise ModelError(f"its {kind} is missing")
+        if field := schema.unknown_field(details, kind):
+            raise UnsupportedError(f"{field} is not supported")
+        if integers is None or integers.dtype.kind not in "iu":
+            raise UnsupportedError(f"{kind} is supported only for constant integers")
         # The fields are the scales, the zero points, the block's size, and its shape.
-        if not known or integers is None or _int_field(details, 1) >= 0 or details.Offset(10):
-            raise UnsupportedError(
-                "of the custom quantizations, only symmetric blocks along a row of constant "
-                "weights are supported"
-            )
-        at = _entry(range(subgraph.TensorsLength()), _int_field(details, 0), "it", "tensor")
-        table = subgraph.Tensors(at)
-        scales = self.constant(table, self.shape(table))
-        if scales is None:
-            raise ModelError("the scales of its blocks are not a constant")
-        return constants.scale_blocks(integers, scales, _int_field(details, 2))
+        scales, zeros, size = (schema.int_field(details, slot) for slot in range(3))
+        block = self.vector(schema.ints_field(details, 3)) or [*[1] * (integers.ndim - 1), size]
+        self.expand(4 * integers.size)
+        return constants.scale_blocks(
+            integers,
+            self.parameters(subgraph, scales, "scales"),
+            None if zeros < 0 else self.parameters(subgraph, zeros, "zero points"),
+            block,
+        )
+
+    def parameters(self, subgraph: Any, index: int, role: str) -> Array:
+        table = subgraph.Tensors(_entry(range(subgraph.TensorsLength()), index, "it", "tensor"))
+        data = self.constant(table, self.shape(table))
+        if data is None:
+            raise ModelError(f"the {role} of its blocks are not a constant")
+        return data
 
     def buffer(self, index: int) -> memoryview:
         if index == 0:
@@ -231,12 +267,19 @@ class _Reader:
         if index >= self.root.BuffersLength():
             raise ModelError(f"its buffer is {index}, but there are {self.root.BuffersLength()}")
         table = self.root.Buffers(index)
-        if table.Offset() <= 1:
-            return memoryview(table.DataAsNumpy() if table.DataLength() else b"")
-        # Large models keep their weights after the flatbuffer.
-        if table.Offset() + table.Size() > len(self.data):
-            raise ModelError(f"its data lies past the end of the file's {len(self.data)} bytes")
-        return memoryview(self.data)[table.Offset() : table.Offset() + table.Size()]
+        _require_known(table)
+        inside = table.DataAsNumpy() if table.DataLength() else b""
+        return self.outside(table.Offset(), table.Size()) or memoryview(inside)
+
+    def outside(self, offset: int, size: int) -> memoryview:
+        """Large models keep weights and custom options after the flatbuffer. 0 and 1 mean none."""
+        if offset <= 1:
+            return memoryview(b"")
+        if offset + size > len(self.data):
+            raise ModelError(
+                f"{size} bytes at {offset} lie past the end of the file's {len(self.data)} bytes"
+            )
+        return memoryview(self.data)[offset : offset + size]
 
     def qtype(
         self, table: Any, dtype: DType | None, shape: tuple[int, ...], constant: bool
@@ -259,30 +302,12 @@ class _Reader:
         return Tensor(shape, qtype).qtype
 
 
-def _as_table(union: Any, kind: str) -> Any:
-    table = getattr(tflite, kind)()
-    table.Init(union.Bytes, union.Pos)
-    return table
-
-
-def _int_field(table: Any, index: int) -> int:
-    return int(table.GetSlot(4 + 2 * index, 0, Int32Flags))
+def _require_known(table: Any) -> None:
+    if field := schema.unknown_field(table._tab, type(table).__name__):
+        raise UnsupportedError(f"{field} is not supported")
 
 
 def _entry(items: Sequence[Item], index: int, owner: str, noun: str) -> Item:
     if not 0 <= index < len(items):
         raise ModelError(f"{owner} refers to {noun} {index}, but there are {len(items)}")
     return items[index]
-
-
-@functools.cache
-def _fields(kind: str) -> dict[str, str]:
-    """The fields of an options table, by the schema's names, with the method that reads each."""
-    methods = [name for name, member in vars(getattr(tflite, kind)).items() if callable(member)]
-    vectors = [name.removesuffix("AsNumpy") for name in methods if name.endswith("AsNumpy")]
-    helpers = {name + end for name in vectors for end in ("AsNumpy", "Length", "IsNone")}
-    return {
-        re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): name + "AsNumpy" * (name in vectors)
-        for name in methods
-        if name not in helpers and name not in ("Init", "__init__")
-    }

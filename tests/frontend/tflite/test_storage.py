@@ -48,23 +48,56 @@ def test_packed_weights_of_an_odd_count(rng, kind):
     assert_matches_oracle(model.build(model.op("DEQUANTIZE", [w], model.tensor((3, 5), "float32"))))
 
 
-def blockwise(rng, size=32):
-    """A file, and the real numbers of its weights."""
-    model, integers = Model(), rng.integers(-8, 8, (4, 64))
-    scales = rng.uniform(0.1, 1, (4, 2)).astype("float16")
+def blockwise(rng, size=32, block=None, kind="int4", asymmetric=False):
+    """A model, its weights, and their real numbers."""
+    model, integers = Model(), rng.integers(0, 16, (4, 64)) - 8 * (kind[0] == "i")
+    rows, columns = block or (1, 32)
+    grid = (-(-4 // rows), -(-64 // columns))
+    scales, zeros = rng.uniform(0.1, 1, grid).astype("float16"), rng.integers(0, 4, grid)
     packed = (integers[:, ::2] & 15 | integers[:, 1::2] << 4).astype("uint8")
     quantization = schema.QuantizationParametersT()
     quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
-    quantization.details = schema.BlockwiseQuantizationT(model.const(scales), -1, size)
-    w = model.const(packed, "int4", shape=(4, 64), quantization=quantization)
-    return dense(model, w, 64, 4), integers * scales.repeat(32, 1).astype(float)
+    quantization.details = schema.BlockwiseQuantizationT(
+        model.const(scales), model.const(zeros, "int32") if asymmetric else -1, size, block
+    )
+    stored = packed if "4" in kind else integers
+    w = model.const(stored, kind, shape=(4, 64), quantization=quantization)
+    at = np.ix_(np.arange(4) // rows, np.arange(64) // columns)
+    return model, w, (integers - zeros[at] * asymmetric) * scales[at].astype(float)
 
 
-def test_weights_scaled_by_block_are_their_real_numbers(rng):
-    (data, w), x = blockwise(rng), rng.standard_normal((2, 64), "float32")
-    np.testing.assert_allclose(qnn.interpret(qnn.load(data), x), x @ w.T, rtol=1e-5)
-    with pytest.raises(qnn.ModelError, match="8 scales for blocks of 16"):
-        qnn.load(blockwise(rng, 16)[0])
+@pytest.mark.parametrize("block", [None, (1, 32), (2, 16)])
+def test_weights_scaled_by_block_are_their_real_numbers(rng, block):
+    (model, w, reals), x = blockwise(rng, 32, block), rng.standard_normal((2, 64), "float32")
+    y = qnn.interpret(qnn.load(dense(model, w, 64, 4)), x)
+    np.testing.assert_allclose(y, x @ reals.T, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("block", [(1, 32), (2, 16), (3, 24), (4, 1)])
+@pytest.mark.parametrize("kind", ["int4", "uint4", "int8", "uint8"])
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_blocks_of_any_shape(rng, block, kind, asymmetric):
+    model, w, _ = blockwise(rng, 0, block, kind, asymmetric)
+    whole = model.op("DEQUANTIZE", [w], model.tensor((4, 64), "float32"))
+    ids = model.input((2,), "int32")
+    rows = model.op("EMBEDDING_LOOKUP", [ids, w], model.tensor((2, 64), "float32"))
+    assert_matches_oracle(model.build(whole, rows), [np.int32([3, 0])])
+
+
+@pytest.mark.parametrize(
+    "field, value, message",
+    [
+        ("blockSize", 16, r"8 scales for blocks of \(1, 16\)"),
+        ("blockShape", [32], r"blocks are \(32,\)"),
+        ("blockShape", [0, 32], r"blocks are \(0, 32\)"),
+        ("zeroPoints", 2, "zero points of its blocks are not a constant"),
+    ],
+)
+def test_blocks_that_do_not_fit(rng, field, value, message):
+    model, w, _ = blockwise(rng)
+    setattr(model.subgraph.tensors[w].quantization.details, field, value)
+    with pytest.raises(qnn.ModelError, match=message):
+        qnn.load(dense(model, w, 64, 4))
 
 
 def sparse(rng, dtype, block):

@@ -12,6 +12,7 @@ _REDUCERS: dict[str, Reduction] = {"ADD": "sum", "MAXIMUM": "max", "MINIMUM": "m
 
 @converts("STABLEHLO_COMPOSITE")
 def composite(call: Call) -> list[Value]:
+    call.ignore("name", "version", "composite_attributes", "composite_attributes_format")
     return call.inline(call.callee("decomposition_subgraph_index"), call.inputs())
 
 
@@ -33,12 +34,12 @@ def branch(call: Call) -> list[Value]:
 def reduce_window(call: Call) -> Value:
     """PyTorch's pools become this where TFLite's own padding does not fit them."""
     x, start = b.raw(call.input(0)), b.reshape(b.raw(call.input(1)), ())
-    names = [
-        each.name.removeprefix("STABLEHLO_")
-        for each in call.callee("body_subgraph_index").operators
-    ]
+    body = call.callee("body_subgraph_index").operators
+    names = [each.name.removeprefix("STABLEHLO_") for each in body]
     if len(names) != 1 or names[0] not in _REDUCERS:
         call.unsupported(f"its body is {names}; expected one of {', '.join(_REDUCERS)}")
+    if body[0].options.get("fused_activation_function"):
+        call.unsupported("its body has a fused_activation_function")
     size, strides, dilation, spread = (
         call.option(name, ()) or (1,) * x.rank
         for name in ("window_dimensions", "window_strides", "window_dilations", "base_dilations")

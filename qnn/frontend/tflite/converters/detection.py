@@ -32,6 +32,9 @@ def _options(call: Call) -> dict[str, Any]:
             options[name] = int(number) if name in _COUNTS else float(np.float32(number))
     except (struct.error, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"its options are damaged: {error}") from None
+    # Names with an underscore are notes that the converter leaves for itself.
+    if unknown := [key for key in keys if key not in options and not key.startswith("_")]:
+        call.unsupported(f"the option {unknown[0]} is not supported")
     return options
 
 

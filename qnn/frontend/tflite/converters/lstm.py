@@ -149,6 +149,8 @@ def _float_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
 
 def _integer_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
     """The op for integer data. The weights in `given` are adapted to it."""
+    # The integer kernels apply tanh, whatever the option says.
+    call.ignore("fused_activation_function")
     gates = range(form.coupled, 4) if "norm_scale" in given else ()
     if "peephole" in given:
         (outputs,) = dims.static(given["r"].shape[1:])

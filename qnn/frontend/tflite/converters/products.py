@@ -1,9 +1,14 @@
-"""TRANSPOSE_CONV and BATCH_MATMUL."""
+"""Transposed convolutions and BATCH_MATMUL."""
+
+import struct
+
+import attrs
+import tflite
 
 from qnn.dtypes import FLOAT32, INT8, INT32
 from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
 from qnn.frontend.tflite.registry import converts
-from qnn.ir import Value, dims
+from qnn.ir import Shape, Value, dims
 from qnn.op import nn
 from qnn.op.checks import require_rank
 from qnn.op.conv_transpose import Conv2dTranspose
@@ -13,17 +18,17 @@ from qnn.op.quantization import Requantize
 from qnn.op.rounding import Rounding
 
 
-def _cuts(call: Call, x: Value, w: Value, strides: tuple[int, int]) -> list[int]:
+def _cuts(call: Call, given: Shape, wanted: Shape, w: Value, strides: tuple[int, int]) -> list[int]:
     """What to cut from the top, left, bottom and right, to leave the image that is asked for.
 
     A negative cut extends the image.
     """
-    wanted, window = call.sizes(0), dims.static(w.shape[1:3])
+    window = dims.static(w.shape[1:3])
     positive = all(size > 0 for size in wanted if isinstance(size, int))
     usable = len(wanted) == 4 and positive and wanted[3] == w.shape[0]
     call.require(usable, f"the output shape is {wanted}; expected NHWC with {w.shape[0]} channels")
     before = call.padding(wanted[1:3], window, strides)[:2]
-    axes = zip(x.shape[1:3], strides, window, before, wanted[1:3], strict=True)
+    axes = zip(given[1:3], strides, window, before, wanted[1:3], strict=True)
     after = [(size - 1) * stride + taps - cut - kept for size, stride, taps, cut, kept in axes]
     return list(dims.static([*before, *after]))
 
@@ -35,7 +40,7 @@ def transpose_conv(call: Call) -> Value:
     require_rank("the filter", w.type, 4)
     bias = [b.raw(call.input(3))] if call.has_input(3) else []
     strides = (call.option("stride_h"), call.option("stride_w"))
-    cuts = _cuts(call, x, w, strides)
+    cuts = _cuts(call, x.shape, call.sizes(0), w, strides)
     if w.dtype == FLOAT32:
         return call.activate(nn.Conv2dTranspose(strides, cuts)(x, w, *bias))
     geometry = (strides, [max(cut, 0) for cut in cuts], [max(-cut, 0) for cut in cuts[2:]])
@@ -45,6 +50,29 @@ def transpose_conv(call: Call) -> Value:
     rounding = Rounding.TFLITE_DOUBLE if narrow else Rounding.TFLITE_INT16
     layer = Conv2dTranspose(*geometry, out=call.out_qtype(), rounding=rounding)
     return call.activate(layer(x, symmetric(w) if w.dtype == INT8 else w, *bias))
+
+
+@converts("CUSTOM:Convolution2DTransposeBias")
+def transpose_conv_bias(call: Call) -> Value:
+    """MediaPipe's layer. As in LiteRT, the declared shapes settle how much is cut."""
+    x, w, bias = map(call.input, range(3))
+    require_rank("the filter", w.type, 4)
+    # The options are a C struct, whose later fields no kernel reads.
+    stored = call.operator.custom_options
+    call.require(len(stored) >= 12, f"its options have {len(stored)} bytes; expected 12")
+    if any(stored[12:]):
+        call.unsupported("options past the padding and the strides are not supported")
+    code, stride_w, stride_h = struct.unpack_from("<3i", stored)
+    padding = {1: tflite.Padding.SAME, 2: tflite.Padding.VALID}.get(code)
+    call = attrs.evolve(call, operator=attrs.evolve(call.operator, options={"padding": padding}))
+    given, wanted, strides = call.tensor(0).shape, call.output().shape, (stride_h, stride_w)
+    call.require(len(given) == 4, f"the input has the shape {given}; expected NHWC")
+    cuts = _cuts(call, given, wanted, w, strides)
+    padded = dims.static(call.padding(wanted[1:3], dims.static(w.shape[1:3]), strides))
+    ends = zip(cuts[2:], padded[2:], strides, strict=True)
+    fits = all(0 <= most - cut < stride for cut, most, stride in ends)
+    call.require(fits, f"strides of {strides} do not lead from {given} to {wanted}")
+    return nn.Conv2dTranspose(strides, cuts)(x, w, bias)
 
 
 def _matrices(call: Call, index: int, adjoint: str) -> Value:

@@ -114,6 +114,8 @@ def _range(call: Call, entry: int, size: Size, bounds: Sequence[int]) -> tuple[S
 def strided_slice(call: Call) -> Value:
     x, bounds = call.input(), [call.ints(index) for index in (1, 2, 3)]
     count = len(bounds[0])
+    # These have no say over an ellipsis or a new axis, and there may be no other entry.
+    call.ignore("begin_mask", "end_mask", "shrink_axis_mask", "offset")
     call.require({len(each) for each in bounds} == {count}, "begin, end and strides differ in size")
     ellipses = [entry for entry in range(count) if call.option("ellipsis_mask") >> entry & 1]
     call.require(len(ellipses) < 2, "has more than one ellipsis")

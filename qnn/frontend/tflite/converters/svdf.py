@@ -21,6 +21,7 @@ def svdf(call: Call) -> Value:
     bias = [b.raw(call.input(3))] if call.has_input(3) else []
     if x.dtype.kind != "f":
         # The integer kernels ignore the fused activation.
+        call.ignore("fused_activation_function")
         op = Svdf(rank, call.out_qtype(), Rounding.TFLITE_DOUBLE)
         y, memory = op.apply(x, symmetric(features), symmetric(times), memory, *bias)
         call.update(_MEMORY, memory)
