@@ -8,6 +8,7 @@ from qnn import dtypes
 from qnn.dtypes import Array
 from qnn.errors import InputError
 from qnn.ir import Value
+from qnn.resources import refusing_when_memory_ends
 
 
 def in_order(inputs: Sequence[Value], named: Mapping[str, object]) -> list[object]:
@@ -39,9 +40,11 @@ def _as_array(value: Value, given: object) -> Array:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {value.name!r} is not an array: {error}") from None
     if array.dtype != value.dtype:
-        array = _convert(value, array, given)
+        with refusing_when_memory_ends():
+            array = _convert(value, array, given)
     if not (array.flags.c_contiguous and array.flags.aligned):
-        array = array.copy()
+        with refusing_when_memory_ends():
+            array = array.copy()
     # Equal dtypes can be different objects, as C's long and long long are.
     return array if array.dtype is value.dtype else array.view(value.dtype)
 

@@ -16,6 +16,7 @@ from qnn.codegen.aot.bundle import Bundle
 from qnn.codegen.machine import CORTEX_M, Machine, architecture_of
 from qnn.errors import InputError, ModelError
 from qnn.ir import Graph, dims
+from qnn.resources import refusing_when_memory_ends
 from qnn.target import Target
 from qnn.transform.specialization import pin_shapes
 
@@ -46,6 +47,7 @@ class Build:
         return self.arena_bytes + self.state_bytes + self.io_bytes + (self.stack_bytes or 0)
 
 
+@refusing_when_memory_ends()
 def build(
     graph: Graph | Source,
     folder: files.PathLike,

@@ -18,6 +18,7 @@ from qnn.codegen.jit import memory
 from qnn.codegen.jit.call import Binary, Executable, Function
 from qnn.dtypes import Array
 from qnn.ir import Graph, Shape, Value, dims
+from qnn.resources import refusing_when_memory_ends
 from qnn.transform.specialization import bind_sizes
 
 Shapes: TypeAlias = tuple[Shape, ...]
@@ -74,6 +75,7 @@ class Dispatcher:
         variants = list(self._variants.values())
         return variants[-1].executable if variants else None
 
+    @refusing_when_memory_ends()
     def snapshot(self) -> bytes | None:
         with self.lock:
             return self._state[0].tobytes() if self._state else self._restored
@@ -120,6 +122,7 @@ class Dispatcher:
                 self._variants.popitem(last=False)
             return variant
 
+    @refusing_when_memory_ends()
     def _new_variant(self, shapes: Shapes) -> _Variant:
         binary = self._share_constants(self.recipe.binary(_bind(self._inputs, shapes)))
         if self._state is None:

@@ -65,6 +65,7 @@ class ModelFile:
     path: Path | None
 
     @staticmethod
+    @refusing_when_memory_ends()
     def read(source: Source) -> "ModelFile":
         if isinstance(source, bytes | bytearray | memoryview):
             limits.check("file_bytes", memoryview(source).nbytes, "the model")

@@ -15,6 +15,7 @@ from qnn.codegen.program import Program
 from qnn.ir import Graph, Value
 from qnn.ir.flat import fingerprint
 from qnn.ir.measure import check_limits
+from qnn.ir.ownership import snapshot
 from qnn.op.lowering import has_third_party_code
 from qnn.resources import limits, refusing_when_memory_ends
 from qnn.target import Target
@@ -42,9 +43,14 @@ class Interface:
 class Recipe:
     """A graph or a file, and a target. A file is imported only when the cache cannot help."""
 
+    @refusing_when_memory_ends()
     def __init__(self, source: Graph | ModelFile, target: Target) -> None:
         if isinstance(source, ModelFile) and source.may_name_other_files:
             source = source.parse()
+        elif isinstance(source, Graph) and source.states:
+            # Unlike constants, these are still the caller's arrays.
+            states = [attrs.evolve(each, initial=snapshot(each.initial)) for each in source.states]
+            source = Graph(source.inputs, source.outputs, states)
         self.source = source
         self.target = target
         self._graph: Graph | None = None

@@ -11,6 +11,7 @@ import attrs
 
 from qnn.dtypes import Array
 from qnn.ir.node import Node, Op, Value
+from qnn.ir.ownership import adopt
 from qnn.ir.types import Tensor
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class FlatGraph:
         values = [Value(type_, name, data=data) for type_, name, data in self.values]
         for value in values:
             if value.data is not None:
-                value.data.flags.writeable = False
+                value.data = adopt(value.data)
         for op, operands, results in self.nodes:
             node = Node(op, [values[i] for i in operands], [values[i].type for i in results])
             for place, value in zip(results, node.outputs, strict=True):

@@ -15,6 +15,7 @@ from qnn import dtypes
 from qnn.dtypes import Array, DType
 from qnn.errors import GraphError, UnsupportedError
 from qnn.ir.dims import Shape
+from qnn.ir.ownership import adopt, snapshot
 from qnn.ir.registry import registered_ops
 from qnn.ir.types import QType, Tensor
 
@@ -223,11 +224,7 @@ def const(data: ArrayLike, dtype: DTypeLike | QType | None = None, *, name: str 
         stored = _convert(array, type_.dtype)
     except GraphError as error:
         raise GraphError(f"const: {error}") from None
-    # A caller's array may change later; a read-only one is shared.
-    if stored is array and array.flags.writeable:
-        stored = array.copy()
-    stored.flags.writeable = False
-    return Value(type_, name, data=stored)
+    return Value(type_, name, data=snapshot(array) if stored is array else adopt(stored))
 
 
 def _convert(array: Array, dtype: DType) -> Array:

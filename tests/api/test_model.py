@@ -199,3 +199,9 @@ def test_each_step_is_timed(large):
 
 def test_assembly_needs_no_cpu_that_runs_it():
     assert "{vex}" in inspection.assembly(graphs.convolution(channels=16), "avxvnni")
+
+
+def test_an_input_that_cannot_be_made_dense_is_a_refusal():
+    x = qnn.input("x", ("n",), "float32")
+    with pytest.raises(qnn.LimitError, match="out of memory"):
+        qnn.compile(qnn.Graph([x], [x + 1]))(np.broadcast_to(np.float32(1), (2**58,)))

@@ -10,6 +10,7 @@ from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.external import DataFiles
+from qnn.ir.ownership import adopt
 from qnn.resources import limits
 
 #: Types that are held in a wider one.
@@ -38,8 +39,7 @@ def read_tensor(tensor: TensorProto, files: DataFiles) -> Array:
         array = _read(tensor, files)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"the tensor {tensor.name!r}: {error}") from None
-    array.flags.writeable = False
-    return array
+    return adopt(array)
 
 
 def _read(tensor: TensorProto, files: DataFiles) -> Array:
