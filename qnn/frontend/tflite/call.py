@@ -204,6 +204,11 @@ class Call:
         raise UnsupportedError(what)
 
 
+def with_scale(x: Value) -> Value:
+    """Integers, for a kernel that needs no scale and an op that does."""
+    return x if x.qtype else retype(x, QType(x.dtype, 1.0))
+
+
 def symmetric(w: Value) -> Value:
     """Weights, for a kernel that ignores their zero points."""
     if w.qtype is None or not np.any(w.qtype.zero_point):
@@ -225,7 +230,7 @@ def clamp(x: Value, low: float, high: float) -> Value:
     if x.dtype.kind == "f":
         return (nn.Relu() if (low, high) == (0, math.inf) else nn.Clip(low, high))(x)
     if x.qtype is None:
-        x = b.max(x, low)
+        x = b.max(x, max(low, 0) if x.dtype.kind == "u" else low)
         return x if high == math.inf else b.min(x, high)
     clip = Clip(low, high)
     pairs = zip(clip.bounds(x.qtype, x.rank), Clip().bounds(x.qtype, x.rank), strict=True)

@@ -36,7 +36,7 @@ def pad(call: Call) -> Value:
         return prim.Pad(widths)(x, b.reshape(fill, ()))
     if x.dtype.kind == "f":
         return nn.Pad(widths)(x)
-    if x.qtype is None:
+    if x.qtype is None or x.dtype.itemsize > 2:
         return b.pad(x, widths, 0)
     return Pad(widths)(x if x.qtype == call.out_qtype() else retype(x, call.out_qtype()))
 

@@ -68,7 +68,7 @@ def _block(call: Call) -> tuple[int, ...]:
 def space_to_batch(call: Call) -> Value:
     block, out = _block(call), call.output().qtype
     widths = [(0, 0), *_pairs(call, 2, len(block)), (0, 0)]
-    x = b.pad(call.input(), widths, 0 if out is None else out.zero_point)
+    x = b.pad(call.input(), widths, 0 if out is None or out.dtype.itemsize > 2 else out.zero_point)
     batch, *image, depth = x.shape
     image = [size // side for size, side in zip(image, block, strict=True)]
     split = [size for pair in zip(image, block, strict=True) for size in pair]

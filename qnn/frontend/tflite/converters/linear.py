@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from qnn.dtypes import INT8, INT32
+from qnn.dtypes import INT8, INT16, INT32
 from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, const, dims
@@ -27,6 +27,8 @@ def _bias(call: Call) -> list[Value]:
 
 
 def _integer_layer(call: Call, layer: Linear, x: Value, w: Value, rounding: Rounding) -> Value:
+    if w.dtype.kind == "f":
+        call.unsupported("the input is quantized, but the weights are floats or scaled by block")
     bias, out = _bias(call), call.out_qtype()
     if x.dtype.itemsize == 1:
         return Requantize(out, rounding)(layer(x, w, *bias))
@@ -90,4 +92,6 @@ def fully_connected(call: Call) -> Value:
         layer = nn.Dense() if w.qtype is None else HybridDense(asymmetric)
         return call.activate(layer(x, hybrid_weights(w), *_bias(call)))
     rounding = Rounding.TFLITE_DOUBLE if call.micro else Rounding.FLOAT64_AWAY
+    if x.dtype == w.dtype == INT16 and not call.micro:
+        rounding = Rounding.TFLITE_INT16
     return call.activate(_integer_layer(call, Dense(), x, w, rounding))

@@ -2,8 +2,12 @@
 
 import operator
 
-from qnn.dtypes import BOOL, INT16, INT32
+import numpy as np
+
+from qnn import dtypes
+from qnn.dtypes import BOOL, INT16, INT32, UINT8
 from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.constants import WIDENED
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
 from qnn.op.checks import per_tensor, require_dtype
@@ -57,12 +61,31 @@ def right_shift(call: Call) -> Value:
 @converts("CAST")
 def cast(call: Call) -> Value:
     x, dtype = call.input(), call.out_dtype()
-    return b.ne(x, 0) if dtype == BOOL != x.dtype else b.cast(x, dtype)
+    if dtype == BOOL != x.dtype:
+        return b.ne(x, 0)
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        # LiteRT saturates, in such a way that NaN gives the greatest integer.
+        greatest = b.const(dtypes.int_range(dtype)[1], dtype)
+        return b.select(b.eq(x, x), b.cast(x, dtype), greatest)
+    return b.cast(x, dtype)
 
 
 @converts("BITCAST")
 def bitcast(call: Call) -> Value:
-    x, dtype = call.input(), call.out_dtype()
-    if x.dtype.itemsize != dtype.itemsize:
-        call.unsupported(f"{x.dtype} and {dtype} differ in width")
-    return b.bitcast(x, dtype)
+    """A wider number is a row of narrower ones, which starts with its lowest bits."""
+    x, dtype = b.raw(call.input()), call.out_dtype()
+    for tensor in (call.tensor(0), call.output()):
+        if tensor.type_name in WIDENED:
+            call.unsupported(f"tensor {tensor.name!r} has the type {tensor.type_name}")
+    x = b.cast(x, UINT8) if x.dtype == BOOL else x
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return b.bitcast(x, dtype)
+    words, unsigned = b.bitcast(x, np.dtype(f"u{old}")), np.dtype(f"u{new}")
+    wide, narrow = max(old, new), min(old, new)
+    shifts = b.const(np.arange(0, 8 * wide, 8 * narrow), np.dtype(f"u{wide}"))
+    if old > new:
+        return b.bitcast(b.cast(b.reshape(words, (*x.shape, 1)) >> shifts, unsigned), dtype)
+    call.require(x.shape[-1:] == shifts.shape, f"the rows of {x.type} are not as wide as {dtype}")
+    rows = b.reduce("sum", b.cast(words, unsigned) << shifts, [x.rank - 1])
+    return b.bitcast(b.reshape(rows, x.shape[:-1]), dtype)

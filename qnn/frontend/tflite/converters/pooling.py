@@ -1,10 +1,11 @@
 """AVERAGE_POOL_2D, MAX_POOL_2D and MEAN."""
 
 from qnn.dtypes import INT64
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import Call, b, with_scale
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims, retype
 from qnn.op import nn
+from qnn.op.builder import qtype_of
 from qnn.op.pooling import AvgPool2d, MaxPool2d, Mean
 from qnn.op.rounding import Rounding
 
@@ -19,7 +20,7 @@ def pool(call: Call) -> Value:
         op = nn.MaxPool2d if call.name == "MAX_POOL_2D" else nn.AveragePool2d
         return call.activate(op(*geometry)(x))
     # The kernels work on the stored integers, whatever the scales are.
-    out = call.out_qtype()
+    out = call.output().qtype or qtype_of(with_scale(x))
     x = x if x.qtype == out else retype(x, out)
     if call.name == "MAX_POOL_2D":
         return call.activate(MaxPool2d(*geometry)(x))
@@ -32,7 +33,7 @@ def mean(call: Call) -> Value:
     axes = sorted({dims.normalize_axis(axis, x.rank) for axis in call.ints(1)})
     if x.dtype.kind == "f":
         return nn.Mean(axes, keepdims)(x)
-    if x.qtype is None:
+    if x.qtype is None or x.dtype.itemsize > 2:
         total = b.reduce("sum", x, axes, INT64)
         count = b.size(dims.product(x.shape[axis] for axis in axes), INT64)
         kept = [size for at, size in enumerate(total.shape) if keepdims or at not in axes]

@@ -6,7 +6,7 @@ import attrs
 import tflite
 
 from qnn.dtypes import FLOAT32, INT8, INT32
-from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
+from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric, with_scale
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Value, dims
 from qnn.op import nn
@@ -46,7 +46,8 @@ def transpose_conv(call: Call) -> Value:
     geometry = (strides, [max(cut, 0) for cut in cuts], [max(-cut, 0) for cut in cuts[2:]])
     if x.dtype == FLOAT32:
         return call.activate(HybridConv2dTranspose(*geometry)(x, hybrid_weights(w), *bias))
-    narrow = x.dtype.itemsize == 1 or (bias and bias[0].dtype == INT32)
+    declared = call.option("quantized_bias_type") == tflite.TensorType.INT32 and not call.micro
+    narrow = x.dtype.itemsize == 1 or (bias[0].dtype == INT32 if bias else declared)
     rounding = Rounding.TFLITE_DOUBLE if narrow else Rounding.TFLITE_INT16
     layer = Conv2dTranspose(*geometry, out=call.out_qtype(), rounding=rounding)
     return call.activate(layer(x, symmetric(w) if w.dtype == INT8 else w, *bias))
@@ -92,7 +93,7 @@ def batch_matmul(call: Call) -> Value:
         return HybridBatchMatmul(asymmetric)(x, hybrid_weights(w))
     if call.out_dtype() == INT32:
         # This kernel ignores the zero points.
-        return BatchMatmul()(symmetric(x), symmetric(w))
+        return BatchMatmul()(*(symmetric(with_scale(each)) for each in (x, w)))
     if x.dtype == INT8:
         return Requantize(call.out_qtype(), Rounding.TFLITE_DOUBLE)(BatchMatmul()(x, w))
     return BatchMatmul(call.out_qtype(), Rounding.TFLITE_INT16)(x, w)

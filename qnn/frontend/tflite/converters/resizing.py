@@ -1,9 +1,9 @@
 """RESIZE_BILINEAR and RESIZE_NEAREST_NEIGHBOR."""
 
 from qnn.dtypes import FLOAT32, INT32, UINT8
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import Call, b, with_scale
 from qnn.frontend.tflite.registry import converts
-from qnn.ir import QType, Size, Value, retype
+from qnn.ir import Size, Value
 from qnn.op import nn
 from qnn.op.resizing import Method, Resize
 
@@ -40,7 +40,7 @@ def bilinear(call: Call) -> Value:
     x = call.input()
     op = _resize(call, "bilinear" if x.dtype == UINT8 else "bilinear_fixed")
     if x.dtype.kind != "f":
-        return op(x if x.qtype else retype(x, QType(x.dtype, 1.0)))
+        return op(with_scale(x))
     shape = op.result(x.type).shape
     if op.align_corners:
         return nn.Resize(shape, "align_corners")(x)

@@ -1,6 +1,7 @@
 """Operators that describe a shape, or make a tensor from one. They fold to constants."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -48,8 +49,12 @@ def range_(call: Call) -> Value:
     call.require(all(each.size == 1 for each in bounds), "expected a start, a limit and a step")
     start, limit, step = (each.item() for each in bounds)
     dtype = call.out_dtype()
-    # A float range has the length that float32 arithmetic gives it.
-    with np.errstate(all="ignore"):
-        steps = float((bounds[1] - bounds[0]).item() / bounds[2].reshape(())[()])
+    steps: float | Fraction
+    if step and all(each.dtype.kind == "i" for each in bounds):
+        steps = Fraction(limit - start, step)
+    else:
+        # A float range has the length that float32 arithmetic gives it.
+        with np.errstate(all="ignore"):
+            steps = float((bounds[1] - bounds[0]).item() / bounds[2].reshape(())[()])
     call.require(0 <= steps < 2**31, f"steps of {step} do not lead from {start} to {limit}")
     return b.iota(math.ceil(steps), dtype) * b.const(step, dtype) + b.const(start, dtype)
