@@ -91,8 +91,9 @@ def test_rows_are_matched_to_files_by_name():
     assert listed("2.png 2\n1.png 0\nother.png 0\n10.png 1\n", "p") == [0, 1, 2]
     assert listed("id,label\n1,0\n2,2\n10,1\n", "p") == [0, 1, 2]
     assert listed("2,p\\2.png\n0,./1.png\n1,p/10.png\n", "p") == [0, 1, 2]
-    with pytest.raises(qnn.InputError, match="no line for .*10.png"):
-        listed("2.png 2\n1.png 0\n11.png 1\n", "p")
+    for text in ("2.png 2\n1.png 0\n11.png 1\n", "id,label\n1,0\n2,2\n3,1\n"):
+        with pytest.raises(qnn.InputError, match="no line for .*10.png"):
+            listed(text, "p")
     with pytest.raises(qnn.InputError, match="line 3 of labels.txt names 1.png again"):
         listed("2.png 2\n1.png 0\n1.png 1\n10.png 1\n", "p")
     photos("q/a/1.png", "q/b/1.png")

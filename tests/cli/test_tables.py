@@ -23,6 +23,7 @@ def table(tmp_path):
         '\ufeffx, y, z\r\n"1.5", -2, 3\r\n\r\n4, 5, 2.5E-1\r\n,,\r\n',
         "a;b;c\n1,5;-2;3\n4;5;0,25\n",
         "# a comment\n1.5\t-2\t3\n4\t5\t0.25\n",
+        "1.5,-2,3,\n4,5,0.25,\n",
         " 1.5  -2  3\n 4  5  0.25\n",
         ",0,1,2\n0,1.5,-2,3\n1,4,5,0.25\n",
         "a,class,b,c\n1.5,cat,-2,3\n4,dog,5,0.25\n",
@@ -60,6 +61,9 @@ def test_rows_for_integer_inputs(table):
         ("1,2,3,0\n", "has 4 values, but input 'a' takes 3; .*'label'"),
         ("a,b,label\n1,2,0\n", "has 2 values"),
         ("0,1,2\n4,5,6\n", "a sample or the names"),
+        ("1,2,3\n#DIV/0!,5,6\n", "line 2 of .* has '#DIV/0!'"),
+        ("#N/A,#N/A,#N/A\n4,5,6\n", "line 1 of .* has '#N/A'"),
+        ("Title,,\na,b,c\n1,2,3\n", "line 2 of .* keep only one line of column names"),
         ("a,b,c\n", "no rows"),
     ],
 )

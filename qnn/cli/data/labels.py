@@ -171,7 +171,7 @@ def _rows_of_files(
             order.append(found[0])
         else:
             missing.append(file)
-    if missing and (required or (order and not tables.is_number(rows[0].cells[column]))):
+    if missing and (required or order):
         raise InputError(
             f"{rows[0].path} has no line for {missing[0]}; line {rows[0].line} names "
             f"{rows[0].cells[column]!r}. Name each file as it is, by its path within the data"

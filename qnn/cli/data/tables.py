@@ -20,6 +20,7 @@ LABEL_COLUMNS = ("label", "labels", "class", "target", "y")
 #: A comma between digits that cannot be one between thousands.
 _DECIMAL_COMMA = re.compile(r"\d,(?!\d{3}\b)\d|\b0,\d")
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
+_MISSING = re.compile(r"#?n/?a|null|#.*[!?]")
 
 
 def is_number(cell: str) -> bool:
@@ -53,11 +54,14 @@ def read_rows(path: Path) -> Iterator[Row]:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as that ({error})") from None
-    lines = ["" if line.startswith("#") else line for line in text.split("\n")]
+    # A comment's # stands alone, unlike that of a spreadsheet's #DIV/0!.
+    lines = ["" if line.split()[:1] == ["#"] else line for line in text.split("\n")]
     start = next((line.strip() for line in lines if line.strip()), "")
     delimiter = next((each for each in "\t;," if each in start), " ")
     if delimiter == " ":
         lines = [" ".join(line.split()) for line in lines]
+    if all(line.endswith(delimiter) for line in lines if line):
+        lines = [line[:-1] for line in lines]
     decimal_comma = delimiter != "," and bool(_DECIMAL_COMMA.search(text))
     decimal_comma = decimal_comma and not re.search(r"\d\.\d", text)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -71,7 +75,7 @@ def read_rows(path: Path) -> Iterator[Row]:
             if len(cells) != len(first.cells):
                 raise InputError(
                     f"{row} has {len(cells)} columns, but line {first.line} has "
-                    f"{len(first.cells)}; remove any title or note, or start it with #"
+                    f"{len(first.cells)}; remove any title or note, or start it with '# '"
                 )
             yield row
     except csv.Error as error:
@@ -85,7 +89,8 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     names = [cell.lower() for cell in head[0].cells] if head else []
     # pandas leaves the name of its index empty, and numbers the columns that have no names.
     numbered = names == ["", *map(str, range(len(names) - 1))]
-    if numbered or not any(map(is_number, names)) or set(names) & set(LABEL_COLUMNS):
+    has_values = any(is_number(name) or _MISSING.fullmatch(name) for name in names)
+    if numbered or not has_values or set(names) & set(LABEL_COLUMNS):
         del head[:1]
     else:
         names = []
@@ -128,6 +133,11 @@ def open_table(path: Path, value: Value) -> Table:
     width = sizes[0] if isinstance(sizes[0], int) else None
     names, rows = read_table(path)
     first = next(rows)
+    if not any(map(is_number, first.cells)):
+        raise InputError(
+            f"{first} has {max(first.cells, key=len)!r} and no number; "
+            "above the samples, keep only one line of column names"
+        )
     columns = [at for at in range(len(first.cells)) if not names or names[at]]
     label = _label_column(names, columns, width)
     columns = [at for at in columns if at != label]
