@@ -24,3 +24,10 @@ check "a wheel"
 
 venv/bin/pip install --force-reinstall --no-deps "git+file://$repository"
 check "a git URL"
+
+oldest=$(sed -n 's/^ *onnx>=//p' source/setup.cfg)
+venv/bin/pip install "onnx==$oldest"
+venv/bin/python -c 'import qnn, sys; qnn.save(qnn.load(sys.argv[1]), "model.onnx")' \
+    "$repository/tests/cases/tflite/conv_pad_zero_point.tflite"
+venv/bin/qnn build model.onnx -o built >/dev/null
+echo "qnn writes and reads ONNX with onnx $oldest"

@@ -3,11 +3,13 @@
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 
-import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
 from qnn.errors import ModelError, UnsupportedError
+
+#: The newest that the converters know, whichever release of the onnx package is installed.
+_NEWEST_OPSET = 29
 
 
 def parse_model(data: bytes) -> ModelProto:
@@ -38,9 +40,8 @@ def operator_name(domain: str, op_type: str) -> str:
 
 def opset_versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     versions = {domain_of(entry.domain): entry.version for entry in imports}
-    newest = onnx.defs.onnx_opset_version()
-    if not 1 <= versions.get("", 1) <= newest:
-        raise UnsupportedError(f"opset {versions['']} is unknown; the newest is {newest}")
+    if not 1 <= versions.get("", 1) <= _NEWEST_OPSET:
+        raise UnsupportedError(f"opset {versions['']} is unknown; the newest is {_NEWEST_OPSET}")
     return versions
 
 

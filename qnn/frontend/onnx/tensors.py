@@ -20,7 +20,7 @@ FOUR_BIT: dict[int, DType] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
 
 def type_name(code: int) -> str:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
-        raise ModelError(f"{code} is not an ONNX element type")
+        raise ModelError(f"{code} is not an ONNX element type in onnx {onnx.__version__}")
     return str(TensorProto.DataType.Name(code)).lower()
 
 

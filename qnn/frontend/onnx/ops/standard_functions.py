@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 from onnx import FunctionProto, NodeProto, TypeProto, helper
 
-from qnn.errors import ModelError
+from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Bound
 from qnn.frontend.onnx.registry import converter
@@ -57,6 +57,11 @@ def _definition(call: Call) -> FunctionProto:
 
 @converter(*_OPERATORS, folds=False)
 def expand(call: Call) -> list[Bound | None]:
+    if call.opset > onnx.defs.onnx_opset_version():
+        raise UnsupportedError(
+            f"its definition at opset {call.opset} is not in onnx {onnx.__version__}: "
+            "pip install --upgrade onnx"
+        )
     try:
         function = _definition(call)
     except (onnx.checker.ValidationError, RuntimeError, ValueError, TypeError) as error:
