@@ -39,6 +39,8 @@ class Site:
     #: ONNX Runtime would use its 8-bit kernel here, if the op has one; and would do so on int8.
     fused: bool
     signed: bool
+    #: ONNX Runtime finds a pair on either side, and so quantizes a layer's float constants.
+    paired: bool = True
 
 
 #: Takes the op, its site and its float operands. Returns quantized or float values, or None.
@@ -223,7 +225,7 @@ def _tabulated(op: Op, site: Site, x: Value) -> Value | None:
 def _layer_operands(site: Site, x: Value, w: Value, convert: bool) -> tuple[Value, Value] | None:
     """With `convert`, float weights are quantized, as ONNX Runtime does between pairs."""
     data, weights = _activations(x), stored(w)
-    if weights is None and convert and site.out and not site.everywhere:
+    if weights is None and convert and site.out and site.paired and not site.everywhere:
         weights = _quantized_weights(w)
     if not data or weights is None or weights.dtype not in NARROW:
         return None
@@ -252,7 +254,7 @@ def _integer_bias(bias: Value, x: Value, w: Value, site: Site) -> Value | None:
         if source.data is None:
             return prim.Identity(qtype)(source)
         return const(source.data, qtype, name=source.name)
-    if bias.data is None or site.out is None:
+    if bias.data is None or site.out is None or not site.paired:
         return None
     with np.errstate(all="ignore"):
         steps = np.rint(bias.data / np.asarray(scale, FLOAT32))

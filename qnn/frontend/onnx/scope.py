@@ -17,6 +17,7 @@ from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.external import DataFiles
 from qnn.frontend.onnx.folding import Folder
 from qnn.frontend.onnx.layout import Bound, Laid
+from qnn.frontend.onnx.marks import marked
 from qnn.frontend.onnx.registry import Converter, converters
 from qnn.frontend.onnx.tensors import FOUR_BIT, read_tensor
 from qnn.ir import Dim, Value, const
@@ -36,6 +37,8 @@ class Source:
     batch: Dim | None = None
     folder: Folder = attrs.Factory(Folder)
     converted: int = 0
+    #: A DequantizeLinear has been met, so it matters which operators move floats.
+    dequantizes: bool = False
 
 
 @attrs.define
@@ -152,7 +155,10 @@ class Scope:
             elif name and isinstance(result, list):
                 self._tensors[name] = result
             elif name and isinstance(result, Value | Laid):
-                self._tensors[name] = self._finish(name, Laid.of(result), mark, folds)
+                result = self._finish(name, Laid.of(result), mark, folds)
+                marks = self.source.dequantizes and not folds
+                self._tensors[name] = marked(call, result, mark) if marks else result
+        self.source.dequantizes |= node.op_type == "DequantizeLinear"
         if node.op_type == "Constant" and "value" in call.attributes:
             self._stored[node.output[0]] = call.attributes["value"].t
 

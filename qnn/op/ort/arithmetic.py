@@ -57,6 +57,8 @@ def swaps_operands(x: Shape, y: Shape) -> bool:
 def add_by_fma(b: Builder, op: Add, x: Value, y: Value) -> Value | Declined:
     if not steps.has_kernel(op.rounding, op.out, x, y):
         return b.decline(steps.NO_KERNEL)
+    if steps.overflows(*(qtype_of(each).scale / op.out.scale for each in (x, y))):
+        return b.decline(steps.OVERFLOW)
     signed = isinstance(op, SignedAdd)
     if swaps_operands(x.shape, y.shape):
         x, y = y, x
@@ -83,7 +85,10 @@ def scale_product(b: Builder, op: Mul, x: Value, y: Value) -> Value | Declined:
     if not steps.has_kernel(op.rounding, op.out, x, y):
         return b.decline(steps.NO_KERNEL)
     signed = isinstance(op, SignedMul)
-    ratio = scale_of(qtype_of(x)) * scale_of(qtype_of(y)) / scale_of(op.out)
+    with np.errstate(all="ignore"):
+        ratio = scale_of(qtype_of(x)) * scale_of(qtype_of(y)) / scale_of(op.out)
+    if steps.overflows(ratio):
+        return b.decline(steps.OVERFLOW)
     product = b.cast(b.centered(x) * b.centered(y), FLOAT32)
     return steps.store(b, product * ratio + zero_of(op.out, signed), op.out, signed)
 

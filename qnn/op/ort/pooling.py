@@ -28,7 +28,10 @@ class SignedAvgPool2d(AvgPool2d):
 def scale_sums(b: Builder, op: Mean, x: Value) -> Value | Declined:
     if not steps.has_kernel(op.rounding, op.out, x):
         return b.decline(steps.NO_KERNEL)
-    ratio = scale_of(qtype_of(x)) / (scale_of(op.out) * np.float32(op.count(x)))
+    with np.errstate(all="ignore"):
+        ratio = scale_of(qtype_of(x)) / (scale_of(op.out) * np.float32(op.count(x)))
+    if steps.overflows(ratio):
+        return b.decline(steps.OVERFLOW)
     mean = round_steps(b, b.cast(axis_sums(b, op, x), FLOAT32) * ratio, op.out, EVEN)
     return b.reshape(mean, op.infer(x.type).shape)
 

@@ -24,10 +24,12 @@ def softmax_by_float_table(b: Builder, op: Softmax, x: Value) -> Value | Decline
     axis = op.axis % x.rank
     if not steps.has_kernel(op.rounding, op.out, x) or x.shape[axis] == 0:
         return b.decline(steps.NO_KERNEL)
+    if steps.overflows(1 / op.out.scale):
+        return b.decline(steps.OVERFLOW)
+    levels = np.floor(np.float32(1) / steps.scale_of(op.out))
     scale = float(np.float32(qtype_of(x).scale * op.beta))
     table = _exponentials(scale, *dims.static([x.shape[axis]]))
     powers = b.lut(b.cast(b.reduce("max", x, [axis]), INT32) - b.cast(x, INT32), table)
     total = steps.ordered_sum(b, powers, axis)
-    levels = np.floor(np.float32(1) / steps.scale_of(op.out))
     share = b.cast(powers, FLOAT64) * levels / b.cast(total, FLOAT64)
     return round_steps(b, share, op.out, steps.EVEN)

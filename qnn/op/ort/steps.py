@@ -15,14 +15,21 @@ from qnn.op.rounding import Rounding
 
 EVEN = Rounding.FLOAT32_EVEN
 NO_KERNEL = "takes FLOAT32_EVEN rounding, 8 bits and per-tensor parameters"
+OVERFLOW = "takes scales whose ratios are finite in float32"
+_LEAST, _MOST = 2.0**-149, float(np.finfo(FLOAT32).max)
 
 #: A longer ordered sum is a loop.
 UNROLLED_TERMS = 64
 
 
 def is_byte(qtype: QType) -> bool:
-    """Whether the fused kernels take this type. The bounds keep their float32 ratios finite."""
-    return qtype.dtype.itemsize == 1 and not qtype.channels and 2.0**-40 < qtype.scale < 2.0**40
+    """Whether the fused kernels take this type: 8 bits, and one scale that float32 can hold."""
+    return qtype.dtype.itemsize == 1 and not qtype.channels and _LEAST <= qtype.scale <= _MOST
+
+
+def overflows(*ratios: ArrayLike) -> bool:
+    """Whether a kernel's sums of 8-bit multiples of these could be infinite, and then NaN."""
+    return not np.all(np.asarray(ratios) < _MOST / 1024)
 
 
 def has_kernel(rounding: Rounding, out: QType, *operands: Value) -> bool:

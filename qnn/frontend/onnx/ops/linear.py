@@ -8,6 +8,7 @@ from qnn.frontend.onnx.ops.arithmetic import arithmetic
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const, dims
 from qnn.op import nn
+from qnn.transform.pairing import Moved
 
 
 def _bias(call: Call) -> list[Value]:
@@ -79,7 +80,8 @@ def _is_weight(value: Value, depth: int = 3) -> bool:
     """Whether a value is a constant, or one that has been quantized or dequantized."""
     if value.node is None or depth == 0:
         return value.data is not None
-    return all(_is_weight(operand, depth - 1) for operand in value.node.inputs)
+    depth -= not isinstance(value.node.op, Moved)
+    return all(_is_weight(operand, depth) for operand in value.node.inputs)
 
 
 def matrix_product(x: Laid, w: Laid) -> Value:
