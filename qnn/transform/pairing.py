@@ -44,11 +44,11 @@ class _Goal:
 
     quantized: Value
     moved: bool = False
-    #: ONNX Runtime brings a pair up to the value, or up to a clip of it.
-    paired: bool = True
-    #: There is a clip, and there is one that does something.
     bounded: bool = False
-    clipped: bool = False
+    #: ONNX Runtime copies the pair up to the value, or up to a clip of it.
+    paired: bool = True
+    #: Nothing is left between the two when it picks kernels.
+    adjacent: bool = True
 
 
 class Pairing:
@@ -73,11 +73,12 @@ class Pairing:
             return None
         if isinstance(op, Moved):
             # Pairs are copied before idle clips are dropped, but a Transpose moves past them.
-            crossed = op.operator == "Transpose" or (op.operator in _CROSSED and not goal.bounded)
-            return attrs.evolve(goal, moved=True, paired=goal.paired and crossed)
+            copied = op.operator in _CROSSED and not goal.bounded
+            adjacent = goal.adjacent and (copied or op.operator == "Transpose")
+            return attrs.evolve(goal, moved=True, paired=goal.paired and copied, adjacent=adjacent)
         if isinstance(op, nn.Relu | nn.Clip):
             clips = (out := self._out(result)) is not None and integer_clip(op, out) is not None
-            return attrs.evolve(goal, bounded=True, clipped=goal.clipped or clips)
+            return attrs.evolve(goal, bounded=True, adjacent=goal.adjacent and not clips)
         return goal
 
     def _out(self, value: Value) -> QType | None:
@@ -89,7 +90,7 @@ class Pairing:
             return Site(None, everywhere=False, fused=True, signed=False)
         signs = {self._signedness(node, operand) for operand in node.inputs}
         signs.add(not goal.moved and self._stays_signed(goal.quantized))
-        fused = goal.paired and not goal.clipped and signs in ({False}, {True})
+        fused = goal.adjacent and signs in ({False}, {True})
         paired = goal.paired and self.follows_pair(node)
         return Site(goal.quantized.qtype, False, fused, signs == {True}, paired)
 

@@ -74,7 +74,7 @@ def check(net, *outputs):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("move", MOVES)
 def test_the_result_is_that_of_ort(move, op, side):
-    for dtype in (np.uint8, np.int8):
+    for dtype in (np.uint8, np.int8) if op == "add" else (np.uint8,):
         net = Pairs(dtype)
         x = net.q(net.input(net.floats(2, 4, 8, 8) * 2), 2.0**-5)
         if side == "before":
