@@ -26,12 +26,17 @@ def session(model, *, exact_sums=True, optimized_path=None):
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def run_ort(model, feed):
+def run_ort_on(model, feeds):
     try:
-        return session(model).run(None, feed)
+        oracle = session(model)
     except ort.capi.onnxruntime_pybind11_state.NotImplemented:
         # The option leaves int8 x int8 operators without a kernel. They are exact without it.
-        return session(model, exact_sums=False).run(None, feed)
+        oracle = session(model, exact_sums=False)
+    return [oracle.run(None, feed) for feed in feeds]
+
+
+def run_ort(model, feed):
+    return run_ort_on(model, [feed])[0]
 
 
 def interpret(graph, feed):

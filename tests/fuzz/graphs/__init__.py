@@ -1,0 +1,1 @@
+"""Whole random ONNX graphs, compiled and compared with ONNX Runtime."""

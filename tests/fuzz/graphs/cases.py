@@ -1,0 +1,56 @@
+"""A number decides a graph: its family, whether its sizes are open, and all else."""
+
+import attrs
+import numpy as np
+import onnx
+
+import qnn
+from tests.fuzz.graphs.draft import Draft
+from tests.fuzz.graphs.floats import Floats
+from tests.fuzz.graphs.integers import Integers
+from tests.fuzz.graphs.quantized import Qdq, QOperator
+from tests.support.ort_quantized import run_ort_on
+
+FAMILIES = {"float": Floats, "integer": Integers, "qdq": Qdq, "qoperator": QOperator}
+#: Of float graphs, as a share of an output's largest magnitude or of 1. All others are exact.
+TOLERANCE = 1e-4
+
+
+@attrs.frozen
+class Case:
+    family: str
+    model: onnx.ModelProto
+    feeds: list
+
+    @staticmethod
+    def numbered(family, number, most_steps=None):
+        """With `most_steps`, the graph is the start of the whole one."""
+        rng = np.random.default_rng([list(FAMILIES).index(family), number])
+        draft = Draft(rng, open_sizes=number % 3 == 2)
+        step, count = FAMILIES[family](draft).step, draft.between(3, 9)
+        for _ in range(min(count, most_steps or count)):
+            any(draft.grow(step) for _ in range(20))
+        return Case(family, draft.finished(), draft.feeds)
+
+    def check(self):
+        """Raise unless the compiled model gives ONNX Runtime's results for every feed."""
+        compiled = qnn.compile(qnn.load(self.model.SerializeToString()), threads=1)
+        for feed, expected in zip(self.feeds, run_ort_on(self.model, self.feeds), strict=True):
+            got = compiled.run(feed)
+            for output, theirs in zip(self.model.graph.output, expected, strict=True):
+                options = {"strict": True, "err_msg": output.name}
+                if self.family == "float":
+                    bound = TOLERANCE * np.abs(theirs).max(initial=1)
+                    np.testing.assert_allclose(got[output.name], theirs, 0, bound, **options)
+                else:
+                    np.testing.assert_array_equal(got[output.name], theirs, **options)
+
+    def save(self, path):
+        """Write the model, and its last feed with the results, as tests/cases keeps them."""
+        feed = self.feeds[-1]
+        (outputs,) = run_ort_on(self.model, [feed])
+        groups = {"input": feed.values(), "output": outputs}
+        arrays = {f"{kind}_{at}": x for kind, xs in groups.items() for at, x in enumerate(xs)}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        onnx.save(self.model, path.with_suffix(".onnx"))
+        np.savez(path.with_suffix(".npz"), **arrays)
