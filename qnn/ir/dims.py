@@ -293,20 +293,22 @@ def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
     if not isinstance(size, Dim):
         return size
 
-    def number(real: Real) -> Real:
-        if isinstance(real, Formula):
-            return formula(real.function, real.dtype, *map(number, real.operands))
-        return substitute(real, sizes) if isinstance(real, Dim) else real
-
     def value(factor: Factor) -> Size:
         if isinstance(factor, Formula):
-            return truncated(number(factor))
+            return truncated(substitute_real(factor, sizes))
         if isinstance(factor, str):
             return sizes.get(factor, Dim.named(factor))
         function = _FUNCTIONS[factor.function]
         return function(substitute(factor.left, sizes), substitute(factor.right, sizes))
 
     return sum(product(map(value, factors)) * coefficient for factors, coefficient in size.terms)
+
+
+def substitute_real(real: Real, sizes: Mapping[str, Size]) -> Real:
+    if isinstance(real, Formula):
+        operands = (substitute_real(operand, sizes) for operand in real.operands)
+        return formula(real.function, real.dtype, *operands)
+    return substitute(real, sizes) if isinstance(real, Dim) else real
 
 
 def names(real: Real | Factor) -> set[str]:

@@ -65,8 +65,8 @@ def _substitute_graph(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
 
 
 def _substitute(attr: Any, sizes: Mapping[str, Size]) -> Any:
-    if isinstance(attr, Dim):
-        return dims.substitute(attr, sizes)
+    if isinstance(attr, Dim | dims.Formula):
+        return dims.substitute_real(attr, sizes)
     if isinstance(attr, Graph):
         return _substitute_graph(attr, sizes)
     if type(attr) is tuple:

@@ -89,6 +89,8 @@ class Reader:
                 return _at(self._arrays, index).tobytes()
             case {"float": str(text)}:
                 return float(text)
+            case {"formula": formula}:
+                return _real(formula)
             case {"dtype": name}:
                 return _dtype(name)
             case {"qtype": index}:

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from qnn.errors import GraphError
-from qnn.ir import Dim, QType
+from qnn.ir import Dim, QType, dims
 
 _NUMBERS: dict[type, tuple[type, ...]] = {
     bool: (int, np.bool_),
@@ -22,7 +22,7 @@ _NUMBERS: dict[type, tuple[type, ...]] = {
 
 def is_record(cls: type) -> bool:
     """Whether `cls` is stored field by field: an attrs class or a named tuple."""
-    return cls not in (Dim, QType) and (attrs.has(cls) or hasattr(cls, "_fields"))
+    return cls not in (Dim, dims.Formula, QType) and (attrs.has(cls) or hasattr(cls, "_fields"))
 
 
 @functools.cache

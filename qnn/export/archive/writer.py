@@ -97,6 +97,8 @@ class Writer:
                 return {"qtype": self._qtype_index(value)}
             case Dim():
                 return _size(value)
+            case dims.Formula():
+                return {"formula": _factor(value)}
             case Graph():
                 return {"graph": self._graph(value)}
         raise UnsupportedError(

@@ -100,6 +100,12 @@ class Scope:
             return self.once(size, lambda: self._polynomial(size))
         return self.once(tuple(sizes), lambda: self("Concat", *map(self._size, sizes), axis=0))
 
+    def floats(self, reals: Sequence[float | dims.Formula]) -> str:
+        """The same for a list of float32."""
+        if not any(isinstance(real, dims.Formula) for real in reals):
+            return self.constant(np.array(reals), np.float32)
+        return self("Concat", *(self._real(real, np.float32) for real in reals), axis=0)
+
     def _size(self, size: Size) -> str:
         return self.sizes([size])
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable
 
@@ -17,9 +18,12 @@ from qnn.op.lowering import lowering
 from qnn.op.nn.resize import Resampling, Resize
 from qnn.op.ort.steps import EVEN
 from qnn.op.quantization import Quantize, check_output, dequantize
+from qnn.resources import limits
 
 #: 1.0, in the weights of the fixed-point kernel.
 _ONE = 1 << 10
+#: The memory that compiling takes for a pixel, which has its own weight for each corner.
+_BYTES_PER_PIXEL = 32
 
 
 @attrs.frozen(kw_only=True)
@@ -41,6 +45,9 @@ class Interpolation(Resampling):
     def reference(self, x: Array) -> Array:
         return self.in_float().reference(x.astype(np.float64))
 
+    def tap_count(self, axis: int, old: int) -> int:
+        return 2
+
     def _taps(self, axis: int, x: Value, dtype: DType) -> list[tuple[Array, Array]]:
         """The two neighbours along an axis: their indices, and their weights, which broadcast."""
         (old,) = dims.static([x.shape[axis]])
@@ -57,6 +64,11 @@ class Interpolation(Resampling):
 
     def weigh(self, b: Builder, x: Value, dtype: DType, read: Callable[[Value], Value]) -> Value:
         """Sum the four corners, each turned into `dtype` by `read` and then weighed."""
+        if 0 in self.shape:
+            return b.broadcast(b.const(0, dtype), self.shape)
+        self.check_cost(x, self.axes)
+        pixels = math.prod(dims.static(self.shape[axis] for axis in self.axes))
+        limits.check("arena_bytes", pixels * _BYTES_PER_PIXEL, f"the table of weights for {x}")
         terms = []
         corners = itertools.product(*(self._taps(axis, x, dtype) for axis in self.axes))
         for (rows, down), (columns, across) in corners:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import attrs
-import numpy as np
 
 from qnn.dtypes import FLOAT32, INT64
 from qnn.export.onnx.emission import Answer, b, emits
@@ -148,19 +147,22 @@ def resize_arguments(
     w: Writer, op: nn.Resize | nn.ResizeNearest, x: Value, order: Order
 ) -> tuple[list[str], dict[str, Any]] | None:
     """The operator's further inputs and its attributes, if it can express the op."""
-    if op.coordinates == "tf_half_pixel_for_nn":
+    if op.coordinates == "tf_half_pixel_for_nn" or 0 in op.shape:
         return None
     for old, scale, new in zip(x.shape, op.scales, op.shape, strict=False):
-        if isinstance(old, int) and int(np.float32(old) * np.float32(scale)) != new:
+        derived = dims.truncated(dims.formula("mul", "float32", old, scale))
+        if derived != new and (isinstance(old, int) or isinstance(scale, dims.Formula)):
             return None  # ONNX derives the size from the scale.
     attributes: dict[str, Any] = {"coordinate_transformation_mode": op.coordinates}
     if isinstance(op, nn.ResizeNearest):
+        if op.nearest == "ceil_if_shrinking":
+            return None
         attributes |= {"mode": "nearest", "nearest_mode": op.nearest}
     else:
         attributes |= {"mode": "linear" if op.cubic is None else "cubic", "cubic_coeff_a": op.cubic}
         attributes |= {"antialias": op.antialias, "exclude_outside": op.exclude_outside}
     if op.scales:
-        return ["", w.add.constant([op.scales[axis] for axis in order], FLOAT32)], attributes
+        return ["", w.add.floats([op.scales[axis] for axis in order])], attributes
     return ["", "", w.add.sizes([op.shape[axis] for axis in order])], attributes
 
 

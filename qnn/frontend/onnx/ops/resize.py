@@ -1,9 +1,8 @@
 """Resize, and Upsample before it."""
 
-import math
+import functools
 from collections.abc import Sequence
-from fractions import Fraction
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 from qnn.dtypes import INT8, UINT8
 from qnn.errors import ModelError
@@ -11,42 +10,49 @@ from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.symbolic import is_open, scaled_size
-from qnn.ir import Size, Value, dims
+from qnn.ir import Size, dims
 from qnn.op import nn
 from qnn.op.nn.resize import Coordinates, Nearest
 from qnn.op.ort.bilinear import TruncatingBilinear, bilinear_axes
 
+_Scale: TypeAlias = float | dims.Formula
 
-def _scaled(size: Size, scale: float | dims.Formula) -> Size:
+
+def _scaled(size: Size, scale: _Scale) -> Size:
     if isinstance(scale, float) and not 0 < scale < 2**31:
         raise ModelError(f"a scale is {scale}; expected a positive number")
     return scaled_size(size, scale)
 
 
-def _from_scales(old: Sequence[Size], scales: Sequence[Any]) -> tuple[list[Size], list[float]]:
-    scales = [scale if is_open(scale) else float(scale) for scale in scales]
-    new = [_scaled(size, scale) for size, scale in zip(old, scales, strict=True)]
-    # A scale that depends on open sizes is the ratio of the new size to the old.
-    return new, [] if any(map(is_open, scales)) else scales
+def _from_scales(old: Sequence[Size], given: Sequence[Any]) -> tuple[list[Size], list[_Scale]]:
+    scales = [scale if is_open(scale) else float(scale) for scale in given]
+    return [_scaled(size, scale) for size, scale in zip(old, scales, strict=True)], scales
 
 
 def _from_sizes(
     call: Call, old: Sequence[Size], new: Sequence[Size]
-) -> tuple[list[Size], list[float]]:
+) -> tuple[list[Size], list[_Scale]]:
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    if policy == "stretch" or 0 in old:
+    if policy == "stretch" or not old:
         return list(new), []
-    ratios = map(Fraction, dims.static(new), dims.static(old))
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
-    sizes: list[Size] = [math.floor(scale * size + Fraction(1, 2)) for size in dims.static(old)]
-    return sizes, [float(scale)] * len(old)
+
+    def step(function: str, *operands: dims.Real) -> _Scale:
+        return dims.formula(function, "float32", *operands)
+
+    ratios = [
+        step("div", to, size) if size != 0 else 1.0 for size, to in zip(old, new, strict=True)
+    ]
+    pick = functools.partial(step, "min" if policy == "not_larger" else "max")
+    scale = functools.reduce(pick, ratios)
+    halfway = (dims.formula("add", "float64", step("mul", scale, size), 0.5) for size in old)
+    return list(map(dims.truncated, halfway)), [scale] * len(old) if scale != 0 else []
 
 
 def _is_given(call: Call, index: int) -> bool:
     return call.has(index) and 0 not in call.laid(index).shape
 
 
-def _target(call: Call, x: Laid) -> tuple[list[Size], tuple[float, ...]]:
+def _target(call: Call, x: Laid) -> tuple[list[Size], tuple[_Scale, ...]]:
     """The new shape and the scales, by stored axis."""
     positions = [x.position(axis) for axis in call.integers("axes", range(x.rank))]
     old = [x.stored.shape[at] for at in positions]
@@ -60,7 +66,8 @@ def _target(call: Call, x: Laid) -> tuple[list[Size], tuple[float, ...]]:
     if not len(given) == len(positions) == len(set(positions)):
         raise ModelError(f"{list(given)} needs one entry for each of {len(old)} distinct axes")
     new, factors = _from_scales(old, given) if by_scales else _from_sizes(call, old, given)
-    shape, scales = list(x.stored.shape), [1.0] * x.stored.rank
+    shape = list(x.stored.shape)
+    scales: list[_Scale] = [1.0] * x.stored.rank
     for entry, at in enumerate(positions):
         shape[at], scales[at] = new[entry], factors[entry] if factors else 1.0
     return shape, tuple(scales) if factors else ()
@@ -80,8 +87,14 @@ def resize(call: Call) -> Laid:
     elif call.has(1):
         call.laid(1)  # the region of interest, which only tf_crop_and_resize heeds
     if mode == "nearest":
-        if call.opset < 11 and any(scale < 1 for scale in scales):
-            return x.like(_shrunk_then_grown(x, shape, scales))
+        may_shrink = (
+            scale < 1 if isinstance(scale, float) else call.op_type == "Resize" for scale in scales
+        )
+        if call.opset < 11 and any(may_shrink):
+            if not all(isinstance(scale, float) and scale <= 1 for scale in scales):
+                mixed = nn.ResizeNearest(shape, coordinates, scales, "ceil_if_shrinking")
+                return x.like(mixed(x.stored))
+            nearest = "ceil"
         return x.like(nn.ResizeNearest(shape, coordinates, scales, nearest)(x.stored))
     coefficient = cubic if mode == "cubic" else None
     op = nn.Resize(shape, coordinates, scales, coefficient, antialias, exclude_outside)
@@ -91,12 +104,3 @@ def resize(call: Call) -> Laid:
         kernel = TruncatingBilinear(shape, coordinates, scales, axes=axes, fixed_point=last)
         return x.like(kernel(x.stored))
     return x.like(op(x.stored))
-
-
-def _shrunk_then_grown(x: Laid, shape: Sequence[Size], scales: Sequence[float]) -> Value:
-    """Before opset 11, positions round up along the axes that shrink, and down along others."""
-    axes = zip(x.stored.shape, shape, scales, strict=True)
-    between = [new if scale < 1 else old for old, new, scale in axes]
-    down, up = (tuple(pick(scale, 1.0) for scale in scales) for pick in (min, max))
-    shrunk = nn.ResizeNearest(between, "asymmetric", down, "ceil")(x.stored)
-    return nn.ResizeNearest(shape, "asymmetric", up, "floor")(shrunk)
