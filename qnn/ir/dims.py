@@ -251,7 +251,7 @@ def _is_natural(real: Real) -> bool:
 
 
 def formula(function: str, dtype: str, *operands: Real) -> float | Formula:
-    """Apply one of `FLOAT_FUNCTIONS` in float32 or float64. Without open sizes, it is a number."""
+    """Apply one of `FLOAT_FUNCTIONS` in a float dtype. Without open sizes, it is a number."""
     if any(isinstance(operand, Dim | Formula) for operand in operands):
         result = Formula(function, dtype, operands)
         if len(str(result)) > _MAX_TEXT:

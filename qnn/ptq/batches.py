@@ -86,6 +86,10 @@ def _cut(graph: Graph, index: int, arrays: list[Array]) -> Iterator[Call]:
     pairs = list(zip(graph.inputs, arrays, strict=True))
     cut = [value.rank == array.ndim > 0 and value.shape[0] != len(array) for value, array in pairs]
     rows = {(value.shape[0], len(a)) for (value, a), flag in zip(pairs, cut, strict=True) if flag}
+    # A batch without a name of its own, as one whose name is repeated, follows one of its length.
+    unnamed = {Dim.named(f"{value.name}[0]") for value in graph.inputs}
+    named = {row for row in rows if row[0] not in unnamed}
+    rows = named if {n for _, n in named} == {n for _, n in rows} else rows
     if len(rows) != 1:
         yield Call(index, tuple(arrays), len(arrays[0]) if arrays and arrays[0].ndim else 1)
         return

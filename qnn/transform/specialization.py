@@ -35,7 +35,19 @@ def specialize(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
         return _substitute_graph(graph, sizes)
     except GraphError as error:
         given = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        raise InputError(f"the model does not take {given}: {error}") from None
+        raise InputError(
+            f"the model does not take {given}: {error}{_inputs(graph, sizes)}"
+        ) from None
+
+
+def _inputs(graph: Graph, sizes: Mapping[str, Size]) -> str:
+    """The shapes of the open inputs, if there are several that may be at odds."""
+    shapes = [
+        f"input {x.name!r} is {_substitute(x.shape, sizes)}"
+        for x in graph.inputs
+        if not dims.is_static(x.shape)
+    ]
+    return f" ({', '.join(shapes)})" if len(shapes) > 1 else ""
 
 
 def pin_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:

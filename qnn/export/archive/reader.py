@@ -168,7 +168,7 @@ def _real(entry: Any) -> dims.Real:
     match entry:
         case str():
             return float(entry)
-        case [str(function), "float32" | "float64" as dtype, *operands]:
+        case [str(function), "float16" | "float32" | "float64" as dtype, *operands]:
             if (
                 function in dims.FLOAT_FUNCTIONS
                 and len(operands) == dims.FLOAT_FUNCTIONS[function][1]

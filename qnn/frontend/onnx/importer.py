@@ -14,10 +14,13 @@ from qnn.frontend.onnx.inputs import BATCH, Shapes, declare_inputs
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.passes import PASSES
 from qnn.frontend.onnx.registry import converters
+from qnn.frontend.onnx.repeats import Repeats, Tied
 from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
 from qnn.resources import limits
 from qnn.transform.specialization import specialize
+
+_MAX_ATTEMPTS = 3
 
 
 def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None = None) -> Graph:
@@ -27,11 +30,27 @@ def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None 
     missing = [f"{name} (x{count})" for name, count, known in _support(model) if not known]
     if missing:
         raise UnsupportedError(f"the model uses unsupported ONNX operators: {', '.join(missing)}")
-    inputs, batch = declare_inputs(model.graph, shapes)
+    repeats = Repeats()
+    for _ in range(_MAX_ATTEMPTS):
+        try:
+            return _import(model, path, shapes, repeats)
+        except Tied:
+            continue
+        except (GraphError, ModelError, UnsupportedError):
+            # The file may rely on its names, as when two branches must give the same shape.
+            if not repeats.exist:
+                raise
+            break
+    repeats.tie_all()
+    return _import(model, path, shapes, repeats)
+
+
+def _import(model: ModelProto, path: Path | None, shapes: Shapes | None, repeats: Repeats) -> Graph:
+    inputs, batch = declare_inputs(model.graph, shapes, repeats)
     if batch is None:
-        return with_aliases(_convert(model, inputs, path, rebatched=False), model.graph)
+        return with_aliases(_convert(model, inputs, path, repeats, rebatched=False), model.graph)
     try:
-        graph = _convert(model, inputs, path, rebatched=True)
+        graph = _convert(model, inputs, path, repeats, rebatched=True)
         check_independent(graph)
         return with_aliases(specialize(graph, {str(BATCH): batch}), model.graph)
     except (GraphError, InputError, ModelError, UnsupportedError) as error:
@@ -69,10 +88,12 @@ def _support(model: ModelProto) -> list[tuple[str, int, bool]]:
     return [(name, counts[name], name in known) for name in sorted(counts)]
 
 
-def _convert(model: ModelProto, inputs: list[Value], path: Path | None, rebatched: bool) -> Graph:
+def _convert(
+    model: ModelProto, inputs: list[Value], path: Path | None, repeats: Repeats, rebatched: bool
+) -> Graph:
     names = [structure.checked_name(entry.name) for entry in model.graph.output]
     source = Source(
-        DataFiles(path), _functions(model), frozenset(names), BATCH if rebatched else None
+        DataFiles(path), _functions(model), frozenset(names), BATCH if rebatched else None, repeats
     )
     scope = Scope(source, structure.opset_versions(model.opset_import))
     results = scope.run_graph(model.graph, {value.name: Laid.of(value) for value in inputs})

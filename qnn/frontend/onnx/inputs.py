@@ -6,6 +6,7 @@ from typing import TypeAlias
 from onnx import GraphProto, ValueInfoProto
 
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
+from qnn.frontend.onnx.repeats import Repeats
 from qnn.frontend.onnx.structure import checked_name
 from qnn.frontend.onnx.tensors import element_type
 from qnn.ir import Dim, Shape, Size, Value, dims, input
@@ -19,7 +20,9 @@ BATCH = Dim.named("the new batch")
 _ANONYMOUS = ("", "?", "None", "-1")
 
 
-def declare_inputs(graph: GraphProto, shapes: Shapes | None) -> tuple[list[Value], int | None]:
+def declare_inputs(
+    graph: GraphProto, shapes: Shapes | None, repeats: Repeats
+) -> tuple[list[Value], int | None]:
     """Return the inputs, and the size that `BATCH` has in them if the batch is changed."""
     stored = {tensor.name for tensor in graph.initializer}
     entries = [entry for entry in graph.input if entry.name not in stored]
@@ -27,22 +30,31 @@ def declare_inputs(graph: GraphProto, shapes: Shapes | None) -> tuple[list[Value
     if len(declared) < len(entries) or "" in declared:
         raise ModelError("the graph's inputs do not have distinct names")
     pinned = _checked_pins(shapes, declared)
-    sizes: dict[str, Size] = {}
+    given: dict[str, set[int]] = {}
     for name, shape in pinned.items():
-        declared[name] = _pin(name, declared[name], shape, sizes)
-    batch = sizes.pop(str(BATCH), None)
-    inputs = []
-    for entry in entries:
-        if (known := declared[entry.name]) is None:
+        declared[name] = _pin(name, declared[name], shape, given)
+    batch = given.pop(str(BATCH), set())
+    if len(batch) > 1:
+        raise InputError(f"shapes gives {BATCH} two sizes, {min(batch)} and {max(batch)}")
+    # An input that is not pinned follows those that are, where they agree.
+    sizes = {name: min(found) for name, found in given.items() if len(found) == 1}
+    known = {}
+    for name, own in declared.items():
+        if own is None:
             raise UnsupportedError(
-                f"the input {entry.name!r} has no declared rank; give it in load(..., shapes=...)"
+                f"the input {name!r} has no declared rank; give it in load(..., shapes=...)"
             )
+        known[name] = tuple(dims.substitute(size, sizes) for size in own)
+    if batch:
+        repeats.tie_all()
+    known, inputs = repeats.separated(known), []
+    for entry in entries:
         try:
             dtype = element_type(entry.type.tensor_type.elem_type)
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"the input {entry.name!r}: {error}") from None
-        inputs.append(input(entry.name, [dims.substitute(n, sizes) for n in known], dtype))
-    return inputs, batch if isinstance(batch, int) else None
+        inputs.append(input(entry.name, known[entry.name], dtype))
+    return inputs, min(batch, default=None)
 
 
 def _declared_shape(entry: ValueInfoProto) -> Shape | None:
@@ -81,7 +93,7 @@ def _checked_pins(
 
 
 def _pin(
-    name: str, declared: Shape | None, given: tuple[int, ...], sizes: dict[str, Size]
+    name: str, declared: Shape | None, given: tuple[int, ...], sizes: dict[str, set[int]]
 ) -> Shape:
     """Record in `sizes` what the given shape says about open dimensions."""
     if declared is None:
@@ -96,6 +108,6 @@ def _pin(
             "only open dimensions and a leading batch of 1 can change"
         )
     for old, new in zip(shape, given, strict=True):
-        if isinstance(old, Dim) and sizes.setdefault(str(old), new) != new:
-            raise InputError(f"shapes gives {old} two sizes, {sizes[str(old)]} and {new}")
-    return shape
+        if isinstance(old, Dim):
+            sizes.setdefault(str(old), set()).add(new)
+    return tuple(old if old == BATCH else new for old, new in zip(shape, given, strict=True))

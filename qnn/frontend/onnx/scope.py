@@ -8,17 +8,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
+from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
-from qnn.frontend.onnx import structure
+from qnn.frontend.onnx import halves, structure
 from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.defaults import is_default
 from qnn.frontend.onnx.external import DataFiles
 from qnn.frontend.onnx.folding import Folder
 from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.frontend.onnx.marks import marked
 from qnn.frontend.onnx.registry import Converter, converters
+from qnn.frontend.onnx.repeats import Repeats
 from qnn.frontend.onnx.tensors import FOUR_BIT, read_tensor
 from qnn.ir import Dim, Value, const
 from qnn.ir.graph import nodes_behind
@@ -35,6 +37,7 @@ class Source:
     outputs: frozenset[str]
     #: The size that stands in for a batch that the file fixes at 1, if it is being changed.
     batch: Dim | None = None
+    repeats: Repeats = attrs.Factory(Repeats)
     folder: Folder = attrs.Factory(Folder)
     converted: int = 0
     #: A DequantizeLinear has been met, so it matters which operators move floats.
@@ -54,6 +57,7 @@ class Scope:
     depth: int = 0
     _tensors: dict[str, Bound | QnnError] = attrs.field(factory=dict, init=False)
     _stored: dict[str, TensorProto] = attrs.field(factory=dict, init=False)
+    _float_types: dict[str, int] = attrs.field(factory=dict, init=False)
 
     @property
     def folder(self) -> Folder:
@@ -81,11 +85,18 @@ class Scope:
             return self._stored[name].data_type
         return self.parent.stored_type(name) if self.parent and name not in self._tensors else 0
 
+    def float_type(self, name: str) -> int:
+        """The ONNX element type of a tensor, as far as that tells 16-bit floats from others."""
+        if name in self._float_types or name in self._stored:
+            return self._float_types.get(name) or self.stored_type(name)
+        return self.parent.float_type(name) if self.parent and name not in self._tensors else 0
+
     def run_graph(self, graph: GraphProto, inputs: Mapping[str, Bound]) -> list[Bound]:
         """Convert a graph in this scope, and return its outputs."""
         if graph.sparse_initializer:
             raise UnsupportedError("sparse initializers are not supported")
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._float_types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
         return self._run(graph.node, inputs, [entry.name for entry in graph.output])
 
     def run_branch(
@@ -108,10 +119,14 @@ class Scope:
             self.source, opsets, None, {**arguments, **call.attributes}, prefix, self.depth + 1
         )
         inputs = {name: call.bound(at) for at, name in enumerate(function.input) if call.has(at)}
+        given = zip(function.input, call.node.input, strict=False)
+        inner._float_types = {own: self.float_type(name) for own, name in given}
         absent = set(function.input) - set(inputs)
         wanted = [own for own, name in zip(function.output, call.node.output, strict=False) if name]
         nodes = [_without_inputs(node, absent) for node in function.node]
         results = dict(zip(wanted, inner._run(nodes, inputs, wanted), strict=True))
+        for own, name in zip(function.output, call.node.output, strict=False):
+            self._float_types[name] = inner.float_type(own)
         for result in results.values():
             if isinstance(result, Laid) and result.stored.name.startswith(prefix):
                 result.stored.name = ""
@@ -158,6 +173,8 @@ class Scope:
                 result = self._finish(name, Laid.of(result), mark, folds)
                 marks = self.source.dequantizes and not folds
                 self._tensors[name] = marked(call, result, mark) if marks else result
+            if isinstance(result, list) or (result and Laid.of(result).stored.dtype == FLOAT32):
+                self._float_types.setdefault(name, halves.float_type(call, index))
         self.source.dequantizes |= node.op_type == "DequantizeLinear"
         if node.op_type == "Constant" and "value" in call.attributes:
             self._stored[node.output[0]] = call.attributes["value"].t
@@ -172,6 +189,8 @@ class Scope:
         count = math.prod(max(size, 1) for size in result.shape if isinstance(size, int))
         limits.check("rank", result.rank, f"the tensor {name!r}")
         limits.check("arena_bytes", count * result.stored.dtype.itemsize, f"the tensor {name!r}")
+        if self.source.repeats.exist:
+            self.source.repeats.watch(nodes_behind([result.stored], mark))
         if folds and (simpler := self.folder.fold(result.stored, mark)) is not result.stored:
             result = result.like(simpler)
         if result.stored.serial > mark and (folds or not result.stored.name):
@@ -223,16 +242,5 @@ def _check_all_was_read(call: Call, converter: Converter) -> None:
     if call.unread_inputs:
         raise UnsupportedError(f"input {min(call.unread_inputs)} is not supported")
     for name in sorted(call.unread_attributes.difference(converter.ignores), key=str):
-        if not _is_default(call, name):
+        if not is_default(call, name):
             raise UnsupportedError(f"the attribute {name!r} is not supported")
-
-
-def _is_default(call: Call, name: str) -> bool:
-    if structure.domain_of(call.node.domain) or not onnx.defs.has(call.op_type, call.opset):
-        return False
-    declared = onnx.defs.get_schema(call.op_type, call.opset).attributes.get(name)
-    given = call.attributes[name]
-    if declared is None or not given.type or declared.default_value.type != given.type:
-        return False
-    read = helper.get_attribute_value
-    return bool(read(declared.default_value) == read(given))

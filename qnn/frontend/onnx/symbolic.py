@@ -79,7 +79,9 @@ def _exactly(real: Real) -> _Ratio | None:
             found = real.as_integer_ratio() if math.isfinite(real) else None
         case int() | Dim():
             found = real, 1
-        case Formula("cast", "float32" | "float64", (x,)):
+        case Formula(_, "float16"):
+            pass
+        case Formula("cast", _, (x,)):
             found = _exactly(x)
         case Formula("floor" | "ceil" as function, _, (x,)) if inner := _before_rounding(x):
             sign = 1 if function == "floor" else -1
@@ -188,6 +190,8 @@ def _of_floats(op: Op, dtype: DType, x: Real, *others: Real) -> Real:
         case nn.Clip(low, high):
             x = x if low < -_HUGE else step("max", x, low)
             return x if high > _HUGE else step("min", x, high)
+        case nn.Narrow("float16"):
+            return step("cast", formula("cast", "float16", x))
         case nn.Relu():
             return step("max", x, 0.0)
         case nn.Neg():

@@ -9,7 +9,7 @@ from qnn.errors import ModelError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped, stacked
-from qnn.ir import Tensor, Value, dims
+from qnn.ir import Operand, Tensor, Value, dims
 from qnn.op import nn, window
 
 Convolution = Callable[[Call, Laid, Laid], Laid]
@@ -64,11 +64,14 @@ def _side_by_side(call: Call, planes: list[Value], w: Laid, function: Convolutio
     return Laid(_volume(function(along(call, 1, 2), _planes(data), Laid.of(filters)), data), NDHWC)
 
 
-def convolve(call: Call, x: Laid, w: Laid, function: Convolution) -> Laid:
+def convolve(call: Call, x: Laid, w: Laid, function: Convolution, zero: Operand = 0) -> Laid:
+    """A convolution over any number of spatial axes. `zero` is what x is padded with."""
+    if x.rank != 5:
+        return function(call, x, w)
     deep = read_window(along(call, 0), *depths(x, w))
     image = (1, x.shape[2])
     _, depth = window.output_size(image, deep.size, deep.strides, deep.dilation, deep.padding)
-    padded = b.pad(x.arranged(NDHWC), [(0, 0), deep.padding[1::2], *[(0, 0)] * 3], 0)
+    padded = b.pad(b.raw(x.arranged(NDHWC)), [(0, 0), deep.padding[1::2], *[(0, 0)] * 3], zero)
     starts = range(0, deep.size[1] * deep.dilation[1], deep.dilation[1])
     planes = [b.slice(padded, 1, start, depth, deep.strides[1]) for start in starts]
     return _side_by_side(call, planes, w, function)

@@ -37,6 +37,7 @@ from qnn.op.nn.functions import (
     Square,
 )
 from qnn.op.nn.linear import Conv2d, Conv2dTranspose, Dense, MatMul
+from qnn.op.nn.narrowing import Narrow
 from qnn.op.nn.normalization import BatchNorm, LayerNorm, LogSoftmax, Softmax
 from qnn.op.nn.pad import Pad
 from qnn.op.nn.pool import AveragePool2d, MaxPool2d
@@ -82,6 +83,7 @@ __all__ = [
     "Minimum",
     "Mish",
     "Mul",
+    "Narrow",
     "Neg",
     "PRelu",
     "Pad",

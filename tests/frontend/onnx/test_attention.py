@@ -170,3 +170,49 @@ def test_fused_layers():
     """
     source = model("float[n, 2, 3, 3] x", body, w=(2, 2, 1, 1), v=(18, 2), bias=(2,))
     assert_agrees(source, [(2, 2, 3, 3)], compiled=False)
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes", "operands"),
+    [
+        (
+            "GroupQueryAttention",
+            "num_heads=2, kv_num_heads=2, qk_output=0, sliding_window_cache=0, softcap=0.0, "
+            'k_quant_type="NONE", v_quant_type="NONE", kv_cache_bit_width=0, smooth_softmax=-1, '
+            "causal=1, do_rotary=0, local_window_size=-1, qk_norm_epsilon=1e-6, scale=0.0",
+            'x, x, x, "", "", last, total',
+        ),
+        (
+            "Attention",
+            "num_heads=2, do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0, "
+            "unidirectional=0, mask_filter_value=-10000.0, scale=0.0",
+            "x, w, bias",
+        ),
+        (
+            "QAttention",
+            "num_heads=2, do_rotary=0, past_present_share_buffer=0, unidirectional=0",
+            "q, qw, bias, step, step",
+        ),
+        (
+            "MatMulNBits",
+            "K=16, N=1, block_size=16, weight_prepacked=0, bits=4",
+            "x, nibbles, steps",
+        ),
+        (
+            "FusedGemm",
+            'activation="Relu", activation_alpha=0.0, activation_beta=0.0, activation_gamma=0.0',
+            "rows, w",
+        ),
+    ],
+)
+def test_contrib_attributes_may_be_spelled_out_at_their_defaults(operator, attributes, operands):
+    outputs = "y, keys, values" if operator == "GroupQueryAttention" else "y"
+    body = f"""
+        q = QuantizeLinear(x, step)
+        rows = Flatten<axis=2>(x)
+        {outputs} = com.microsoft.{operator}<{attributes}>({operands})
+    """
+    constants = {"w": (16, 48), "bias": (48,), "step": 0.02, "steps": [0.1]}
+    constants |= {"qw": np.eye(16, 48, dtype=np.int8), "last": np.int32([2]), "total": np.int32(3)}
+    constants["nibbles"] = np.arange(8, dtype=np.uint8).reshape(1, 1, 8)
+    assert_agrees(model("float[1, 3, 16] x", body, **constants), [(1, 3, 16)], compiled=False)

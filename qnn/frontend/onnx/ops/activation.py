@@ -1,8 +1,10 @@
 """Activations and other functions of one tensor."""
 
-import math
 from collections.abc import Callable
 
+import numpy as np
+
+from qnn.dtypes import FLOAT32
 from qnn.errors import UnsupportedError
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
@@ -57,17 +59,32 @@ def prelu(call: Call) -> Laid:
     x, slope = call.laid(0), call.laid(1)
     if call.opset < 7 and slope.rank == 1 and x.rank > 2:
         slope = slope.reshaped((*slope.shape, *[1] * (x.rank - 2)))
-    return x.like(nn.PRelu()(x.stored, spread(slope, x.order)))
+    data, factor = x.stored, spread(slope, x.order)
+    if data.dtype.kind == "f":
+        return x.like(nn.PRelu()(data, factor))
+    return x.like(b.select(b.lt(data, 0), data * factor, data))
+
+
+@converter("Shrink")
+def shrink(call: Call) -> Laid:
+    """ONNX Runtime shrinks integers as float32, where the standard would truncate the bounds."""
+    x, bound, bias = call.laid(0), call.number("lambd", 0.5), call.number("bias", 0.0)
+    real = x.stored if x.stored.dtype.kind == "f" else b.cast(x.stored, FLOAT32)
+    above = b.select(b.gt(real, bound), real - bias, 0.0)
+    return x.like(b.cast(b.select(b.lt(real, -bound), real + bias, above), x.stored.dtype))
 
 
 @converter("Clip", ignores=("consumed_inputs",))
 def clip(call: Call) -> Laid:
     x = call.laid(0)
     bounds = {at: reshaped(call.value(at), ()) for at in (1, 2) if call.has(at)}
-    if x.stored.dtype.kind == "f" and all(bound.data is not None for bound in bounds.values()):
-        low = call.scalar(1, call.number("min", -math.inf))
-        high = call.scalar(2, call.number("max", math.inf))
-        return x.like(nn.Clip(low, high)(x.stored))
+    if (dtype := x.stored.dtype).kind == "f":
+        # A bound that is left out is the greatest finite number, so infinities do not pass.
+        most = float(np.finfo(dtype).max)
+        defaults = {1: call.number("min", -most), 2: call.number("max", most)}
+        if all(bound.data is not None for bound in bounds.values()):
+            return x.like(nn.Clip(*(call.scalar(at, defaults[at]) for at in (1, 2)))(x.stored))
+        bounds = {at: bounds.get(at) or const(defaults[at], dtype) for at in (1, 2)}
     result = x.stored
     for at, bound in bounds.items():
         result = arithmetic("Max" if at == 1 else "Min", result, bound)

@@ -5,15 +5,17 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
-from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from qnn.dtypes import BOOL, FLOAT32, FLOAT64
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx import tensors
+from qnn.frontend.onnx import integers, tensors
 from qnn.frontend.onnx.call import Call
-from qnn.frontend.onnx.layout import Laid, aligned, b, folded
+from qnn.frontend.onnx.layout import Laid, aligned, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value, const
 from qnn.op import nn, prim
+from qnn.transform.canonicalization import constant_value
 
 _ARITHMETIC: dict[str, tuple[Op, Op]] = {
     "Add": (nn.Add(), prim.Add()),
@@ -126,24 +128,18 @@ def _float_remainder(x: Value, y: Value) -> Value:
 @converter("Pow", ignores=("broadcast",))
 def power(call: Call) -> Laid:
     def raised(x: Value, y: Value) -> Value:
-        if x.dtype.kind != "f" and y.dtype.kind != "f":
-            return _integer_power(x, b.cast(y, INT64))
-        y = b.cast(y, FLOAT32) if y.data is None else const(y.data, FLOAT32)
-        if x.dtype == FLOAT64 and y.data is not None and y.data.tolist() == 2:
+        if x.dtype.kind != "f":
+            return integers.power(x, y)
+        exponent = b.cast(y, FLOAT32) if y.data is None else const(y.data, FLOAT32)
+        if x.dtype == FLOAT64 and exponent.data is not None and exponent.data.tolist() == 2:
             return nn.Square()(x)
-        return b.cast(nn.Pow()(b.cast(x, FLOAT32), y), x.dtype)
+        result = b.cast(nn.Pow()(b.cast(x, FLOAT32), exponent), x.dtype)
+        if y.dtype.kind == "f" or (y.data is not None and (y.data == exponent.data).all()):
+            return result
+        # float32 makes a large odd exponent even.
+        return b.select(b.lt(x, 0.0) & b.ne(y & 1, 0), b.abs(result) * -1.0, result)
 
     return elementwise(raised, call.laid(0), call.laid(1))
-
-
-def _integer_power(x: Value, y: Value) -> Value:
-    """Square and multiply. Past an exponent of 63 only 0, 1 and -1 have powers that fit."""
-    result, square = const(1, x.dtype), x
-    exponent = b.select(b.gt(y, 63) | b.lt(y, 0), y & 1 | 62, y)
-    for bit in range(6):
-        result = b.select(b.ne(exponent & 1 << bit, 0), result * square, result)
-        square = square * square
-    return b.select(b.lt(y, 0) & b.gt(b.abs(x), 1), 0, result)
 
 
 @converter("Neg", "Abs", "Sign", ignores=("consumed_inputs",))
@@ -171,17 +167,27 @@ def is_infinite(call: Call) -> Laid:
     return x.like(b.eq(x.stored, low) | b.eq(x.stored, high))
 
 
+def _narrowed(x: Value, code: int) -> Value:
+    """Round as a 16-bit float type does. As in ONNX Runtime, x has become a float32 first."""
+    if code not in tensors.HALF_FLOATS:
+        return x
+    return nn.Narrow("float16" if code == TensorProto.FLOAT16 else "bfloat16")(x)
+
+
 @converter("Cast", ignores=("saturate", "round_mode"))
 def cast(call: Call) -> Laid:
-    x = call.laid(0)
-    return x.like(b.cast(x.stored, tensors.element_type(call.integer("to"))))
+    x, code = call.laid(0), call.integer("to")
+    result = b.cast(x.stored, tensors.element_type(code))
+    return x.like(result if x.stored.dtype.itemsize == 1 else _narrowed(result, code))
 
 
 @converter("CastLike", ignores=("saturate", "round_mode"))
 def cast_like(call: Call) -> Laid:
-    x = call.laid(0)
-    cast = b.cast(x.stored, call.laid(1).stored.dtype)
-    return x.like(cast if cast is x.stored else folded(cast))
+    x, dtype = call.laid(0), call.laid(1).stored.dtype
+    result = b.cast(x.stored, dtype)
+    result = _narrowed(result, call.scope.float_type(call.node.input[1]))
+    known = constant_value(result) if x.stored.data is not None and result.node else None
+    return x.like(result if known is None else const(known))
 
 
 @converter("BitCast")

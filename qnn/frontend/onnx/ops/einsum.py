@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from qnn.dtypes import INT64
 from qnn.errors import ModelError
+from qnn.frontend.onnx import integers
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, reshaped
 from qnn.frontend.onnx.ops.linear import matrix_product
-from qnn.frontend.onnx.ops.reduction import reduced
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, broadcast, dims
 from qnn.op import nn
@@ -59,7 +59,9 @@ def _simplified(term: Term, needed: Collection[str]) -> Term:
         x = Laid.of(b.gather(flat, b.iota(size, INT64) * b.size(size + 1, INT64), -1))
         labels = [labels[at] for at in (*others, pair[0])]
     if gone := [at for at, label in enumerate(labels) if label not in needed]:
-        x = Laid(reduced(nn.Sum(map(x.position, gone)), x.stored), x.without(gone))
+        op, data = nn.Sum(map(x.position, gone)), x.stored
+        total = integers.reduced("ReduceSum", op, data) if data.dtype.kind in "iu" else op(data)
+        x = Laid(total, x.without(gone))
     return x, [label for label in labels if label in needed]
 
 

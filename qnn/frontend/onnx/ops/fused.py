@@ -21,6 +21,7 @@ _ACTIVATIONS = {
     "LeakyRelu": "leaky_relu",
     **{name: name.lower() for name in ("Elu", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
 }
+_PARAMETER_COUNTS = {"Clip": 2, "HardSigmoid": 2, "LeakyRelu": 1, "Elu": 1}
 
 
 @converter("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
@@ -89,22 +90,20 @@ def matmul(call: Call) -> Value:
 
 
 def _activation(call: Call, parameters: tuple[float, ...]) -> Op:
-    return activation_op((_ACTIVATIONS[call.choice("activation", *_ACTIVATIONS)], *parameters))
+    name = call.choice("activation", *_ACTIVATIONS)
+    return activation_op((_ACTIVATIONS[name], *parameters[: _PARAMETER_COUNTS.get(name, 0)]))
 
 
 @converter("com.microsoft.FusedConv")
 def conv(call: Call) -> Laid:
     x = linear.conv(call)
     x = elementwise(nn.Add(), x, call.laid(3)) if call.has(3) else x
-    if "activation" not in call.attributes:
-        return x
-    return elementwise(_activation(call, call.numbers("activation_params", ())), x)
+    parameters = call.numbers("activation_params", ())
+    return elementwise(_activation(call, parameters), x) if call.text("activation", "") else x
 
 
 @converter("com.microsoft.FusedGemm")
 def gemm(call: Call) -> Value:
     names = [name for name in ("activation_alpha", "activation_beta") if name in call.attributes]
-    product = linear.gemm(call)
-    if "activation" not in call.attributes:
-        return product
-    return _activation(call, tuple(map(call.number, names)))(product)
+    product, parameters = linear.gemm(call), tuple(map(call.number, names))
+    return _activation(call, parameters)(product) if call.text("activation", "") else product

@@ -56,11 +56,8 @@ def masked_attention(
     return attention.join_heads(attention.mixed(nn.Softmax()(scores), value))
 
 
-@converter("com.microsoft.Attention")
+@converter("com.microsoft.Attention", ignores=("rotary_embedding_dim",))
 def self_attention(call: Call) -> list[Laid | Value]:
-    for name in ("do_rotary", "past_present_share_buffer"):
-        if call.flag(name):
-            raise UnsupportedError(f"{name} is not supported")
     x, weights = call.laid(0), call.value(1)
     width = weights.shape[-1] if weights.rank else 0
     sizes: list[Size] = list(call.integers("qkv_hidden_sizes", ())) or [width // 3] * 3
@@ -152,7 +149,11 @@ def _cache(call: Call, index: int, new: Laid, starts: Value) -> Laid:
     return Laid.of(overwritten(grown, new.plain, 2, starts, circular=False))
 
 
-@converter("com.microsoft.GroupQueryAttention")
+# The epsilons belong to inputs that are refused.
+@converter(
+    "com.microsoft.GroupQueryAttention",
+    ignores=("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+)
 def group_query_attention(call: Call) -> list[Laid]:
     if call.integer("smooth_softmax", 0) == 1 or not call.flag("causal", True):
         raise UnsupportedError("only the plain causal softmax is supported")

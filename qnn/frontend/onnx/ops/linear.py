@@ -17,8 +17,7 @@ def _bias(call: Call) -> list[Value]:
 
 @converter("Conv")
 def conv(call: Call) -> Laid:
-    x, w = call.laid(0), call.laid(1)
-    return volumes.convolve(call, x, w, _convolve) if x.rank == 5 else _convolve(call, x, w)
+    return volumes.convolve(call, call.laid(0), call.laid(1), _convolve)
 
 
 def _convolve(call: Call, x: Laid, w: Laid) -> Laid:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError
-from qnn.frontend.onnx import geometry
+from qnn.frontend.onnx import geometry, volumes
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b, channels_last, folded, reshaped
 from qnn.frontend.onnx.parameters import Parameters, read_scale, read_zero_point, typed
@@ -40,13 +40,22 @@ def _scaled(total: Value, x: Parameters, w: Parameters, out: Parameters | None) 
 @converter("ConvInteger")
 def conv_integer(call: Call) -> Laid:
     x, w = call.laid(0), call.laid(1)
+    return volumes.convolve(call, x, w, _conv_integer, read_zero_point(call, 2, x.stored.dtype))
+
+
+def _conv_integer(call: Call, x: Laid, w: Laid) -> Laid:
     zeros = read_zero_point(call, 2, x.stored.dtype), read_zero_point(call, 3, w.stored.dtype)
     return Laid(_convolution(call, x, w)(x.nhwc, w.nhwc, *zeros), channels_last(x.rank))
 
 
 @converter("QLinearConv")
 def qlinear_conv(call: Call) -> Laid:
-    x, w, bias = call.laid(0), call.laid(3), call.optional(8)
+    x, w = call.laid(0), call.laid(3)
+    return volumes.convolve(call, x, w, _qlinear_conv, read_zero_point(call, 2, x.stored.dtype))
+
+
+def _qlinear_conv(call: Call, x: Laid, w: Laid) -> Laid:
+    bias = call.optional(8)
     left, right = Parameters.read(call, 1, x.stored.dtype), Parameters.read(call, 4, w.stored.dtype)
     out, conv = Parameters.read(call, 6), _convolution(call, x, w)
     if (x_type := left.qtype()) and (w_type := right.qtype(0)) and (out_type := out.qtype()):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from qnn import dtypes
 from qnn.dtypes import BOOL, INT32, INT64, UINT8
 from qnn.errors import ModelError
+from qnn.frontend.onnx import integers
 from qnn.frontend.onnx.call import Call
 from qnn.frontend.onnx.layout import Laid, b
-from qnn.frontend.onnx.ops.arithmetic import arithmetic
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const, dims
 from qnn.op import nn
@@ -41,9 +41,9 @@ def _log_sum_exp(total: Reduce, x: Value) -> Value:
 
 
 _OVER_SUM: dict[str, Callable[[Reduce, Value], Value]] = {
-    "ReduceL1": lambda total, x: reduced(total, nn.Abs()(x) if x.dtype.kind == "f" else b.abs(x)),
+    "ReduceL1": lambda total, x: total(nn.Abs()(x)),
     "ReduceL2": lambda total, x: nn.Sqrt()(total(nn.Square()(x))),
-    "ReduceSumSquare": lambda total, x: reduced(total, arithmetic("Mul", x, x)),
+    "ReduceSumSquare": lambda total, x: total(nn.Mul()(x, x)),
     "ReduceLogSum": lambda total, x: nn.Log()(total(x)),
     "ReduceLogSumExp": _log_sum_exp,
 }
@@ -55,7 +55,14 @@ def reduce(call: Call) -> Laid:
     default = () if call.flag("noop_with_empty_axes") else range(x.rank)
     axes: Sequence[int] = call.listed("axes", 1) or default
     op = _PLAIN.get(call.op_type, nn.Sum)(sorted(set(map(x.position, axes))), keep)
-    result = _OVER_SUM.get(call.op_type, reduced)(op, x.stored)
+    # Sums and products of sizes stay plain, so that they can be followed while importing.
+    of_sizes = (
+        x.stored.data is None and call.scope.folder.knows(x.stored) and call.op_type in _PLAIN
+    )
+    if x.stored.dtype.kind in "iu" and op.kind in ("sum", "prod") and not of_sizes:
+        result = integers.reduced(call.op_type, op, x.stored)
+    else:
+        result = _OVER_SUM.get(call.op_type, reduced)(op, x.stored)
     return Laid(result, x.order if keep else x.without(axes))
 
 

@@ -13,7 +13,7 @@ from qnn.frontend.onnx.registry import converter
 _OPERATORS = (
     *("AffineGrid", "CausalConvWithState", "Celu", "CenterCropPad", "GeGLU", "LinearAttention"),
     *("BlackmanWindow", "HammingWindow", "HannWindow", "MeanVarianceNormalization"),
-    *("NegativeLogLikelihoodLoss", "Shrink", "SoftmaxCrossEntropyLoss", "SwiGLU"),
+    *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "SwiGLU"),
     "ThresholdedRelu",
 )
 

@@ -10,6 +10,8 @@ import qnn
 from tests.support.ort_quantized import assert_same, run_ort
 
 CASES = sorted((Path(__file__).parents[3] / "cases" / "onnx").glob("*.onnx"))
+#: Their float sums run in another order than ONNX Runtime's.
+FLOAT_SUMS = {"contrib_explicit_default"}
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
@@ -18,7 +20,10 @@ def test_a_case_gives_its_stored_results(path):
     inputs = [arrays[f"input_{at}"] for at in range(len(graph.inputs))]
     expected = [arrays[f"output_{at}"] for at in range(len(graph.outputs))]
     for got in (qnn.interpret(graph, *inputs), qnn.compile(graph)(*inputs)):
-        assert_same(got if isinstance(got, tuple) else [got], expected)
+        if path.stem in FLOAT_SUMS:
+            np.testing.assert_allclose(got, *expected, atol=1e-6, strict=True)
+        else:
+            assert_same(got if isinstance(got, tuple) else [got], expected)
 
 
 @pytest.mark.parametrize("name", ["micro_kws_qdq.onnx", "micro_kws_qoperator.onnx"])
