@@ -28,6 +28,7 @@ ACTIVATION_RANGES = {
     tflite.ActivationFunctionType.RELU6: (0.0, 6.0),
 }
 
+_FLOAT16_MAX = 65504.0
 _INERT_OPTIONS = (
     # These repeat what the tensors say.
     *("depth_multiplier", "diagonal_recurrent_tensors", "new_shape", "num", "num_splits"),
@@ -192,7 +193,11 @@ class Call:
         code = self.option("fused_activation_function")
         if code not in ACTIVATION_RANGES:
             self.unsupported(f"the fused activation {code} is not a clamp")
-        return clamp(y, *ACTIVATION_RANGES[code])
+        low, high = ACTIVATION_RANGES[code]
+        if self.output().type_name == "FLOAT16":
+            # The kernels' widest range is that of the finite numbers.
+            low, high = max(low, -_FLOAT16_MAX), min(high, _FLOAT16_MAX)
+        return clamp(y, low, high)
 
     def require(self, condition: object, problem: str) -> None:
         """Refuse a file that is not valid."""

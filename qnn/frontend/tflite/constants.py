@@ -9,19 +9,20 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from qnn.errors import ModelError
+from qnn.ir.ownership import adopt
 from qnn.resources import limits
 
 #: The schema's types that qnn has, by the schema's names.
 DTYPES = {dtype.name.upper(): dtype for dtype in dtypes.SUPPORTED}
-#: Types that only constants may have, each with the dtype that it is read as.
+#: Types that qnn lacks, each with the dtype that holds its values.
 WIDENED = {"FLOAT16": FLOAT32, "BFLOAT16": FLOAT32, "INT4": INT8, "UINT4": UINT8, "INT2": INT8}
-_PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
+PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
 
 
 def decode(stored: memoryview, type_name: str, shape: tuple[int, ...]) -> Array:
     """The numbers in a buffer. Plain ones are a view of the file."""
     count, dtype = math.prod(shape), (DTYPES | WIDENED)[type_name]
-    bits = _PACKED_BITS.get(type_name)
+    bits = PACKED_BITS.get(type_name)
     layout = np.dtype(
         "u1" if bits else {"BFLOAT16": "u2", "BOOL": "u1"}.get(type_name, type_name.lower())
     )
@@ -38,12 +39,7 @@ def decode(stored: memoryview, type_name: str, shape: tuple[int, ...]) -> Array:
         flat = raised.view(dtype).ravel()[:count] >> (8 - bits)
     elif type_name == "BFLOAT16":
         flat = (flat.astype(np.uint32) << 16).view(FLOAT32)
-    return _read_only(np.require(flat, dtype, "A").reshape(shape))
-
-
-def _read_only(array: Array) -> Array:
-    array.flags.writeable = False
-    return array
+    return adopt(np.require(flat, dtype, "A").reshape(shape))
 
 
 @attrs.frozen
@@ -78,7 +74,7 @@ class Sparsity:
             places = np.repeat(places, runs) + indices * strides[axis]
         dense = np.zeros(math.prod(shape), dtype)
         dense[places] = decode(stored, type_name, places.shape)
-        return _read_only(dense.reshape(shape))
+        return adopt(dense.reshape(shape))
 
     def _axes(self, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
         """The size and the stride of each axis, those within a block included."""
@@ -126,4 +122,4 @@ def scale_blocks(
         if zero_points is not None:
             reals -= spread(zero_points, "zero points")
         reals *= spread(scales, "scales")
-    return _read_only(reals)
+    return adopt(reals)

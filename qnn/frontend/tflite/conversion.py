@@ -8,21 +8,19 @@ import numpy as np
 
 from qnn.dtypes import INT64
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
-from qnn.frontend.tflite.call import Call, dtype_of, type_of
-from qnn.frontend.tflite.constants import WIDENED
+from qnn.frontend.tflite.call import Call, b, dtype_of, type_of
+from qnn.frontend.tflite.constants import PACKED_BITS
 from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import Graph, Shape, Value, const, retype
 from qnn.ir.rewrite import as_tuple
-from qnn.op import prim
+from qnn.op import nn, prim
 from qnn.resources import limits
 
+_MOVING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE")
 #: The operators that may read a complex tensor, which is held as int64.
-_TAKE_COMPLEX = (
-    *("REAL", "IMAG", "COMPLEX_ABS", "SHAPE"),
-    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE"),
-)
+_TAKE_COMPLEX = ("REAL", "IMAG", "COMPLEX_ABS", "SHAPE", *_MOVING)
 
 
 @attrs.define
@@ -40,6 +38,9 @@ class Conversion:
         """Convert the first subgraph, for inputs of these shapes."""
         main = self.subgraphs[0]
         _refuse_complex(main.outputs)
+        for tensor in (*main.inputs, *main.outputs):
+            if tensor.type_name in PACKED_BITS and tensor.data is None:
+                raise UnsupportedError(f"tensor {tensor.name!r} has the type {tensor.type_name}")
         for tensor, shape in zip(main.inputs, shapes, strict=True):
             if tensor in self.values:
                 raise ModelError(f"tensor {tensor.name!r} is among the inputs twice")
@@ -75,7 +76,7 @@ class Conversion:
             if len(results) != len(outputs):
                 raise ModelError(f"has {len(outputs)} outputs; expected {len(results)}")
             for tensor, value in zip(outputs, results, strict=True):
-                self.define(tensor, value)
+                self.define(tensor, value, exact=operator.name in (*_MOVING, "DENSIFY"))
         except UnsupportedError as error:
             raise UnsupportedError(f"{operator.label}: {error}") from None
         except (GraphError, InputError, ModelError) as error:
@@ -110,17 +111,28 @@ class Conversion:
             inner.add(operator)
         return inner
 
-    def define(self, tensor: TensorInfo, value: Value) -> None:
+    def define(self, tensor: TensorInfo, value: Value, exact: bool) -> None:
+        """Give a tensor its value. Unless that is `exact`, a narrow type has to round it."""
         if tensor in self.values or tensor.data is not None:
             raise ModelError(f"writes tensor {tensor.name!r}, which has a value already")
-        stand_ins = {"COMPLEX64": INT64} | ({} if value.data is None else WIDENED)
-        held = stand_ins[tensor.type_name] if tensor.type_name in stand_ins else dtype_of(tensor)
+        held = INT64 if tensor.type_name == "COMPLEX64" else dtype_of(tensor)
         if value.dtype != held:
             raise ModelError(f"gives {value.dtype}, but the file declares {tensor.type_name}")
+        value = value if exact else _narrowed(value, tensor.type_name)
         # Kernels that only move integers ignore their scales, so the file has the last word.
         if value.qtype != tensor.qtype:
             value = retype(value, tensor.qtype)
         self.values[tensor] = value.named(tensor.name)
+
+
+def _narrowed(value: Value, type_name: str) -> Value:
+    """The nearest numbers that a type has, if it is held in a wider one."""
+    if type_name in ("FLOAT16", "BFLOAT16"):
+        return nn.Narrow("float16" if type_name == "FLOAT16" else "bfloat16")(value)
+    if bits := PACKED_BITS.get(type_name):
+        least = 0 if value.dtype.kind == "u" else -(2 ** (bits - 1))
+        return b.clamp(b.raw(value), least, least + 2**bits - 1)
+    return value
 
 
 def _refuse_complex(tensors: Sequence[TensorInfo | None]) -> None:

@@ -19,7 +19,7 @@ class TensorInfo:
     open_axes: tuple[int, ...]
     #: The schema's name for the type, such as FLOAT16.
     type_name: str
-    #: None for a type that qnn lacks. Constants are widened: float16 to float32, int4 to int8.
+    #: None for a type that qnn lacks. Some are widened: float16 to float32, int4 to int8.
     dtype: DType | None
     qtype: QType | None
     data: Array | None

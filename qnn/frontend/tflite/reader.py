@@ -188,7 +188,9 @@ class _Reader:
             _require_known(quantization)
         if quantization is not None and quantization.DetailsType():
             data, quantization = self.blockwise(data, quantization, subgraph), None
-        dtype = constants.DTYPES.get(type_name) if data is None else data.dtype
+        dtype = (
+            (constants.DTYPES | constants.WIDENED).get(type_name) if data is None else data.dtype
+        )
         qtype = self.qtype(quantization, dtype, shape, data is not None)
         open_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
         return TensorInfo(name, shape, open_axes, type_name, dtype, qtype, data, table.IsVariable())

@@ -24,8 +24,8 @@ def quantize(call: Call) -> Value:
 @converts("DEQUANTIZE")
 def dequantize(call: Call) -> Value:
     x = call.input()
-    if x.data is not None and x.dtype == FLOAT32:
-        # Weights in float16 or in scaled blocks, which the reader has widened.
+    if x.dtype == FLOAT32 and (x.data is not None or call.tensor(0).type_name != "FLOAT32"):
+        # 16-bit floats and weights in scaled blocks are held as float32 already.
         return x
     y = Dequantize()(x)
     # Weights stored as integers make a float layer.
