@@ -276,7 +276,19 @@ def minimum(left: Size, right: Size) -> Size:
     return left if high <= 0 else right if low >= 0 else _call("min", left, right)
 
 
+def _contenders(size: Size) -> set[Size]:
+    """The sizes of which this is the greatest."""
+    match size:
+        case Dim((((Call("max", left, right),), 1),)):
+            return _contenders(left) | _contenders(right)
+    return {size}
+
+
 def maximum(left: Size, right: Size) -> Size:
+    # Broadcasting a size again, against one that went into it, changes nothing.
+    ours, theirs = _contenders(left), _contenders(right)
+    if ours >= theirs or theirs >= ours:
+        return left if ours >= theirs else right
     low, high = bounds(left - right)
     return left if low >= 0 else right if high <= 0 else _call("max", left, right)
 

@@ -3,6 +3,7 @@
 import pytest
 
 import qnn
+from tests.support.onnx_export import assert_reproduced
 from tests.support.onnx_text import assert_agrees, load, model, normal
 
 LAYERS = "a = Add(x, z) b = Mul(a, z) c = Add(b, x) d = Mul(c, z) y = Add(d, a)"
@@ -35,3 +36,11 @@ def test_sizes_that_an_operator_cannot_take_are_refused():
     graph = load(model("float[n] x, float[n] z", "y = Add(x, z)"))
     with pytest.raises(qnn.InputError, match="do not broadcast"):
         qnn.interpret(graph, normal(2), normal(3))
+
+
+def test_a_quantized_sum_of_namesakes_can_be_saved():
+    body = "a = MatMul(x, w) b = Add(a, z) y = MatMul(b, w)"
+    graph = load(model("float[n, 8] x, float[n, 8] z", body, w=(8, 8)))
+    x, z = normal(32, 8), normal(32, 8, seed=1)
+    quantized = qnn.ptq.quantize(graph, qnn.ptq.profile(graph, [(x, z)]))
+    assert_reproduced(quantized, {"x": x, "z": z}, {"x": x[:1], "z": z})
