@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from qnn.frontend.onnx.scope import Scope
 
 
-class Call:
+class OnnxNode:
     """Hands out a node's inputs and attributes, checked, and notes which of them were read.
 
     An attribute without a default is required.
@@ -48,7 +48,7 @@ class Call:
     def has(self, index: int) -> bool:
         return index < self.count and bool(self.node.input[index])
 
-    def with_attributes(self, attributes: Mapping[str, AttributeProto]) -> Call:
+    def with_attributes(self, attributes: Mapping[str, AttributeProto]) -> OnnxNode:
         """The same node with other attributes. What is read there counts as read here."""
         other = copy.copy(self)
         other.attributes = attributes

@@ -4,7 +4,7 @@ import onnx
 from onnx import helper
 
 from qnn.frontend.onnx import structure
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 
 #: The onnx package has no schemas for com.microsoft. These are the defaults that converters assume.
 _CONTRIB: dict[str, object] = {
@@ -20,7 +20,7 @@ _CONTRIB: dict[str, object] = {
 }
 
 
-def is_default(call: Call, name: str) -> bool:
+def is_default(call: OnnxNode, name: str) -> bool:
     given, read = call.attributes[name], helper.get_attribute_value
     if not given.type:
         return False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, channels_last
 from qnn.ir import Shape, Size, dims
 from qnn.op.window import same_padding
@@ -32,17 +32,17 @@ def spatial(role: str, given: Sequence[int], x: Laid, least: int) -> tuple[int, 
     return (least, *given)[-2:]
 
 
-def spatial_attribute(call: Call, name: str, x: Laid, least: int) -> tuple[int, ...]:
+def spatial_attribute(call: OnnxNode, name: str, x: Laid, least: int) -> tuple[int, ...]:
     return spatial(name, call.integers(name, ()) or [least] * (x.rank - 2), x, least)
 
 
-def explicit_padding(call: Call, x: Laid) -> tuple[int, ...]:
+def explicit_padding(call: OnnxNode, x: Laid) -> tuple[int, ...]:
     count = x.rank - 2
     pads = call.integers("pads", ()) or (0,) * (2 * count)
     return (*spatial("pads", pads[:count], x, 0), *spatial("pads", pads[count:], x, 0))
 
 
-def kernel_size(call: Call, x: Laid, w: Laid | None) -> tuple[int, ...]:
+def kernel_size(call: OnnxNode, x: Laid, w: Laid | None) -> tuple[int, ...]:
     actual = None if w is None else dims.static(w.shape[2:])
     size = call.integers("kernel_shape", actual)
     if actual not in (None, size):
@@ -50,11 +50,11 @@ def kernel_size(call: Call, x: Laid, w: Laid | None) -> tuple[int, ...]:
     return spatial("the kernel's shape", size, x, 1)
 
 
-def auto_pad(call: Call) -> str:
+def auto_pad(call: OnnxNode) -> str:
     return str(call.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""))
 
 
-def read_window(call: Call, x: Laid, w: Laid | None = None) -> Window:
+def read_window(call: OnnxNode, x: Laid, w: Laid | None = None) -> Window:
     """The window of a pool over x, or of a convolution with the weights w."""
     size = kernel_size(call, x, w)
     strides, dilation = (spatial_attribute(call, name, x, 1) for name in ("strides", "dilations"))

@@ -3,11 +3,11 @@
 from onnx import AttributeProto
 
 from qnn.dtypes import FLOAT32
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid
 
 
-def float_type(call: Call, index: int) -> int:
+def float_type(call: OnnxNode, index: int) -> int:
     """The ONNX element type of a node's output, given that it is held as float32."""
     for name, attribute in call.attributes.items():
         if name in ("to", "dtype", "output_dtype", "output_datatype") and attribute.i:

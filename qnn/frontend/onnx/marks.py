@@ -1,7 +1,7 @@
 """Records which operator moved a float tensor, since ONNX Runtime's QDQ fusions depend on it."""
 
 from qnn.dtypes import FLOAT32
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid
 from qnn.ir import dims
 from qnn.op import nn
@@ -11,7 +11,7 @@ from qnn.transform.pairing import Moved
 _DROPPED = ("Cast", "CastLike", "Dropout", "Expand", "Identity")
 
 
-def marked(call: Call, result: Laid, since: int) -> Laid:
+def marked(call: OnnxNode, result: Laid, since: int) -> Laid:
     """The node's result, marked if the ops made after the serial `since` only moved it."""
     value = result.stored
     if value.dtype != FLOAT32 or value.data is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, UINT8, DType
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import b, reshaped
 from qnn.ir import QType, Value, const, retype
 from qnn.op import prim
@@ -23,7 +23,7 @@ class Parameters:
     zero_point: Value
 
     @staticmethod
-    def read(call: Call, index: int, dtype: DType | None = None) -> Parameters:
+    def read(call: OnnxNode, index: int, dtype: DType | None = None) -> Parameters:
         """The scale at `index` and the zero point after it. `dtype` is that of the integers."""
         return Parameters(read_scale(call, index), read_zero_point(call, index + 1, dtype))
 
@@ -53,14 +53,14 @@ def _squeezed(value: Value) -> Value:
     return reshaped(value, ()) if all(size == 1 for size in value.shape) else value
 
 
-def read_scale(call: Call, index: int) -> Value:
+def read_scale(call: OnnxNode, index: int) -> Value:
     scale = call.value(index)
     if scale.dtype != FLOAT32:
         raise ModelError(f"the scale (input {index}) is {scale.type}; expected floats")
     return _squeezed(scale)
 
 
-def read_zero_point(call: Call, index: int, dtype: DType | None) -> Value:
+def read_zero_point(call: OnnxNode, index: int, dtype: DType | None) -> Value:
     if not call.has(index):
         return const(0, dtype or UINT8)
     zero = call.value(index)
@@ -70,7 +70,7 @@ def read_zero_point(call: Call, index: int, dtype: DType | None) -> Value:
     return _squeezed(b.raw(zero))
 
 
-def fixed_qtype(call: Call, index: int, dtype: DType | None = None) -> QType:
+def fixed_qtype(call: OnnxNode, index: int, dtype: DType | None = None) -> QType:
     """The parameters at `index`, for an operator that takes only single constants."""
     qtype = Parameters.read(call, index, dtype).qtype()
     if qtype is None:

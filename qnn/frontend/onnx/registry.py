@@ -12,16 +12,16 @@ from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.ir import Value
 
 if TYPE_CHECKING:
-    from qnn.frontend.onnx.call import Call
+    from qnn.frontend.onnx.call import OnnxNode
 
 #: A node's outputs. A bare value has its axes in the file's order; None is a missing output.
 Results: TypeAlias = Value | Laid | Sequence[Value | Bound | None]
-Function = TypeVar("Function", bound="Callable[[Call], Results]")
+Function = TypeVar("Function", bound="Callable[[OnnxNode], Results]")
 
 
 @attrs.frozen
 class Converter:
-    function: Callable[[Call], Results]
+    function: Callable[[OnnxNode], Results]
     ignores: tuple[str, ...]
     folds: bool
     four_bit: bool

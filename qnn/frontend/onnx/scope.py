@@ -13,7 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
 from qnn.frontend.onnx import halves, structure
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.defaults import is_default
 from qnn.frontend.onnx.external import DataFiles
 from qnn.frontend.onnx.folding import Folder
@@ -109,7 +109,7 @@ class Scope:
         inner = Scope(self.source, self.opsets, self, self.arguments, prefix, self.depth + 1)
         return inner.run_graph(graph, {e.name: x for e, x in zip(graph.input, inputs, strict=True)})
 
-    def run_function(self, function: FunctionProto, call: Call) -> list[Bound | None]:
+    def run_function(self, function: FunctionProto, call: OnnxNode) -> list[Bound | None]:
         """Convert a function's body in place of a node."""
         call.unread_attributes.clear()
         arguments = {default.name: default for default in function.attribute_proto}
@@ -151,7 +151,7 @@ class Scope:
         domain = structure.domain_of(node.domain)
         if domain not in self.opsets:
             raise ModelError(f"the file imports no opset for the domain {domain or 'ai.onnx'!r}")
-        call = Call(node, self._attributes(node.attribute), self.opsets[domain], self)
+        call = OnnxNode(node, self._attributes(node.attribute), self.opsets[domain], self)
         converter = self._converter(node)
         if not converter.four_bit and any(self.stored_type(n) in FOUR_BIT for n in node.input):
             raise UnsupportedError("4-bit inputs are not supported")
@@ -179,7 +179,7 @@ class Scope:
         if node.op_type == "Constant" and "value" in call.attributes:
             self._stored[node.output[0]] = call.attributes["value"].t
 
-    def _has_known_inputs(self, call: Call) -> bool:
+    def _has_known_inputs(self, call: OnnxNode) -> bool:
         inputs = (self.lookup(name) for name in call.node.input if name)
         known = (isinstance(x, Laid) and self.folder.knows(x.stored) for x in inputs)
         return call.op_type in ("Shape", "Size") or all(known)
@@ -237,7 +237,7 @@ def _without_inputs(node: NodeProto, absent: set[str]) -> NodeProto:
     return copy
 
 
-def _check_all_was_read(call: Call, converter: Converter) -> None:
+def _check_all_was_read(call: OnnxNode, converter: Converter) -> None:
     """Refuse a node that says something that its converter has not heeded."""
     if call.unread_inputs:
         raise UnsupportedError(f"input {min(call.unread_inputs)} is not supported")

@@ -6,19 +6,19 @@ from onnx import AttributeProto, helper
 
 from qnn.dtypes import INT64
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped, stacked
 from qnn.ir import Operand, Tensor, Value, dims
 from qnn.op import nn, window
 
-Convolution = Callable[[Call, Laid, Laid], Laid]
+Convolution = Callable[[OnnxNode, Laid, Laid], Laid]
 
 NDHWC = (0, 2, 3, 4, 1)
 _BY_AXIS = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape", "pads")
 
 
-def along(call: Call, *axes: int) -> Call:
+def along(call: OnnxNode, *axes: int) -> OnnxNode:
     """The call, with its window's attributes cut down to these spatial axes."""
     attributes: dict[str, AttributeProto] = dict(call.attributes)
     for name in attributes.keys() & _BY_AXIS:
@@ -39,7 +39,7 @@ def _volume(planes: Laid, like: Value) -> Value:
     return b.reshape(planes.nhwc, (*like.shape[:2], *planes.nhwc.shape[1:]))
 
 
-def pool(call: Call, x: Laid, function: Callable[[Call, Laid], Laid]) -> Laid:
+def pool(call: OnnxNode, x: Laid, function: Callable[[OnnxNode, Laid], Laid]) -> Laid:
     """Pool each plane, and then along the depth."""
     data = x.arranged(NDHWC)
     data = _volume(function(along(call, 1, 2), _planes(data)), data)
@@ -56,7 +56,7 @@ def depths(x: Laid, w: Laid) -> list[Laid]:
     return [Laid.of(Value(Tensor(each.shape[:3], each.stored.dtype))) for each in (x, w)]
 
 
-def _side_by_side(call: Call, planes: list[Value], w: Laid, function: Convolution) -> Laid:
+def _side_by_side(call: OnnxNode, planes: list[Value], w: Laid, function: Convolution) -> Laid:
     """Convolve in two dimensions, with what each tap along the depth sees as more channels."""
     data = stacked(planes, 5)
     data = b.reshape(data, (*data.shape[:4], dims.product(data.shape[4:])))
@@ -64,7 +64,7 @@ def _side_by_side(call: Call, planes: list[Value], w: Laid, function: Convolutio
     return Laid(_volume(function(along(call, 1, 2), _planes(data), Laid.of(filters)), data), NDHWC)
 
 
-def convolve(call: Call, x: Laid, w: Laid, function: Convolution, zero: Operand = 0) -> Laid:
+def convolve(call: OnnxNode, x: Laid, w: Laid, function: Convolution, zero: Operand = 0) -> Laid:
     """A convolution over any number of spatial axes. `zero` is what x is padded with."""
     if x.rank != 5:
         return function(call, x, w)
@@ -78,7 +78,7 @@ def convolve(call: Call, x: Laid, w: Laid, function: Convolution, zero: Operand 
 
 
 def spread_out(
-    call: Call, x: Laid, w: Laid, deep: nn.Conv2dTranspose, function: Convolution
+    call: OnnxNode, x: Laid, w: Laid, deep: nn.Conv2dTranspose, function: Convolution
 ) -> Laid:
     """A transposed convolution, whose geometry along the depth is the width of `deep`."""
     stride, gap, (taps,) = deep.strides[1], deep.dilation[1], dims.static(w.shape[2:3])

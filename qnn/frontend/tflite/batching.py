@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import attrs
 
 from qnn.errors import UnsupportedError
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.conversion import Conversion
 from qnn.frontend.tflite.model import TensorInfo
 from qnn.ir import Value, dims
@@ -39,7 +39,7 @@ class BatchedConversion(Conversion):
     single: Mapping[TensorInfo, Value]
     batch: int
 
-    def convert(self, call: Call) -> tuple[Value, ...]:
+    def convert(self, call: TfliteOperator) -> tuple[Value, ...]:
         operands = [t for t in call.operator.inputs if t is not None and self._axes_of(t)]
         if not operands or call.name == "SHAPE":
             return super().convert(call)
@@ -69,7 +69,7 @@ class BatchedConversion(Conversion):
     def _axes_of(self, tensor: TensorInfo) -> list[int]:
         return self._axes(tensor, self.values[tensor]) if tensor in self.values else []
 
-    def _check_operands(self, call: Call, operands: list[TensorInfo]) -> None:
+    def _check_operands(self, call: TfliteOperator, operands: list[TensorInfo]) -> None:
         if call.operator.callees and call.name != "STABLEHLO_REDUCE_WINDOW":
             raise UnsupportedError("the batch is not followed into subgraphs")
         if call.name in _INDEXING and len(operands) > 1:
@@ -87,7 +87,7 @@ class BatchedConversion(Conversion):
             if not apart:
                 raise UnsupportedError(f"it would mix the samples in {tensor.name!r}")
 
-    def _reshape(self, call: Call) -> Value:
+    def _reshape(self, call: TfliteOperator) -> Value:
         """Put the batch on the first axis that has as many elements before it as it has now."""
         source = self.single[call.tensor(0)]
         outer = dims.product(source.shape[: (self._axes_of(call.tensor(0)) or [0])[0]])

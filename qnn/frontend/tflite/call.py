@@ -52,7 +52,7 @@ def type_of(tensor: TensorInfo, shape: Sequence[Size] | None = None) -> Tensor:
 
 
 @attrs.frozen
-class Call:
+class TfliteOperator:
     """Errors raised while converting need not name the operator: the importer does."""
 
     operator: Operator

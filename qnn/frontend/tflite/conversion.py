@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn.dtypes import INT64
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
-from qnn.frontend.tflite.call import Call, b, dtype_of, type_of
+from qnn.frontend.tflite.call import TfliteOperator, b, dtype_of, type_of
 from qnn.frontend.tflite.constants import PACKED_BITS
 from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.registry import CONVERTERS
@@ -70,7 +70,7 @@ class Conversion:
             if operator.name not in _TAKE_COMPLEX:
                 _refuse_complex(operator.inputs)
             scope = (self.value_of, self.variables, self.subgraphs, self.inline, self.initialize)
-            results = self.convert(Call(operator, self.reference, *scope))
+            results = self.convert(TfliteOperator(operator, self.reference, *scope))
             # A resource is only a name for a variable.
             outputs = [tensor for tensor in operator.outputs if tensor.type_name != "RESOURCE"]
             if len(results) != len(outputs):
@@ -82,7 +82,7 @@ class Conversion:
         except (GraphError, InputError, ModelError) as error:
             raise ModelError(f"{operator.label}: {error}") from None
 
-    def convert(self, call: Call) -> tuple[Value, ...]:
+    def convert(self, call: TfliteOperator) -> tuple[Value, ...]:
         results = as_tuple(CONVERTERS[call.name](call))
         call.refuse_unheeded()
         return results

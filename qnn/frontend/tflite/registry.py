@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from qnn.frontend.tflite.call import Call
+from qnn.frontend.tflite.call import TfliteOperator
 from qnn.ir import Value
 
 #: Returns one value for each output. The importer gives each its name and the file's QType.
-Converter: TypeAlias = Callable[[Call], Value | Sequence[Value]]
+Converter: TypeAlias = Callable[[TfliteOperator], Value | Sequence[Value]]
 
 CONVERTERS: dict[str, Converter] = {}
 

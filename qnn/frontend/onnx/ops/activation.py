@@ -6,7 +6,7 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32
 from qnn.errors import UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
 from qnn.frontend.onnx.ops.arithmetic import arithmetic, elementwise, in_float32
 from qnn.frontend.onnx.registry import converter
@@ -14,7 +14,7 @@ from qnn.ir import Op, Value, const
 from qnn.op import nn
 from qnn.op.nn.base import Transcendental
 
-_UNARY: dict[str, Callable[[Call], Op]] = {
+_UNARY: dict[str, Callable[[OnnxNode], Op]] = {
     "Atan": lambda call: nn.Atan(),
     "Ceil": lambda call: nn.Round("ceil"),
     "Cos": lambda call: nn.Cos(),
@@ -43,19 +43,19 @@ _UNARY: dict[str, Callable[[Call], Op]] = {
 
 
 @converter(*_UNARY, ignores=("consumed_inputs",))
-def unary(call: Call) -> Laid:
+def unary(call: OnnxNode) -> Laid:
     op = _UNARY[call.op_type](call)
     return elementwise(in_float32(op) if isinstance(op, Transcendental) else op, call.laid(0))
 
 
 @converter("Relu", ignores=("consumed_inputs",))
-def relu(call: Call) -> Laid:
+def relu(call: OnnxNode) -> Laid:
     x = call.laid(0)
     return x.like(nn.Relu()(x.stored) if x.stored.dtype.kind == "f" else b.max(x.stored, 0))
 
 
 @converter("PRelu", ignores=("consumed_inputs",))
-def prelu(call: Call) -> Laid:
+def prelu(call: OnnxNode) -> Laid:
     x, slope = call.laid(0), call.laid(1)
     if call.opset < 7 and slope.rank == 1 and x.rank > 2:
         slope = slope.reshaped((*slope.shape, *[1] * (x.rank - 2)))
@@ -66,7 +66,7 @@ def prelu(call: Call) -> Laid:
 
 
 @converter("Shrink")
-def shrink(call: Call) -> Laid:
+def shrink(call: OnnxNode) -> Laid:
     """ONNX Runtime shrinks integers as float32, where the standard would truncate the bounds."""
     x, bound, bias = call.laid(0), call.number("lambd", 0.5), call.number("bias", 0.0)
     real = x.stored if x.stored.dtype.kind == "f" else b.cast(x.stored, FLOAT32)
@@ -75,7 +75,7 @@ def shrink(call: Call) -> Laid:
 
 
 @converter("Clip", ignores=("consumed_inputs",))
-def clip(call: Call) -> Laid:
+def clip(call: OnnxNode) -> Laid:
     x = call.laid(0)
     bounds = {at: reshaped(call.value(at), ()) for at in (1, 2) if call.has(at)}
     if (dtype := x.stored.dtype).kind == "f":
@@ -92,7 +92,7 @@ def clip(call: Call) -> Laid:
 
 
 @converter("Swish")
-def swish(call: Call) -> Laid:
+def swish(call: OnnxNode) -> Laid:
     x = call.laid(0)
     return x.like(gated(x.stored, call.number("alpha", 1.0)))
 
@@ -105,12 +105,12 @@ def gated(x: Value, alpha: float) -> Value:
 
 
 @converter("Identity")
-def identity(call: Call) -> Laid:
+def identity(call: OnnxNode) -> Laid:
     return call.laid(0)
 
 
 @converter("Dropout", ignores=("ratio", "seed", "is_test", "consumed_inputs"))
-def dropout(call: Call) -> tuple[Laid, Laid]:
+def dropout(call: OnnxNode) -> tuple[Laid, Laid]:
     x = call.laid(0)
     if call.scalar(2, 0) and call.scalar(1, 0.5):
         raise UnsupportedError("training mode is not supported")

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from qnn.dtypes import BOOL, FLOAT32, FLOAT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx import integers, tensors
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, aligned, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value, const
@@ -63,48 +63,48 @@ def in_float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 @converter("Add", "Sub", "Mul", "Div", ignores=("broadcast", "consumed_inputs"))
-def binary(call: Call) -> Laid:
+def binary(call: OnnxNode) -> Laid:
     return elementwise(functools.partial(arithmetic, call.op_type), call.laid(0), call.laid(1))
 
 
 @converter("Sum", "Min", "Max", ignores=("consumed_inputs",))
-def variadic(call: Call) -> Laid:
+def variadic(call: OnnxNode) -> Laid:
     values, order = aligned(call.all_laid())
     return Laid(functools.reduce(functools.partial(arithmetic, call.op_type), values), order)
 
 
 @converter("Mean")
-def mean(call: Call) -> Laid:
+def mean(call: OnnxNode) -> Laid:
     values, order = aligned(call.all_laid())
     total = functools.reduce(nn.Add(), values)
     return Laid(nn.Div()(total, const(len(values), total.dtype)), order)
 
 
 @converter(*_LOGIC, ignores=("broadcast",))
-def logic(call: Call) -> Laid:
+def logic(call: OnnxNode) -> Laid:
     return elementwise(_LOGIC[call.op_type], call.laid(0), call.laid(1))
 
 
 @converter("Not", "BitwiseNot")
-def invert(call: Call) -> Laid:
+def invert(call: OnnxNode) -> Laid:
     x = call.laid(0)
     dtype = x.stored.dtype
     return x.like(x.stored ^ (True if dtype == BOOL else np.array(-1).astype(dtype)))
 
 
 @converter("BitShift")
-def shift(call: Call) -> Laid:
+def shift(call: OnnxNode) -> Laid:
     op = prim.Shl() if call.choice("direction", "LEFT", "RIGHT") == "LEFT" else prim.Shr()
     return elementwise(op, call.laid(0), call.laid(1))
 
 
 @converter("Where")
-def where(call: Call) -> Laid:
+def where(call: OnnxNode) -> Laid:
     return elementwise(b.select, call.laid(0), call.laid(1), call.laid(2))
 
 
 @converter("Mod")
-def modulo(call: Call) -> Laid:
+def modulo(call: OnnxNode) -> Laid:
     def remainder(x: Value, y: Value) -> Value:
         rest = _float_remainder(x, y) if x.dtype.kind == "f" else x - x / y * y
         if call.flag("fmod"):
@@ -126,7 +126,7 @@ def _float_remainder(x: Value, y: Value) -> Value:
 
 
 @converter("Pow", ignores=("broadcast",))
-def power(call: Call) -> Laid:
+def power(call: OnnxNode) -> Laid:
     def raised(x: Value, y: Value) -> Value:
         if x.dtype.kind != "f":
             return integers.power(x, y)
@@ -143,7 +143,7 @@ def power(call: Call) -> Laid:
 
 
 @converter("Neg", "Abs", "Sign", ignores=("consumed_inputs",))
-def signed(call: Call) -> Laid:
+def signed(call: OnnxNode) -> Laid:
     laid = call.laid(0)
     x = laid.stored
     if x.dtype.kind == "f":
@@ -154,13 +154,13 @@ def signed(call: Call) -> Laid:
 
 
 @converter("IsNaN")
-def is_nan(call: Call) -> Laid:
+def is_nan(call: OnnxNode) -> Laid:
     x = call.laid(0)
     return x.like(b.ne(x.stored, x.stored))
 
 
 @converter("IsInf")
-def is_infinite(call: Call) -> Laid:
+def is_infinite(call: OnnxNode) -> Laid:
     x = call.laid(0)
     low = -math.inf if call.flag("detect_negative", True) else math.nan
     high = math.inf if call.flag("detect_positive", True) else math.nan
@@ -175,14 +175,14 @@ def _narrowed(x: Value, code: int) -> Value:
 
 
 @converter("Cast", ignores=("saturate", "round_mode"))
-def cast(call: Call) -> Laid:
+def cast(call: OnnxNode) -> Laid:
     x, code = call.laid(0), call.integer("to")
     result = b.cast(x.stored, tensors.element_type(code))
     return x.like(result if x.stored.dtype.itemsize == 1 else _narrowed(result, code))
 
 
 @converter("CastLike", ignores=("saturate", "round_mode"))
-def cast_like(call: Call) -> Laid:
+def cast_like(call: OnnxNode) -> Laid:
     x, dtype = call.laid(0), call.laid(1).stored.dtype
     result = b.cast(x.stored, dtype)
     result = _narrowed(result, call.scope.float_type(call.node.input[1]))
@@ -191,7 +191,7 @@ def cast_like(call: Call) -> Laid:
 
 
 @converter("BitCast")
-def bit_cast(call: Call) -> Laid:
+def bit_cast(call: OnnxNode) -> Laid:
     x, code = call.laid(0), call.integer("to")
     if code in tensors.HALF_FLOATS:
         raise UnsupportedError(f"the element type {tensors.type_name(code)} is not supported")

@@ -7,7 +7,7 @@ import operator
 from qnn.dtypes import BOOL, INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx import attention
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, joined
 from qnn.frontend.onnx.ops.indexing import overwritten
 from qnn.frontend.onnx.registry import converter
@@ -15,12 +15,12 @@ from qnn.ir import Size, Value, dims
 from qnn.op import nn
 
 
-def _heads(call: Call, index: int, attribute: str) -> Laid:
+def _heads(call: OnnxNode, index: int, attribute: str) -> Laid:
     x, heads = call.laid(index), call.integer(attribute, 0)
     return x if x.rank == 4 else attention.split_heads(x, heads)
 
 
-def _visible(call: Call, queries: Size, keys: Size, past: Size) -> list[Value]:
+def _visible(call: OnnxNode, queries: Size, keys: Size, past: Size) -> list[Value]:
     """The conditions on positions under which a query sees a key."""
     conditions, offset = [], b.size(past, INT64)
     if call.has(6):
@@ -37,7 +37,7 @@ def _visible(call: Call, queries: Size, keys: Size, past: Size) -> list[Value]:
     return conditions
 
 
-def _bias(call: Call, scores: Value, past: Size) -> Value | None:
+def _bias(call: OnnxNode, scores: Value, past: Size) -> Value | None:
     queries, keys = scores.shape[2:]
     terms = []
     if conditions := _visible(call, queries, keys, past):
@@ -52,7 +52,7 @@ def _bias(call: Call, scores: Value, past: Size) -> Value | None:
 
 
 @converter("Attention", ignores=("softmax_precision",))
-def attend(call: Call) -> list[Laid | Value]:
+def attend(call: OnnxNode) -> list[Laid | Value]:
     query = _heads(call, 0, "q_num_heads")
     key, value = (_heads(call, at, "kv_num_heads") for at in (1, 2))
     new = key.shape[2]
@@ -80,7 +80,7 @@ def attend(call: Call) -> list[Laid | Value]:
 
 
 @converter("RotaryEmbedding")
-def rotate(call: Call) -> Laid:
+def rotate(call: OnnxNode) -> Laid:
     x, tables = _heads(call, 0, "num_heads"), [call.value(1), call.value(2)]
     if call.has(3):
         tables = [b.gather(table, call.value(3), 0) for table in tables]
@@ -91,7 +91,7 @@ def rotate(call: Call) -> Laid:
 
 
 @converter("TensorScatter")
-def update_cache(call: Call) -> Value:
+def update_cache(call: OnnxNode) -> Value:
     cache, update = call.value(0), call.value(1)
     axis = dims.normalize_axis(call.integer("axis", -2), cache.rank)
     starts = call.optional(2) or b.broadcast(b.const(0, INT64), cache.shape[:1])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from qnn.dtypes import BOOL
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Bound, Laid, b, reshaped
 from qnn.frontend.onnx.ops.arithmetic import elementwise
 from qnn.frontend.onnx.registry import converter
@@ -13,7 +13,7 @@ from qnn.ir import Dim, Size, Value, dims
 from qnn.op import nn
 
 
-def truth(call: Call, condition: Value) -> Size | None:
+def truth(call: OnnxNode, condition: Value) -> Size | None:
     """1 or 0, an expression over open sizes that gives one of them, or None if it takes data."""
     if condition.dtype != BOOL or not dims.may_equal(dims.product(condition.shape), 1):
         raise ModelError(f"the condition is {condition.type}; expected one bool")
@@ -21,14 +21,14 @@ def truth(call: Call, condition: Value) -> Size | None:
     return None if entries is None else dims.as_size(entries.item())
 
 
-def _run(call: Call, taken: bool) -> list[Bound]:
+def _run(call: OnnxNode, taken: bool) -> list[Bound]:
     graphs = call.graph("else_branch"), call.graph("then_branch")
     if any(len(graph.output) != len(call.node.output) for graph in graphs):
         raise ModelError(f"each branch needs {len(call.node.output)} outputs")
     return call.scope.run_branch(graphs[taken])
 
 
-def _selected(call: Call) -> list[Bound]:
+def _selected(call: OnnxNode) -> list[Bound]:
     """Compute both branches, and pick."""
     condition, results = Laid.of(reshaped(call.value(0), ())), list[Bound]()
     for x, y in zip(_run(call, True), _run(call, False), strict=True):
@@ -40,7 +40,7 @@ def _selected(call: Call) -> list[Bound]:
     return results
 
 
-def _assumed(call: Call, condition: Dim) -> list[Bound]:
+def _assumed(call: OnnxNode, condition: Dim) -> list[Bound]:
     """Take the branch that most sizes take, and refuse other sizes when they come."""
     taken = bool(typical(condition))
     complaint = "these sizes take the other branch of an If; pin them with load(..., shapes=...)"
@@ -52,7 +52,7 @@ def _assumed(call: Call, condition: Dim) -> list[Bound]:
 
 
 @converter("If", folds=False)
-def branch(call: Call) -> Sequence[Bound]:
+def branch(call: OnnxNode) -> Sequence[Bound]:
     condition = truth(call, call.value(0))
     if isinstance(condition, int):
         return _run(call, bool(condition))

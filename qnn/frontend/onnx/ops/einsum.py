@@ -6,7 +6,7 @@ from collections.abc import Collection
 from qnn.dtypes import INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx import integers
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, reshaped
 from qnn.frontend.onnx.ops.linear import matrix_product
 from qnn.frontend.onnx.registry import converter
@@ -89,7 +89,7 @@ def _contracted(left: Term, right: Term, needed: Collection[str]) -> Term:
 
 
 @converter("Einsum")
-def einsum(call: Call) -> Laid:
+def einsum(call: OnnxNode) -> Laid:
     (result, *rest), wanted = _parse(call.text("equation"), call.all_laid())
     while rest:
         term = rest.pop(0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn.dtypes import Array
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, folded, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
@@ -32,12 +32,12 @@ def _as_weights(table: Array, x: Value, parts: int) -> Value:
     return const(weights.reshape(len(table) * parts, *weights.shape[2:]))
 
 
-def _number(call: Call, index: int, default: Size) -> int:
+def _number(call: OnnxNode, index: int, default: Size) -> int:
     return dims.static([dims.product(call.sizes(index)) if call.has(index) else default])[0]
 
 
 @converter("DFT")
-def transform(call: Call) -> Laid:
+def transform(call: OnnxNode) -> Laid:
     x, inverse, onesided = call.laid(0), call.flag("inverse"), call.flag("onesided")
     given = _number(call, 2, -2) if call.opset >= 20 else call.integer("axis", 1)
     axis = dims.normalize_axis(given, x.rank)
@@ -59,7 +59,7 @@ def transform(call: Call) -> Laid:
 
 
 @converter("STFT")
-def short_time_transform(call: Call) -> Value:
+def short_time_transform(call: OnnxNode) -> Value:
     x, window = call.value(0), call.optional(2)
     if x.rank not in (2, 3):
         raise ModelError(f"the signal has the shape {x.shape}; expected (batch, length, 1 or 2)")

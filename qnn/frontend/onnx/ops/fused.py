@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from qnn.dtypes import INT32, INT64
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.ops import linear
 from qnn.frontend.onnx.ops.activation import gated
@@ -25,19 +25,19 @@ _PARAMETER_COUNTS = {"Clip": 2, "HardSigmoid": 2, "LeakyRelu": 1, "Elu": 1}
 
 
 @converter("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
-def gelu(call: Call) -> Laid:
+def gelu(call: OnnxNode) -> Laid:
     x = elementwise(nn.Add(), call.laid(0), call.laid(1)) if call.has(1) else call.laid(0)
     return x.like(nn.Gelu(approximate=call.op_type == "FastGelu")(x.stored))
 
 
 @converter("com.microsoft.QuickGelu")
-def quick_gelu(call: Call) -> Laid:
+def quick_gelu(call: OnnxNode) -> Laid:
     x = call.laid(0)
     return x.like(gated(x.stored, call.number("alpha", 1.702)))
 
 
 @converter("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
-def skip_layer_norm(call: Call) -> list[Value | None]:
+def skip_layer_norm(call: OnnxNode) -> list[Value | None]:
     center = call.op_type == "SkipLayerNormalization"
     bias = 4 if center else 3
     x = nn.Add()(call.value(0), call.value(bias)) if call.has(bias) else call.value(0)
@@ -48,12 +48,12 @@ def skip_layer_norm(call: Call) -> list[Value | None]:
 
 
 @converter("com.microsoft.EmbedLayerNormalization", ignores=("mask_index_type",))
-def embed(call: Call) -> list[Value]:
+def embed(call: OnnxNode) -> list[Value]:
     return embedded(call, call.optional(8), lambda _, floats: floats)
 
 
 def embedded(
-    call: Call, positions: Value | None, real: Callable[[int, Value], Value]
+    call: OnnxNode, positions: Value | None, real: Callable[[int, Value], Value]
 ) -> list[Value]:
     """`real` turns entries of the input at an index into floats."""
     tokens = call.value(0)
@@ -73,7 +73,7 @@ def embedded(
     return [result, b.reshape(lengths, tokens.shape[:1]), total]
 
 
-def _matrices(call: Call, index: int, name: str) -> Laid:
+def _matrices(call: OnnxNode, index: int, name: str) -> Laid:
     x = call.laid(index)
     axes = list(range(x.rank))
     if call.flag(f"transBatch{name}") and x.rank > 2:
@@ -84,18 +84,18 @@ def _matrices(call: Call, index: int, name: str) -> Laid:
 
 
 @converter("com.microsoft.FusedMatMul")
-def matmul(call: Call) -> Value:
+def matmul(call: OnnxNode) -> Value:
     product = linear.matrix_product(_matrices(call, 0, "A"), _matrices(call, 1, "B"))
     return linear.scaled(product, call.number("alpha", 1.0))
 
 
-def _activation(call: Call, parameters: tuple[float, ...]) -> Op:
+def _activation(call: OnnxNode, parameters: tuple[float, ...]) -> Op:
     name = call.choice("activation", *_ACTIVATIONS)
     return activation_op((_ACTIVATIONS[name], *parameters[: _PARAMETER_COUNTS.get(name, 0)]))
 
 
 @converter("com.microsoft.FusedConv")
-def conv(call: Call) -> Laid:
+def conv(call: OnnxNode) -> Laid:
     x = linear.conv(call)
     x = elementwise(nn.Add(), x, call.laid(3)) if call.has(3) else x
     parameters = call.numbers("activation_params", ())
@@ -103,7 +103,7 @@ def conv(call: Call) -> Laid:
 
 
 @converter("com.microsoft.FusedGemm")
-def gemm(call: Call) -> Value:
+def gemm(call: OnnxNode) -> Value:
     names = [name for name in ("activation_alpha", "activation_beta") if name in call.attributes]
     product, parameters = linear.gemm(call), tuple(map(call.number, names))
     return _activation(call, parameters)(product) if call.text("activation", "") else product

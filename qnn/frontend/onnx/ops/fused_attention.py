@@ -5,7 +5,7 @@ import itertools
 from qnn.dtypes import INT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx import attention
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, folded, joined, stacked
 from qnn.frontend.onnx.ops.indexing import overwritten
 from qnn.frontend.onnx.ops.linear import matrix_product
@@ -38,7 +38,7 @@ def _unpadded(mask: Value, batch: Size, keys: Size) -> Value:
 
 
 def masked_attention(
-    call: Call, heads: list[Laid], past: Size, mask: Value | None, bias: Value | None
+    call: OnnxNode, heads: list[Laid], past: Size, mask: Value | None, bias: Value | None
 ) -> Laid:
     """Attend over the queries, keys and values in `heads`, of which `past` keys are old."""
     query, key, value = heads
@@ -57,7 +57,7 @@ def masked_attention(
 
 
 @converter("com.microsoft.Attention", ignores=("rotary_embedding_dim",))
-def self_attention(call: Call) -> list[Laid | Value]:
+def self_attention(call: OnnxNode) -> list[Laid | Value]:
     x, weights = call.laid(0), call.value(1)
     width = weights.shape[-1] if weights.rank else 0
     sizes: list[Size] = list(call.integers("qkv_hidden_sizes", ())) or [width // 3] * 3
@@ -70,7 +70,11 @@ def self_attention(call: Call) -> list[Laid | Value]:
 
 
 def attend(
-    call: Call, projections: list[Value], old: Value | None, mask: Value | None, bias: Value | None
+    call: OnnxNode,
+    projections: list[Value],
+    old: Value | None,
+    mask: Value | None,
+    bias: Value | None,
 ) -> list[Laid | Value]:
     """Self-attention over a query, a key and a value. `old` stacks the past keys and values."""
     query, *cache = (
@@ -85,7 +89,7 @@ def attend(
 
 
 @converter("com.microsoft.MultiHeadAttention")
-def multi_head_attention(call: Call) -> list[Laid]:
+def multi_head_attention(call: OnnxNode) -> list[Laid]:
     if not (call.has(1) and call.has(2)):
         raise UnsupportedError("packed queries, keys and values are not supported")
     heads, count = [call.laid(at) for at in range(3)], call.integer("num_heads")
@@ -104,14 +108,14 @@ def multi_head_attention(call: Call) -> list[Laid]:
     return [masked_attention(call, heads, past, call.optional(4), call.optional(5)), *heads[1:]]
 
 
-def _rotated(call: Call, x: Laid, first: int, positions: Value, interleaved: bool) -> Laid:
+def _rotated(call: OnnxNode, x: Laid, first: int, positions: Value, interleaved: bool) -> Laid:
     """Rotate by the tables at the inputs `first` and `first + 1`."""
     cos, sin = (b.gather(call.value(at), positions, 0) for at in (first, first + 1))
     return attention.rotated(x, cos, sin, interleaved)
 
 
 @converter("com.microsoft.RotaryEmbedding")
-def rotate(call: Call) -> Laid:
+def rotate(call: OnnxNode) -> Laid:
     given, positions = call.laid(0), b.cast(call.value(1), INT64)
     count, size = call.integer("num_heads", 0), 2 * dims.product(call.value(2).shape[1:])
     if call.flag("is_packed_batching") or call.number("scale", 1.0) != 1:
@@ -129,7 +133,7 @@ def rotate(call: Call) -> Laid:
     return result if given.rank == 4 else attention.join_heads(result)
 
 
-def _grouped_heads(call: Call) -> list[Laid]:
+def _grouped_heads(call: OnnxNode) -> list[Laid]:
     counts = [call.integer("num_heads"), *[call.integer("kv_num_heads")] * 2]
     if call.has(1) or call.has(2):
         return [attention.split_heads(call.laid(at), count) for at, count in enumerate(counts)]
@@ -138,7 +142,7 @@ def _grouped_heads(call: Call) -> list[Laid]:
     return list(map(attention.split_heads, map(Laid.of, packed), counts))
 
 
-def _cache(call: Call, index: int, new: Laid, starts: Value) -> Laid:
+def _cache(call: OnnxNode, index: int, new: Laid, starts: Value) -> Laid:
     """The past at this input, grown to the total length, with the new entries at `starts`."""
     if not call.has(index):
         return new
@@ -154,7 +158,7 @@ def _cache(call: Call, index: int, new: Laid, starts: Value) -> Laid:
     "com.microsoft.GroupQueryAttention",
     ignores=("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
 )
-def group_query_attention(call: Call) -> list[Laid]:
+def group_query_attention(call: OnnxNode) -> list[Laid]:
     if call.integer("smooth_softmax", 0) == 1 or not call.flag("causal", True):
         raise UnsupportedError("only the plain causal softmax is supported")
     query, key, value = _grouped_heads(call)

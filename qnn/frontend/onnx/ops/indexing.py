@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.dtypes import INT32, INT64
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Value, const, dims
@@ -36,7 +36,7 @@ def from_front(indices: Value, size: Size) -> Value:
 
 
 @converter("Gather")
-def gather(call: Call) -> Laid:
+def gather(call: OnnxNode) -> Laid:
     x, indices = call.laid(0), call.value(1)
     axis = dims.normalize_axis(call.integer("axis", 0), x.rank)
     at, size = x.position(axis), x.shape[axis]
@@ -69,7 +69,7 @@ def _offsets(coordinates: Sequence[Value], sizes: Shape) -> Value:
     )
 
 
-def _element_offsets(call: Call, shape: Shape, indices: Value) -> Value:
+def _element_offsets(call: OnnxNode, shape: Shape, indices: Value) -> Value:
     axis = dims.normalize_axis(call.integer("axis", 0), len(shape))
     if indices.rank != len(shape):
         raise ModelError(f"the indices have the shape {indices.shape}, but the data {shape}")
@@ -99,20 +99,20 @@ def _tuple_offsets(shape: Shape, indices: Value, batch: int) -> tuple[Value, Sha
 
 
 @converter("GatherElements")
-def gather_elements(call: Call) -> Value:
+def gather_elements(call: OnnxNode) -> Value:
     x = call.value(0)
     offsets = _element_offsets(call, x.shape, call.value(1))
     return b.gather(b.reshape(x, (dims.product(x.shape),)), offsets, 0)
 
 
 @converter("GatherND")
-def gather_tuples(call: Call) -> Value:
+def gather_tuples(call: OnnxNode) -> Value:
     x = call.value(0)
     offsets, flat = _tuple_offsets(x.shape, call.value(1), call.integer("batch_dims", 0))
     return b.gather(b.reshape(x, flat), offsets, 0)
 
 
-def _scatter(call: Call, rows: Value, offsets: Value, updates: Value) -> Value:
+def _scatter(call: OnnxNode, rows: Value, offsets: Value, updates: Value) -> Value:
     """Write `updates` to these rows. With no store primitive, each row looks for its update."""
     mode = call.choice("reduction", "none", "add", "mul", "max", "min")
     wanted = (*offsets.shape, *rows.shape[1:])
@@ -157,7 +157,7 @@ def _is_static(value: Value) -> bool:
 
 
 @converter("ScatterElements", "Scatter")
-def scatter_elements(call: Call) -> Value:
+def scatter_elements(call: OnnxNode) -> Value:
     x, indices = call.value(0), call.value(1)
     offsets = b.broadcast(_element_offsets(call, x.shape, indices), indices.shape)
     rows = b.reshape(x, (dims.product(x.shape),))
@@ -165,7 +165,7 @@ def scatter_elements(call: Call) -> Value:
 
 
 @converter("ScatterND")
-def scatter_tuples(call: Call) -> Value:
+def scatter_tuples(call: OnnxNode) -> Value:
     x = call.value(0)
     offsets, flat = _tuple_offsets(x.shape, call.value(1), 0)
     return b.reshape(_scatter(call, b.reshape(x, flat), offsets, call.value(2)), x.shape)
@@ -193,7 +193,7 @@ def overwritten(cache: Value, update: Value, axis: int, starts: Value, circular:
 
 
 @converter("OneHot")
-def one_hot(call: Call) -> Value:
+def one_hot(call: OnnxNode) -> Value:
     indices, values = b.cast(call.value(0), INT64), reshaped(call.value(2), (2,))
     if call.value(1).dtype.kind != "f":
         depths = call.sizes(1)
@@ -210,7 +210,7 @@ def one_hot(call: Call) -> Value:
 
 
 @converter("ReverseSequence")
-def reverse_sequence(call: Call) -> Laid:
+def reverse_sequence(call: OnnxNode) -> Laid:
     x = call.laid(0)
     order = (call.integer("time_axis", 0), call.integer("batch_axis", 1), *range(2, x.rank))
     data, lengths = x.arranged(order), call.value(1)

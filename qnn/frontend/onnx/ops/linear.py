@@ -2,7 +2,7 @@
 
 from qnn.errors import ModelError
 from qnn.frontend.onnx import geometry, volumes
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
 from qnn.frontend.onnx.ops.arithmetic import arithmetic
 from qnn.frontend.onnx.registry import converter
@@ -11,23 +11,23 @@ from qnn.op import nn
 from qnn.transform.pairing import Moved
 
 
-def _bias(call: Call) -> list[Value]:
+def _bias(call: OnnxNode) -> list[Value]:
     return [call.value(2)] if call.has(2) else []
 
 
 @converter("Conv")
-def conv(call: Call) -> Laid:
+def conv(call: OnnxNode) -> Laid:
     return volumes.convolve(call, call.laid(0), call.laid(1), _convolve)
 
 
-def _convolve(call: Call, x: Laid, w: Laid) -> Laid:
+def _convolve(call: OnnxNode, x: Laid, w: Laid) -> Laid:
     window = geometry.read_window(call, x, w)
     op = nn.Conv2d(window.strides, window.padding, window.dilation, call.integer("group", 1))
     return Laid(op(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
 
 
 @converter("ConvTranspose")
-def conv_transpose(call: Call) -> Laid:
+def conv_transpose(call: OnnxNode) -> Laid:
     x, w = call.laid(0), _filters_first(call.laid(1), call.integer("group", 1))
     if x.rank != 5:
         return _spread_out(call, x, w)
@@ -35,11 +35,11 @@ def conv_transpose(call: Call) -> Laid:
     return volumes.spread_out(call, x, w, deep, _spread_out)
 
 
-def _spread_out(call: Call, x: Laid, w: Laid) -> Laid:
+def _spread_out(call: OnnxNode, x: Laid, w: Laid) -> Laid:
     return Laid(_upsampling(call, x, w)(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
 
 
-def _upsampling(call: Call, x: Laid, w: Laid) -> nn.Conv2dTranspose:
+def _upsampling(call: OnnxNode, x: Laid, w: Laid) -> nn.Conv2dTranspose:
     size, groups = geometry.kernel_size(call, x, w), call.integer("group", 1)
     strides = geometry.spatial_attribute(call, "strides", x, 1)
     dilation = geometry.spatial_attribute(call, "dilations", x, 1)
@@ -101,7 +101,7 @@ def matrix_product(x: Laid, w: Laid) -> Value:
 
 
 @converter("MatMul")
-def matmul(call: Call) -> Value:
+def matmul(call: OnnxNode) -> Value:
     return matrix_product(call.laid(0), call.laid(1))
 
 
@@ -110,7 +110,7 @@ def scaled(x: Value, factor: float) -> Value:
 
 
 @converter("Gemm", ignores=("broadcast",))
-def gemm(call: Call) -> Value:
+def gemm(call: OnnxNode) -> Value:
     x = call.laid(0)
     if call.flag("transA") and x.rank > 1:
         x = x.transposed((*range(x.rank - 2), x.rank - 1, x.rank - 2))

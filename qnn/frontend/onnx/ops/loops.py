@@ -6,7 +6,7 @@ from onnx import GraphProto
 
 from qnn.dtypes import INT32, INT64
 from qnn.errors import GraphError, ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Bound, Laid, b, reshaped, stacked
 from qnn.frontend.onnx.ops.branch import truth
 from qnn.frontend.onnx.ops.reduction import axis_first
@@ -61,14 +61,14 @@ def _tensors(results: Sequence[Bound]) -> list[Value]:
     return tensors
 
 
-def _body(call: Call, outputs: int, carried: int) -> GraphProto:
+def _body(call: OnnxNode, outputs: int, carried: int) -> GraphProto:
     body = call.graph("body")
     if len(body.output) != outputs or not 0 <= carried <= outputs:
         raise ModelError(f"its body has {len(body.output)} outputs; expected {outputs}")
     return body
 
 
-def _trip_count(call: Call) -> Size | None:
+def _trip_count(call: OnnxNode) -> Size | None:
     if not call.has(0):
         return None
     counts = call.sizes(0)
@@ -79,7 +79,7 @@ def _trip_count(call: Call) -> Size | None:
     )
 
 
-def _rolled(call: Call, body: GraphProto, start: Value, count: Size) -> list[Value]:
+def _rolled(call: OnnxNode, body: GraphProto, start: Value, count: Size) -> list[Value]:
     """Run all `count` steps. Those after the condition has failed change nothing."""
     carries = _tensors([call.bound(at) for at in range(2, call.count)])
     starts = truth(call, start) == 1
@@ -101,7 +101,7 @@ def _rolled(call: Call, body: GraphProto, start: Value, count: Size) -> list[Val
     return _scan(step, [reshaped(start, ()), *carries], [b.iota(count, INT64)], count)[1:]
 
 
-def _unrolled(call: Call, body: GraphProto, start: Value, count: int | None) -> list[Bound]:
+def _unrolled(call: OnnxNode, body: GraphProto, start: Value, count: int | None) -> list[Bound]:
     carried = [call.bound(at) for at in range(2, call.count)]
     steps, condition = list[list[Value]](), start
     while len(steps) != count and (known := truth(call, condition)) != 0:
@@ -122,7 +122,7 @@ def _unrolled(call: Call, body: GraphProto, start: Value, count: int | None) -> 
 
 
 @converter("Loop", folds=False)
-def loop(call: Call) -> Sequence[Value | Bound]:
+def loop(call: OnnxNode) -> Sequence[Value | Bound]:
     body = _body(call, len(call.node.output) + 1, max(call.count - 1, 1))
     start, count = call.optional(1) or const(True), _trip_count(call)
     if count is None:
@@ -144,7 +144,7 @@ def _flipped(x: Value, flip: int) -> Value:
 
 
 @converter("Scan", folds=False)
-def scan(call: Call) -> list[Value | Laid]:
+def scan(call: OnnxNode) -> list[Value | Laid]:
     if call.opset < 9:
         raise UnsupportedError("the form before opset 9 is not supported")
     scanned = call.integer("num_scan_inputs")

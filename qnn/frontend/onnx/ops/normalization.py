@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qnn.dtypes import INT32
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
 from qnn.frontend.onnx.ops.arithmetic import in_float32
 from qnn.frontend.onnx.ops.pool import norm, spatial_positions
@@ -36,7 +36,7 @@ _ROW_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 
 
 @converter(*_ROW_FUNCTIONS)
-def softmax(call: Call) -> Laid:
+def softmax(call: OnnxNode) -> Laid:
     old = call.opset < 13
     axis = call.integer("axis", 1 if old else -1)
     return along_rows(call.laid(0), axis, old, _ROW_FUNCTIONS[call.op_type])
@@ -50,7 +50,7 @@ def _channels_at_end(x: Laid) -> Laid:
 
 
 @converter("BatchNormalization", ignores=("momentum", "is_test", "consumed_inputs"))
-def batch_norm(call: Call) -> Laid:
+def batch_norm(call: OnnxNode) -> Laid:
     if any(call.node.output[1:]) or call.flag("training_mode"):
         raise UnsupportedError("training mode is not supported")
     x = _channels_at_end(call.laid(0))
@@ -59,7 +59,7 @@ def batch_norm(call: Call) -> Laid:
 
 
 @converter("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def layer_norm(call: Call) -> list[Laid]:
+def layer_norm(call: OnnxNode) -> list[Laid]:
     x, epsilon = call.laid(0), call.number("epsilon", 1e-5)
     call.integer("stash_type", 1)
     first = dims.normalize_axis(call.integer("axis", -1), x.rank)
@@ -76,7 +76,7 @@ def layer_norm(call: Call) -> list[Laid]:
 
 
 @converter("InstanceNormalization", ignores=("consumed_inputs",))
-def instance_norm(call: Call) -> Laid:
+def instance_norm(call: OnnxNode) -> Laid:
     x = call.laid(0)
     op = nn.LayerNorm(spatial_positions(x), call.number("epsilon", 1e-5))
     shape = x.by_position([size if at == 1 else 1 for at, size in enumerate(x.shape)], 1)
@@ -84,7 +84,7 @@ def instance_norm(call: Call) -> Laid:
 
 
 @converter("GroupNormalization", ignores=("stash_type",))
-def group_norm(call: Call) -> Laid:
+def group_norm(call: OnnxNode) -> Laid:
     x, groups = _channels_at_end(call.laid(0)), call.integer("num_groups")
     if x.rank < 2 or groups < 1 or not dims.may_equal(x.shape[1] % groups, 0):
         raise ModelError(f"the channels of the shape {x.shape} do not make {groups} groups")
@@ -96,7 +96,7 @@ def group_norm(call: Call) -> Laid:
 
 
 @converter("LpNormalization")
-def unit_norm(call: Call) -> Laid:
+def unit_norm(call: OnnxNode) -> Laid:
     x = call.laid(0)
     total = nn.Sum([x.position(call.integer("axis", -1))], keepdims=True)
     length = norm(x.stored, call.integer("p", 2), total)
@@ -104,7 +104,7 @@ def unit_norm(call: Call) -> Laid:
 
 
 @converter("LRN")
-def local_response_norm(call: Call) -> Laid:
+def local_response_norm(call: OnnxNode) -> Laid:
     x, size = _channels_at_end(call.laid(0)), call.integer("size")
     if x.rank < 2 or size < 1:
         raise ModelError(f"cannot normalize the shape {x.shape} over {size} channels")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qnn.errors import ModelError
 from qnn.frontend.onnx import volumes
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last
 from qnn.frontend.onnx.registry import converter
@@ -14,7 +14,7 @@ from qnn.op.prim.anchor import neutral
 from qnn.op.window import pad_widths
 
 
-def _max_pool(call: Call, x: Laid) -> Laid:
+def _max_pool(call: OnnxNode, x: Laid) -> Laid:
     window, data = read_window(call, x), x.nhwc
     if data.dtype.kind == "f":
         result = nn.MaxPool2d(window.size, window.strides, window.padding, window.dilation)(data)
@@ -27,7 +27,7 @@ def _max_pool(call: Call, x: Laid) -> Laid:
     return Laid(result, channels_last(x.rank))
 
 
-def _average_pool(call: Call, x: Laid) -> Laid:
+def _average_pool(call: OnnxNode, x: Laid) -> Laid:
     window = read_window(call, x)
     counted = window.declared if call.flag("count_include_pad") else (0, 0, 0, 0)
     op = nn.AveragePool2d(window.size, window.strides, window.padding, window.dilation, counted)
@@ -42,7 +42,7 @@ def spatial_positions(x: Laid) -> list[int]:
 
 
 @converter("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(call: Call) -> Laid:
+def global_pool(call: OnnxNode) -> Laid:
     x = call.laid(0)
     reduce = nn.Mean if call.op_type == "GlobalAveragePool" else nn.ReduceMax
     return x.like(reduce(spatial_positions(x), keepdims=True)(x.stored))
@@ -59,7 +59,7 @@ def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     return nn.Pow()(total(nn.Pow()(nn.Abs()(x), const(p, x.dtype))), const(1 / p, x.dtype))
 
 
-def _norm_pool(call: Call, x: Laid) -> Laid:
+def _norm_pool(call: OnnxNode, x: Laid) -> Laid:
     window = read_window(call, x)
 
     def total(powers: Value) -> Value:
@@ -73,12 +73,12 @@ _POOLS = {"MaxPool": _max_pool, "AveragePool": _average_pool, "LpPool": _norm_po
 
 
 @converter(*_POOLS, ignores=("storage_order",))
-def pool(call: Call) -> Laid:
+def pool(call: OnnxNode) -> Laid:
     x, function = call.laid(0), _POOLS[call.op_type]
     return volumes.pool(call, x, function) if x.rank == 5 else function(call, x)
 
 
 @converter("GlobalLpPool")
-def global_norm_pool(call: Call) -> Laid:
+def global_norm_pool(call: OnnxNode) -> Laid:
     x = call.laid(0)
     return x.like(norm(x.stored, call.integer("p", 2), nn.Sum(spatial_positions(x), keepdims=True)))

@@ -2,7 +2,7 @@
 
 from qnn.dtypes import INT8
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last, common_order
 from qnn.frontend.onnx.ops.arithmetic import elementwise
@@ -21,19 +21,19 @@ from qnn.op.probability import Softmax
 from qnn.op.quantization import Quantize, dequantize
 
 
-def _operand(call: Call, index: int) -> Laid:
+def _operand(call: OnnxNode, index: int) -> Laid:
     """An input, under the scale and the zero point that follow it."""
     x = call.laid(index)
     return x.like(typed(x.stored, fixed_qtype(call, index + 1, x.stored.dtype)))
 
 
-def _unary(call: Call) -> tuple[Laid, QType]:
+def _unary(call: OnnxNode) -> tuple[Laid, QType]:
     x = _operand(call, 0)
     return x, fixed_qtype(call, 3, x.stored.dtype)
 
 
 @converter("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
-def binary(call: Call) -> Laid:
+def binary(call: OnnxNode) -> Laid:
     x, y = _operand(call, 0), _operand(call, 3)
     out = fixed_qtype(call, 6, x.stored.dtype)
     adds = call.op_type == "QLinearAdd"
@@ -42,27 +42,27 @@ def binary(call: Call) -> Laid:
 
 
 @converter("com.microsoft.QLinearSigmoid")
-def sigmoid(call: Call) -> Laid:
+def sigmoid(call: OnnxNode) -> Laid:
     x, out = _unary(call)
     return x.like(Squash("sigmoid", out)(x.stored))
 
 
 @converter("com.microsoft.QLinearLeakyRelu")
-def leaky_relu(call: Call) -> Laid:
+def leaky_relu(call: OnnxNode) -> Laid:
     x, out = _unary(call)
     leaky = nn.LeakyRelu(call.number("alpha", 0.01))
     return x.like(Quantize(out, EVEN)(leaky(dequantize(x.stored))))
 
 
 @converter("com.microsoft.QLinearSoftmax")
-def softmax(call: Call) -> Laid:
+def softmax(call: OnnxNode) -> Laid:
     x, out = _unary(call)
     flatten = call.integer("opset") < 13
     axis = call.integer("axis", 1 if flatten else -1)
     return along_rows(x, axis, flatten, Softmax(out, rounding=EVEN))
 
 
-def _image(call: Call) -> tuple[Laid, QType, list[int]]:
+def _image(call: OnnxNode) -> tuple[Laid, QType, list[int]]:
     """The data with its channels second, the result's type, and the way back to the file's axes."""
     x, out = _unary(call)
     if not call.flag("channels_last") or x.rank < 3:
@@ -71,13 +71,13 @@ def _image(call: Call) -> tuple[Laid, QType, list[int]]:
 
 
 @converter("com.microsoft.QLinearGlobalAveragePool")
-def global_average_pool(call: Call) -> Laid:
+def global_average_pool(call: OnnxNode) -> Laid:
     x, out, axes = _image(call)
     return x.like(pooling.Mean(spatial_positions(x), out, True, EVEN)(x.stored)).transposed(axes)
 
 
 @converter("com.microsoft.QLinearAveragePool")
-def average_pool(call: Call) -> Laid:
+def average_pool(call: OnnxNode) -> Laid:
     x, out, axes = _image(call)
     window = read_window(call, x)
     kind = SignedAvgPool2d if out.dtype == INT8 else pooling.AvgPool2d
@@ -87,7 +87,7 @@ def average_pool(call: Call) -> Laid:
 
 
 @converter("com.microsoft.QLinearConcat")
-def concat(call: Call) -> Laid:
+def concat(call: OnnxNode) -> Laid:
     if call.count < 5 or call.count % 3 != 2:
         raise ModelError(f"it has {call.count} inputs; expected 2, and then 3 for each tensor")
     parts = [_operand(call, index) for index in range(2, call.count, 3)]
@@ -98,7 +98,7 @@ def concat(call: Call) -> Laid:
 
 
 @converter("com.microsoft.QLinearWhere")
-def where(call: Call) -> Laid:
+def where(call: OnnxNode) -> Laid:
     x, y = _operand(call, 1), _operand(call, 4)
     out = fixed_qtype(call, 7, x.stored.dtype)
 

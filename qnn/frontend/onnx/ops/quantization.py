@@ -5,7 +5,7 @@ from onnx import TensorProto
 from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx import tensors
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, reshaped
 from qnn.frontend.onnx.parameters import Parameters, typed
 from qnn.frontend.onnx.registry import converter
@@ -29,7 +29,7 @@ def repeated(blocks: Value, shape: Shape, axis: int, block_size: int) -> Value:
     return b.gather(blocks, b.iota(shape[axis]) / block_size, axis)
 
 
-def _placed(call: Call, x: Laid, given: Parameters) -> tuple[Parameters, int | None]:
+def _placed(call: OnnxNode, x: Laid, given: Parameters) -> tuple[Parameters, int | None]:
     """The parameters shaped to broadcast against `x.stored`, and their one axis there, if any."""
     axis, block_size = call.integer("axis", 1), call.integer("block_size", 0)
     if block_size < 0:
@@ -53,7 +53,7 @@ def _placed(call: Call, x: Laid, given: Parameters) -> tuple[Parameters, int | N
 
 
 @converter("QuantizeLinear", "com.microsoft.QuantizeLinear", ignores=("saturate",), four_bit=True)
-def quantize(call: Call) -> Laid:
+def quantize(call: OnnxNode) -> Laid:
     x, code = call.laid(0), call.integer("output_dtype", 0) or call.stored_type(2)
     if call.integer("precision", 0) not in (0, TensorProto.FLOAT):
         raise UnsupportedError("only division in float32 is supported")
@@ -74,7 +74,7 @@ def quantize(call: Call) -> Laid:
 
 
 @converter("DequantizeLinear", "com.microsoft.DequantizeLinear", folds=False, four_bit=True)
-def dequantize(call: Call) -> Laid:
+def dequantize(call: OnnxNode) -> Laid:
     x, code = call.laid(0), call.integer("output_dtype", 0)
     if code and tensors.element_type(code) != FLOAT32:
         raise UnsupportedError(f"the output type {tensors.type_name(code)} is not supported")
@@ -86,7 +86,7 @@ def dequantize(call: Call) -> Laid:
 
 
 @converter("DynamicQuantizeLinear")
-def dynamic_quantize(call: Call) -> tuple[Laid, Value, Value]:
+def dynamic_quantize(call: OnnxNode) -> tuple[Laid, Value, Value]:
     x = call.laid(0)
     integers, scale, zero_point = DynamicQuantize().apply(x.stored)
     return x.like(integers), scale, zero_point

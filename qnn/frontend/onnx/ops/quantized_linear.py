@@ -5,7 +5,7 @@ from collections.abc import Callable
 from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError
 from qnn.frontend.onnx import geometry, volumes
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, channels_last, folded, reshaped
 from qnn.frontend.onnx.parameters import Parameters, read_scale, read_zero_point, typed
 from qnn.frontend.onnx.registry import converter
@@ -17,7 +17,7 @@ from qnn.op.ort.steps import EVEN
 from qnn.op.quantization import Dequantize, Requantize
 
 
-def _convolution(call: Call, x: Laid, w: Laid) -> ConvInteger:
+def _convolution(call: OnnxNode, x: Laid, w: Laid) -> ConvInteger:
     window = geometry.read_window(call, x, w)
     return ConvInteger(window.strides, window.padding, window.dilation, call.integer("group", 1))
 
@@ -38,23 +38,23 @@ def _scaled(total: Value, x: Parameters, w: Parameters, out: Parameters | None) 
 
 
 @converter("ConvInteger")
-def conv_integer(call: Call) -> Laid:
+def conv_integer(call: OnnxNode) -> Laid:
     x, w = call.laid(0), call.laid(1)
     return volumes.convolve(call, x, w, _conv_integer, read_zero_point(call, 2, x.stored.dtype))
 
 
-def _conv_integer(call: Call, x: Laid, w: Laid) -> Laid:
+def _conv_integer(call: OnnxNode, x: Laid, w: Laid) -> Laid:
     zeros = read_zero_point(call, 2, x.stored.dtype), read_zero_point(call, 3, w.stored.dtype)
     return Laid(_convolution(call, x, w)(x.nhwc, w.nhwc, *zeros), channels_last(x.rank))
 
 
 @converter("QLinearConv")
-def qlinear_conv(call: Call) -> Laid:
+def qlinear_conv(call: OnnxNode) -> Laid:
     x, w = call.laid(0), call.laid(3)
     return volumes.convolve(call, x, w, _qlinear_conv, read_zero_point(call, 2, x.stored.dtype))
 
 
-def _qlinear_conv(call: Call, x: Laid, w: Laid) -> Laid:
+def _qlinear_conv(call: OnnxNode, x: Laid, w: Laid) -> Laid:
     bias = call.optional(8)
     left, right = Parameters.read(call, 1, x.stored.dtype), Parameters.read(call, 4, w.stored.dtype)
     out, conv = Parameters.read(call, 6), _convolution(call, x, w)
@@ -82,7 +82,7 @@ def _by_row(entries: Value) -> Value:
 
 
 @converter("MatMulInteger")
-def matmul_integer(call: Call) -> Value:
+def matmul_integer(call: OnnxNode) -> Value:
     x, w = call.laid(0), call.laid(1)
     x_zero = _by_row(read_zero_point(call, 2, x.stored.dtype))
     w_zero = read_zero_point(call, 3, w.stored.dtype)
@@ -116,7 +116,7 @@ def _product(
 
 
 @converter("QLinearMatMul")
-def qlinear_matmul(call: Call) -> Value:
+def qlinear_matmul(call: OnnxNode) -> Value:
     x, w = call.laid(0), call.laid(3)
     left, right = Parameters.read(call, 1, x.stored.dtype), Parameters.read(call, 4, w.stored.dtype)
     out = Parameters.read(call, 6)
@@ -124,7 +124,7 @@ def qlinear_matmul(call: Call) -> Value:
 
 
 @converter("com.microsoft.QGemm")
-def qgemm(call: Call) -> Value:
+def qgemm(call: OnnxNode) -> Value:
     x = call.laid(0).arranged((1, 0) if call.flag("transA") else (0, 1))
     w = call.laid(3).arranged((1, 0) if call.flag("transB") else (0, 1))
     left, right = Parameters.read(call, 1, x.dtype), Parameters.read(call, 4, w.dtype)
@@ -150,7 +150,7 @@ def _plus(x: Value, bias: Value | None) -> Value:
 
 
 @converter("com.microsoft.MatMulIntegerToFloat")
-def matmul_integer_to_float(call: Call) -> Value:
+def matmul_integer_to_float(call: OnnxNode) -> Value:
     x, w = call.laid(0), call.laid(1)
     left = Parameters(read_scale(call, 2), read_zero_point(call, 4, x.stored.dtype))
     right = Parameters(read_scale(call, 3), read_zero_point(call, 5, w.stored.dtype))
@@ -158,7 +158,7 @@ def matmul_integer_to_float(call: Call) -> Value:
 
 
 @converter("com.microsoft.DynamicQuantizeMatMul")
-def dynamic_matmul(call: Call) -> Value:
+def dynamic_matmul(call: OnnxNode) -> Value:
     w = call.laid(1)
     product = dynamic_product(call.value(0), w, Parameters.read(call, 2, w.stored.dtype))
     return _plus(product, call.optional(4))

@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, UINT8, Array
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.ops import fused, fused_attention
 from qnn.frontend.onnx.ops.indexing import from_front
@@ -19,7 +19,7 @@ from qnn.op.ort.dynamic import DequantizeWith
 
 
 @converter("com.microsoft.QAttention")
-def attention(call: Call) -> list[Laid | Value]:
+def attention(call: OnnxNode) -> list[Laid | Value]:
     x, w = call.laid(0), call.laid(1)
     left = Parameters(read_scale(call, 3), read_zero_point(call, 6, x.stored.dtype))
     right = Parameters(read_scale(call, 4), read_zero_point(call, 7, w.stored.dtype))
@@ -29,7 +29,7 @@ def attention(call: Call) -> list[Laid | Value]:
 
 
 @converter("com.microsoft.QEmbedLayerNormalization")
-def embed(call: Call) -> list[Value]:
+def embed(call: OnnxNode) -> list[Value]:
     def real(index: int, integers: Value) -> Value:
         zero_point = read_zero_point(call, index + 11, integers.dtype)
         return DequantizeWith()(integers, read_scale(call, index + 6), zero_point)
@@ -45,14 +45,14 @@ def _unpacked(data: Array, bits: int) -> Array:
     return np.asarray(fields.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits)))
 
 
-def _bits(call: Call) -> int:
+def _bits(call: OnnxNode) -> int:
     bits = call.integer("bits", 4)
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"bits is {bits}; supported are 2, 4 and 8")
     return bits
 
 
-def _block_size(call: Call, default: int | None = None) -> int:
+def _block_size(call: OnnxNode, default: int | None = None) -> int:
     size = call.integer("block_size", default)
     if size < 1:
         raise ModelError(f"block_size is {size}; expected 1 or more")
@@ -60,7 +60,7 @@ def _block_size(call: Call, default: int | None = None) -> int:
 
 
 @converter("com.microsoft.MatMulNBits", ignores=("accuracy_level",))
-def blocked_matmul(call: Call) -> Value:
+def blocked_matmul(call: OnnxNode) -> Value:
     depth, filters, bits, size = (
         call.integer("K"),
         call.integer("N"),
@@ -95,7 +95,7 @@ def blocked_matmul(call: Call) -> Value:
 
 
 @converter("com.microsoft.GatherBlockQuantized", four_bit=True)
-def blocked_gather(call: Call) -> Value:
+def blocked_gather(call: OnnxNode) -> Value:
     table, scales, zeros = call.value(0), call.value(2), call.optional(3)
     bits, size = _bits(call), _block_size(call, 128)
     picked = dims.normalize_axis(call.integer("gather_axis", 0), table.rank)

@@ -6,7 +6,7 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, folded, reshaped, stacked
 from qnn.frontend.onnx.parameters import Parameters, typed
 from qnn.frontend.onnx.registry import converter
@@ -27,11 +27,11 @@ _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "T
 _GATES = {"RNN": [0], "GRU": [0, 1, 2], "LSTM": [0, 2, 3, 1]}
 
 
-def _layer(call: Call) -> str:
+def _layer(call: OnnxNode) -> str:
     return call.op_type.removeprefix("DynamicQuantize")
 
 
-def _activations(call: Call, directions: int) -> list[tuple[Activation, ...]]:
+def _activations(call: OnnxNode, directions: int) -> list[tuple[Activation, ...]]:
     defaults = _DEFAULTS[_layer(call)]
     names, count = call.texts("activations", ()) or defaults * directions, len(defaults)
     if len(names) < count * directions:
@@ -46,7 +46,7 @@ def _activations(call: Call, directions: int) -> list[tuple[Activation, ...]]:
     return [tuple(found[at * count : (at + 1) * count]) for at in range(directions)]
 
 
-def _operand(call: Call, index: int, shape: Shape, order: Sequence[int] = ()) -> Value:
+def _operand(call: OnnxNode, index: int, shape: Shape, order: Sequence[int] = ()) -> Value:
     """An input of this shape, or zeros in place of an optional one."""
     if index > 2 and not call.has(index):
         if index in (5, 6):
@@ -71,12 +71,12 @@ def _blocks(rows: Value, order: Sequence[int], units: int) -> Value:
     return folded(b.gather(rows, indices, 0))
 
 
-def _lengths(call: Call, steps: Size, batch: Size) -> Value:
+def _lengths(call: OnnxNode, steps: Size, batch: Size) -> Value:
     """Passing the lengths through a gather refuses those that are out of range."""
     return b.gather(b.iota(steps + 1, INT32), _operand(call, 4, (batch,)), 0)
 
 
-def _typed(call: Call, index: int, weights: Value, direction: int) -> Value:
+def _typed(call: OnnxNode, index: int, weights: Value, direction: int) -> Value:
     """Integer weights under the scale at `index` and the zero point after it."""
     given = Parameters.read(call, index, weights.dtype)
     directions, (rows,) = call.laid(1).shape[0], dims.static(weights.shape[:1])
@@ -94,7 +94,7 @@ def _typed(call: Call, index: int, weights: Value, direction: int) -> Value:
 
 
 def _direction(
-    call: Call, x: Value, directions: int, index: int, reverse: bool
+    call: OnnxNode, x: Value, directions: int, index: int, reverse: bool
 ) -> tuple[Value, ...]:
     """The hidden state at every step, and the last states, of one direction."""
     quantized = call.op_type != _layer(call)
@@ -150,7 +150,7 @@ def _direction(
 
 
 @converter("RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM", ignores=("output_sequence",))
-def recurrent(call: Call) -> list[Laid]:
+def recurrent(call: OnnxNode) -> list[Laid]:
     batch_first = call.flag("layout")
     x = call.laid(0).arranged((1, 0, 2) if batch_first else (0, 1, 2))
     direction = call.choice("direction", "forward", "reverse", "bidirectional")

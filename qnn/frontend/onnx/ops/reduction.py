@@ -6,7 +6,7 @@ from qnn import dtypes
 from qnn.dtypes import BOOL, INT32, INT64, UINT8
 from qnn.errors import ModelError
 from qnn.frontend.onnx import integers
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const, dims
@@ -50,7 +50,7 @@ _OVER_SUM: dict[str, Callable[[Reduce, Value], Value]] = {
 
 
 @converter(*_PLAIN, *_OVER_SUM)
-def reduce(call: Call) -> Laid:
+def reduce(call: OnnxNode) -> Laid:
     x, keep = call.laid(0), call.flag("keepdims", True)
     default = () if call.flag("noop_with_empty_axes") else range(x.rank)
     axes: Sequence[int] = call.listed("axes", 1) or default
@@ -67,7 +67,7 @@ def reduce(call: Call) -> Laid:
 
 
 @converter("ArgMax", "ArgMin")
-def arg_reduce(call: Call) -> Laid:
+def arg_reduce(call: OnnxNode) -> Laid:
     x, axis, keep = call.laid(0), call.integer("axis", 0), call.flag("keepdims", True)
     find = nn.ArgMax if call.op_type == "ArgMax" else nn.ArgMin
     op = find(x.position(axis), keep, call.flag("select_last_index"))
@@ -81,7 +81,7 @@ def axis_first(x: Laid, axis: int) -> Laid:
 
 
 @converter("CumSum", "CumProd")
-def accumulate(call: Call) -> Laid:
+def accumulate(call: OnnxNode) -> Laid:
     if call.value(1).dtype.kind != "i":
         raise ModelError("the axis is not an integer")
     x = axis_first(call.laid(0), int(call.scalar(1)))
@@ -97,7 +97,7 @@ def accumulate(call: Call) -> Laid:
 
 
 @converter("TopK", ignores=("sorted",))
-def top_k(call: Call) -> list[Laid]:
+def top_k(call: OnnxNode) -> list[Laid]:
     """Picks the extreme element k times. Of equal elements the first comes first."""
     x = call.laid(0)
     axis = dims.normalize_axis(call.integer("axis", -1), x.rank)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, get_args
 
 from qnn.dtypes import INT8, UINT8
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.symbolic import is_open, scaled_size
@@ -30,7 +30,7 @@ def _from_scales(old: Sequence[Size], given: Sequence[Any]) -> tuple[list[Size],
 
 
 def _from_sizes(
-    call: Call, old: Sequence[Size], new: Sequence[Size]
+    call: OnnxNode, old: Sequence[Size], new: Sequence[Size]
 ) -> tuple[list[Size], list[_Scale]]:
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch" or not old:
@@ -48,11 +48,11 @@ def _from_sizes(
     return list(map(dims.truncated, halfway)), [scale] * len(old) if scale != 0 else []
 
 
-def _is_given(call: Call, index: int) -> bool:
+def _is_given(call: OnnxNode, index: int) -> bool:
     return call.has(index) and 0 not in call.laid(index).shape
 
 
-def _target(call: Call, x: Laid) -> tuple[list[Size], tuple[_Scale, ...]]:
+def _target(call: OnnxNode, x: Laid) -> tuple[list[Size], tuple[_Scale, ...]]:
     """The new shape and the scales, by stored axis."""
     positions = [x.position(axis) for axis in call.integers("axes", range(x.rank))]
     old = [x.stored.shape[at] for at in positions]
@@ -74,7 +74,7 @@ def _target(call: Call, x: Laid) -> tuple[list[Size], tuple[_Scale, ...]]:
 
 
 @converter("Resize", "Upsample", ignores=("extrapolation_value", "keep_aspect_ratio_policy"))
-def resize(call: Call) -> Laid:
+def resize(call: OnnxNode) -> Laid:
     x = call.laid(0)
     shape, scales = _target(call, x)
     mode = call.choice("mode", "nearest", "linear", "bilinear", "cubic")

@@ -6,7 +6,7 @@ import operator
 
 from qnn.dtypes import INT64
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
@@ -35,7 +35,7 @@ def _cubic_weights(t: Value) -> list[Value]:
     return [far(t + 1), near(t), near(1 - t), far(2 - t)]
 
 
-def _taps(call: Call, coordinate: Value, length: Size) -> list[tuple[Value, Value]]:
+def _taps(call: OnnxNode, coordinate: Value, length: Size) -> list[tuple[Value, Value]]:
     """The indices that a coordinate between -1 and 1 reads along its axis, and their weights."""
     mode, corners = call.choice("mode", *_MODES), call.flag("align_corners")
     padding = call.choice("padding_mode", "zeros", "border", "reflection")
@@ -58,7 +58,7 @@ def _taps(call: Call, coordinate: Value, length: Size) -> list[tuple[Value, Valu
 
 
 @converter("GridSample")
-def grid_sample(call: Call) -> Laid:
+def grid_sample(call: OnnxNode) -> Laid:
     x, grid = call.laid(0), call.value(1)
     count = x.rank - 2
     if count not in (1, 2, 3) or grid.rank != x.rank or not dims.may_equal(grid.shape[-1], count):

@@ -1,14 +1,14 @@
 """Sequences of tensors. They exist only while importing, so their length must be known then."""
 
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, joined, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
 from qnn.resources import limits
 
 
-def _position(call: Call, index: int, length: int, default: int | None = None) -> int:
+def _position(call: OnnxNode, index: int, length: int, default: int | None = None) -> int:
     """A position from the front. Only an insertion may be at the very end."""
     position, last = call.scalar(index, default), length - (call.op_type != "SequenceInsert")
     if not isinstance(position, int) or not -length <= position <= last:
@@ -17,36 +17,36 @@ def _position(call: Call, index: int, length: int, default: int | None = None) -
 
 
 @converter("SequenceEmpty", "SequenceConstruct", ignores=("dtype",), folds=False)
-def construct(call: Call) -> list[list[Laid]]:
+def construct(call: OnnxNode) -> list[list[Laid]]:
     return [[call.laid(at) for at in range(call.count)]]
 
 
 @converter("SequenceInsert", folds=False)
-def insert(call: Call) -> list[list[Laid]]:
+def insert(call: OnnxNode) -> list[list[Laid]]:
     items = call.sequence(0)
     at = _position(call, 2, len(items), len(items))
     return [[*items[:at], call.laid(1), *items[at:]]]
 
 
 @converter("SequenceErase", folds=False)
-def erase(call: Call) -> list[list[Laid]]:
+def erase(call: OnnxNode) -> list[list[Laid]]:
     items = call.sequence(0)
     at = _position(call, 1, len(items), -1)
     return [items[:at] + items[at + 1 :]]
 
 
 @converter("SequenceAt", folds=False)
-def item(call: Call) -> Laid:
+def item(call: OnnxNode) -> Laid:
     items = call.sequence(0)
     return items[_position(call, 1, len(items))]
 
 
 @converter("SequenceLength", folds=False)
-def length(call: Call) -> Value:
+def length(call: OnnxNode) -> Value:
     return const(len(call.sequence(0)), "int64")
 
 
-def _lengths(call: Call, whole: Size) -> list[Size]:
+def _lengths(call: OnnxNode, whole: Size) -> list[Size]:
     given = call.sizes(1) if call.has(1) else (1,)
     if call.has(1) and call.value(1).rank == 1:
         if not dims.may_equal(sum(given), whole):
@@ -62,7 +62,7 @@ def _lengths(call: Call, whole: Size) -> list[Size]:
 
 
 @converter("SplitToSequence", folds=False)
-def split(call: Call) -> list[list[Laid]]:
+def split(call: OnnxNode) -> list[list[Laid]]:
     x, axis = call.laid(0), call.integer("axis", 0)
     at, keep = x.position(axis), call.flag("keepdims", True) or call.has(1)
     parts, start = [], dims.as_size(0)
@@ -75,7 +75,7 @@ def split(call: Call) -> list[list[Laid]]:
 
 
 @converter("ConcatFromSequence", folds=False)
-def concat(call: Call) -> Value | Laid:
+def concat(call: OnnxNode) -> Value | Laid:
     items, axis = call.sequence(0), call.integer("axis")
     if not items:
         raise ModelError("the sequence is empty")

@@ -7,7 +7,7 @@ import numpy as np
 from qnn.dtypes import FLOAT32, INT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx import symbolic, tensors
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Tensor, Value, broadcast, const, dims
@@ -15,7 +15,7 @@ from qnn.op import nn, prim
 
 
 @converter("Constant")
-def constant(call: Call) -> Value:
+def constant(call: OnnxNode) -> Value:
     match list(call.attributes):
         case ["value"]:
             return const(call.tensor("value"))
@@ -31,24 +31,24 @@ def constant(call: Call) -> Value:
 
 
 @converter("ConstantOfShape")
-def filled(call: Call) -> Value:
+def filled(call: OnnxNode) -> Value:
     fill = const(call.tensor("value")) if "value" in call.attributes else const(0, FLOAT32)
     return b.broadcast(reshaped(fill, ()), call.sizes(0))
 
 
 @converter("Shape")
-def shape_of(call: Call) -> Value:
+def shape_of(call: OnnxNode) -> Value:
     shape = call.laid(0).shape
     return prim.Sizes(shape[call.integer("start", 0) : call.integer("end", len(shape))])()
 
 
 @converter("Size")
-def size_of(call: Call) -> Value:
+def size_of(call: OnnxNode) -> Value:
     return b.reshape(prim.Sizes([dims.product(call.laid(0).shape)])(), ())
 
 
 @converter("Range", ignores=("stash_type",))
-def arange(call: Call) -> Value:
+def arange(call: OnnxNode) -> Value:
     start, delta = reshaped(call.value(0), ()), reshaped(call.value(2), ())
     bounds, step = [*call.symbols(0), *call.symbols(1)], call.scalar(2)
     if len(bounds) != 2 or step == 0 or call.value(1).dtype != start.dtype:
@@ -66,7 +66,7 @@ def arange(call: Call) -> Value:
 
 
 @converter("Reshape")
-def reshape(call: Call) -> Laid:
+def reshape(call: OnnxNode) -> Laid:
     x = call.laid(0)
     shape = list(call.sizes(1) if call.opset >= 5 else call.integers("shape"))
     if not call.flag("allowzero"):
@@ -80,14 +80,14 @@ def reshape(call: Call) -> Laid:
 
 
 @converter("Flatten")
-def flatten(call: Call) -> Laid:
+def flatten(call: OnnxNode) -> Laid:
     x, axis = call.laid(0), call.integer("axis", 1)
     axis = axis if axis == x.rank else dims.normalize_axis(axis, x.rank)
     return x.reshaped((dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
 @converter("Squeeze")
-def squeeze(call: Call) -> Laid:
+def squeeze(call: OnnxNode) -> Laid:
     x = call.laid(0)
     axes = call.listed("axes", 1)
     if not axes:
@@ -107,7 +107,7 @@ def squeeze(call: Call) -> Laid:
 
 
 @converter("Unsqueeze")
-def unsqueeze(call: Call) -> Laid:
+def unsqueeze(call: OnnxNode) -> Laid:
     x, listed = call.laid(0), call.listed("axes", 1)
     if listed is None:
         raise ModelError("the axes are missing")
@@ -121,13 +121,13 @@ def unsqueeze(call: Call) -> Laid:
 
 
 @converter("Transpose")
-def transpose(call: Call) -> Laid:
+def transpose(call: OnnxNode) -> Laid:
     x = call.laid(0)
     return x.transposed(call.integers("perm", range(x.rank)[::-1]))
 
 
 @converter("Expand")
-def expand(call: Call) -> Laid:
+def expand(call: OnnxNode) -> Laid:
     x = call.laid(0)
     shape = broadcast(x.shape, call.sizes(1))
     if len(shape) > x.rank:
@@ -136,7 +136,7 @@ def expand(call: Call) -> Laid:
 
 
 @converter("Tile")
-def tile(call: Call) -> Laid:
+def tile(call: OnnxNode) -> Laid:
     x = call.laid(0)
     result = x.stored
     for at, count in enumerate(x.by_position(call.sizes(1), 1)):
@@ -148,7 +148,7 @@ def tile(call: Call) -> Laid:
     return x.like(result)
 
 
-def _blocks(call: Call) -> tuple[Value, int, bool]:
+def _blocks(call: OnnxNode) -> tuple[Value, int, bool]:
     x, block = call.laid(0), call.integer("blocksize")
     if x.rank != 4 or block < 1:
         raise ModelError(f"cannot rearrange the shape {x.shape} in blocks of {block}")
@@ -156,7 +156,7 @@ def _blocks(call: Call) -> tuple[Value, int, bool]:
 
 
 @converter("DepthToSpace")
-def depth_to_space(call: Call) -> Laid:
+def depth_to_space(call: OnnxNode) -> Laid:
     x, block, depth_last = _blocks(call)
     batch, height, width, depth = (*x.shape[:3], x.shape[3] // block**2)
     cell: Shape = (block, block, depth) if depth_last else (depth, block, block)
@@ -166,7 +166,7 @@ def depth_to_space(call: Call) -> Laid:
 
 
 @converter("SpaceToDepth")
-def space_to_depth(call: Call) -> Laid:
+def space_to_depth(call: OnnxNode) -> Laid:
     x, block, depth_last = _blocks(call)
     batch, height, width, depth = x.shape[0], x.shape[1] // block, x.shape[2] // block, x.shape[3]
     split = b.reshape(x, (batch, height, block, width, block, depth))
@@ -180,7 +180,7 @@ def _diagonals(rows: Size, columns: Size) -> Value:
 
 
 @converter("Trilu", "com.microsoft.Trilu")
-def triangle(call: Call) -> Value:
+def triangle(call: OnnxNode) -> Value:
     x = call.value(0)
     if x.rank < 2:
         raise ModelError(f"the data has the shape {x.shape}; expected matrices")
@@ -190,7 +190,7 @@ def triangle(call: Call) -> Value:
 
 
 @converter("EyeLike")
-def eye(call: Call) -> Value:
+def eye(call: OnnxNode) -> Value:
     x, code = call.laid(0), call.integer("dtype", 0)
     if x.rank != 2:
         raise ModelError(f"the data has the shape {x.shape}; expected a matrix")
@@ -199,7 +199,7 @@ def eye(call: Call) -> Value:
 
 
 @converter("NonZero", only_constants=True)
-def non_zero(call: Call) -> Value:
+def non_zero(call: OnnxNode) -> Value:
     """Before opset 11 had Range, exporters counted by finding the ones in a list of ones."""
     x = source = call.value(0)
     while source.node and isinstance(source.node.op, prim.Broadcast | prim.Cast | prim.Reshape):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qnn.errors import ModelError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, joined, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.symbolic import is_natural, less
@@ -43,7 +43,7 @@ def sliced(x: Laid, axis: int, start: Size, end: Size, step: int) -> Laid:
 
 
 @converter("Slice")
-def slice_(call: Call) -> Laid:
+def slice_(call: OnnxNode) -> Laid:
     x = call.laid(0)
     starts = call.sizes(1) if call.opset >= 10 else call.integers("starts")
     ends = call.sizes(2) if call.opset >= 10 else call.integers("ends")
@@ -57,7 +57,7 @@ def slice_(call: Call) -> Laid:
 
 
 @converter("Split")
-def split(call: Call) -> list[Laid]:
+def split(call: OnnxNode) -> list[Laid]:
     x, count = call.laid(0), len(call.node.output)
     at = x.position(call.integer("axis", 0))
     whole = x.stored.shape[at]
@@ -78,11 +78,11 @@ def split(call: Call) -> list[Laid]:
 
 
 @converter("Concat")
-def concat(call: Call) -> Laid:
+def concat(call: OnnxNode) -> Laid:
     return joined(call.all_laid(), call.integer("axis"))
 
 
-def _pad_widths(call: Call, x: Laid) -> list[tuple[Size, Size]]:
+def _pad_widths(call: OnnxNode, x: Laid) -> list[tuple[Size, Size]]:
     """What goes before and after each stored axis."""
     pads = call.sizes(1) if call.opset >= 11 else call.integers("pads")
     axes = call.listed("axes", 3) or range(x.rank)
@@ -95,7 +95,7 @@ def _pad_widths(call: Call, x: Laid) -> list[tuple[Size, Size]]:
 
 
 @converter("Pad")
-def pad(call: Call) -> Laid:
+def pad(call: OnnxNode) -> Laid:
     x, mode = call.laid(0), call.choice("mode", "constant", "reflect", "edge", "wrap", "symmetric")
     data, given = x.stored, _pad_widths(call, x)
     widths = [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in given]

@@ -6,7 +6,7 @@ import onnx
 from onnx import FunctionProto, NodeProto, TypeProto, helper
 
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Bound
 from qnn.frontend.onnx.registry import converter
 
@@ -18,7 +18,7 @@ _OPERATORS = (
 )
 
 
-def _input_type(call: Call, index: int) -> TypeProto:
+def _input_type(call: OnnxNode, index: int) -> TypeProto:
     if not call.has(index):
         return TypeProto()
     x = call.laid(index)
@@ -26,7 +26,7 @@ def _input_type(call: Call, index: int) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.stored.dtype), shape)
 
 
-def _checked_node(call: Call) -> NodeProto:
+def _checked_node(call: OnnxNode) -> NodeProto:
     """The node with its attributes resolved. ONNX builds bodies in C++, and trusts its input."""
     node = NodeProto(op_type=call.op_type, input=call.node.input, output=call.node.output)
     for name, attribute in call.attributes.items():
@@ -38,7 +38,7 @@ def _checked_node(call: Call) -> NodeProto:
     return node
 
 
-def _definition(call: Call) -> FunctionProto:
+def _definition(call: OnnxNode) -> FunctionProto:
     node = _checked_node(call)
     schema: Any = onnx.defs.get_schema(call.op_type, call.opset)
     function = FunctionProto()
@@ -56,7 +56,7 @@ def _definition(call: Call) -> FunctionProto:
 
 
 @converter(*_OPERATORS, folds=False)
-def expand(call: Call) -> list[Bound | None]:
+def expand(call: OnnxNode) -> list[Bound | None]:
     if call.opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(
             f"its definition at opset {call.opset} is not in onnx {onnx.__version__}: "

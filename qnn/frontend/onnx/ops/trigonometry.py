@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from qnn.frontend.onnx.call import Call
+from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.ops.arithmetic import elementwise, in_float32
 from qnn.frontend.onnx.registry import converter
@@ -49,5 +49,5 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 
 
 @converter(*_FUNCTIONS)
-def function(call: Call) -> Laid:
+def function(call: OnnxNode) -> Laid:
     return elementwise(in_float32(_FUNCTIONS[call.op_type]), call.laid(0))

@@ -3,7 +3,7 @@
 import math
 
 from qnn.dtypes import INT8, INT16
-from qnn.frontend.tflite.call import Call, clamp
+from qnn.frontend.tflite.call import TfliteOperator, clamp
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import QType, Value, const
 from qnn.op import nn
@@ -21,7 +21,7 @@ _RANGES = {
 
 
 @converts(*_RANGES)
-def relu(call: Call) -> Value:
+def relu(call: TfliteOperator) -> Value:
     x = call.input()
     rescales = not (call.micro and call.name == "RELU6")
     if x.qtype is not None and rescales and x.qtype != call.out_qtype():
@@ -30,7 +30,7 @@ def relu(call: Call) -> Value:
 
 
 @converts("SOFTMAX")
-def softmax(call: Call) -> Value:
+def softmax(call: TfliteOperator) -> Value:
     x, beta = call.input(), call.option("beta")
     if x.dtype.kind == "f":
         return nn.Softmax()(x if beta == 1 else nn.Mul()(x, const(beta, x.dtype)))
@@ -40,7 +40,7 @@ def softmax(call: Call) -> Value:
 
 
 @converts("LOGISTIC", "TANH")
-def sigmoid(call: Call) -> Value:
+def sigmoid(call: TfliteOperator) -> Value:
     x, is_tanh = call.input(), call.name == "TANH"
     if x.dtype.kind == "f":
         return (nn.Tanh() if is_tanh else nn.Sigmoid())(x)

@@ -3,7 +3,7 @@
 import operator
 
 from qnn.dtypes import INT16
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import QType, Value, retype
 from qnn.op import nn
@@ -25,7 +25,7 @@ def _power_of_two(qtype: QType | None) -> QType | None:
     return None if exponent is None else QType(INT16, 2.0**exponent)
 
 
-def _shifted_sum(call: Call, x: Value, y: Value) -> Value | None:
+def _shifted_sum(call: TfliteOperator, x: Value, y: Value) -> Value | None:
     """LiteRT's sum of int16 with power-of-two scales: a rounding shift, then a plain sum."""
     if call.name == "MUL" or call.micro or not call.option("pot_scale_int16", False):
         return None
@@ -39,7 +39,7 @@ def _shifted_sum(call: Call, x: Value, y: Value) -> Value | None:
 
 
 @converts("ADD", "SUB", "MUL")
-def arithmetic(call: Call) -> Value:
+def arithmetic(call: TfliteOperator) -> Value:
     x, y = call.input(0), call.input(1)
     if x.dtype.kind == "f":
         return call.activate(_FLOAT[call.name]()(x, y))

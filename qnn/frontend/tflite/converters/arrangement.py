@@ -1,7 +1,7 @@
 """RESHAPE, TRANSPOSE, PAD and CONCATENATION."""
 
 from qnn.dtypes import UINT8
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims, retype
 from qnn.op import nn, prim
@@ -10,7 +10,7 @@ from qnn.op.rounding import Rounding
 
 
 @converts("RESHAPE")
-def reshape(call: Call) -> Value:
+def reshape(call: TfliteOperator) -> Value:
     given = call.optional(1)
     if given is not None and given.rank == 1 and given.dtype.kind == "i":
         shape = call.sizes(1)
@@ -22,13 +22,13 @@ def reshape(call: Call) -> Value:
 
 
 @converts("TRANSPOSE")
-def transpose(call: Call) -> Value:
+def transpose(call: TfliteOperator) -> Value:
     x = call.input()
     return prim.Transpose([dims.normalize_axis(axis, x.rank) for axis in call.ints(1)])(x)
 
 
 @converts("PAD", "PADV2")
-def pad(call: Call) -> Value:
+def pad(call: TfliteOperator) -> Value:
     x, flat, fill = call.input(), call.ints(1), call.optional(2)
     call.require(len(flat) == 2 * x.rank, f"has {len(flat)} widths for {x.rank} axes")
     widths = list(zip(flat[::2], flat[1::2], strict=True))
@@ -42,7 +42,7 @@ def pad(call: Call) -> Value:
 
 
 @converts("CONCATENATION")
-def concatenation(call: Call) -> Value:
+def concatenation(call: TfliteOperator) -> Value:
     parts, axis, out = call.inputs(), call.option("axis"), call.output().qtype
     if out is None or out.dtype != UINT8 or call.micro:
         # Only LiteRT's uint8 kernel rescales.

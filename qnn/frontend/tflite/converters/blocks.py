@@ -2,14 +2,14 @@
 
 import math
 
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn, prim
 from qnn.op.checks import require_rank
 
 
-def _pairs(call: Call, index: int, count: int) -> list[tuple[int, int]]:
+def _pairs(call: TfliteOperator, index: int, count: int) -> list[tuple[int, int]]:
     """A constant input with a (before, after) pair for each of `count` axes."""
     flat = call.ints(index)
     usable = len(flat) == 2 * count and min(flat, default=0) >= 0
@@ -18,12 +18,12 @@ def _pairs(call: Call, index: int, count: int) -> list[tuple[int, int]]:
 
 
 @converts("BROADCAST_TO")
-def broadcast_to(call: Call) -> Value:
+def broadcast_to(call: TfliteOperator) -> Value:
     return prim.Broadcast(call.sizes(1))(call.input())
 
 
 @converts("TILE")
-def tile(call: Call) -> Value:
+def tile(call: TfliteOperator) -> Value:
     x, repeats = call.input(), call.sizes(1)
     call.require(len(repeats) == x.rank, f"has {len(repeats)} multiples for {x.rank} axes")
     for axis, count in enumerate(repeats):
@@ -36,14 +36,14 @@ def tile(call: Call) -> Value:
 
 
 @converts("MIRROR_PAD")
-def mirror_pad(call: Call) -> Value:
+def mirror_pad(call: TfliteOperator) -> Value:
     x, mode = call.input(), call.option("mode")
     call.require(mode in (0, 1), f"the mode {mode} is unknown")
     return nn.Pad(_pairs(call, 1, x.rank), "symmetric" if mode else "reflect")(x)
 
 
 @converts("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
-def trade_space_and_depth(call: Call) -> Value:
+def trade_space_and_depth(call: TfliteOperator) -> Value:
     x, block = call.input(), call.option("block_size")
     require_rank("the input", x.type, 4)
     call.require(block > 0, f"the block size is {block}")
@@ -57,7 +57,7 @@ def trade_space_and_depth(call: Call) -> Value:
     return b.reshape(b.transpose(b.reshape(x, split), (0, 1, 3, 2, 4, 5)), shape)
 
 
-def _block(call: Call) -> tuple[int, ...]:
+def _block(call: TfliteOperator) -> tuple[int, ...]:
     block, x = call.ints(1), call.input()
     usable = 0 < len(block) == x.rank - 2 and min(block) > 0
     call.require(usable, f"the block is {block}; expected a size for each inner axis of {x.type}")
@@ -65,7 +65,7 @@ def _block(call: Call) -> tuple[int, ...]:
 
 
 @converts("SPACE_TO_BATCH_ND")
-def space_to_batch(call: Call) -> Value:
+def space_to_batch(call: TfliteOperator) -> Value:
     block, out = _block(call), call.output().qtype
     widths = [(0, 0), *_pairs(call, 2, len(block)), (0, 0)]
     x = b.pad(call.input(), widths, 0 if out is None or out.dtype.itemsize > 2 else out.zero_point)
@@ -79,7 +79,7 @@ def space_to_batch(call: Call) -> Value:
 
 
 @converts("BATCH_TO_SPACE_ND")
-def batch_to_space(call: Call) -> Value:
+def batch_to_space(call: TfliteOperator) -> Value:
     block, x = _block(call), call.input()
     count, (stacked, *image, depth) = len(block), x.shape
     batch = stacked // math.prod(block)

@@ -1,7 +1,7 @@
 """Operators that run other subgraphs once: composites, branches and window reductions."""
 
 from qnn.dtypes import BOOL
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op.prim.anchor import Reduction
@@ -11,13 +11,13 @@ _REDUCERS: dict[str, Reduction] = {"ADD": "sum", "MAXIMUM": "max", "MINIMUM": "m
 
 
 @converts("STABLEHLO_COMPOSITE")
-def composite(call: Call) -> list[Value]:
+def composite(call: TfliteOperator) -> list[Value]:
     call.ignore("name", "version", "composite_attributes", "composite_attributes_format")
     return call.inline(call.callee("decomposition_subgraph_index"), call.inputs())
 
 
 @converts("IF")
-def branch(call: Call) -> list[Value]:
+def branch(call: TfliteOperator) -> list[Value]:
     """Unless the condition is a constant, both branches run."""
     call.require(call.input().dtype == BOOL, f"the condition is {call.input().type}; expected bool")
     condition, operands = b.reshape(call.input(), ()), call.inputs()[1:]
@@ -31,7 +31,7 @@ def branch(call: Call) -> list[Value]:
 
 
 @converts("STABLEHLO_REDUCE_WINDOW")
-def reduce_window(call: Call) -> Value:
+def reduce_window(call: TfliteOperator) -> Value:
     """PyTorch's pools become this where TFLite's own padding does not fit them."""
     x, start = b.raw(call.input(0)), b.reshape(b.raw(call.input(1)), ())
     body = call.callee("body_subgraph_index").operators

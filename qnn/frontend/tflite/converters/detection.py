@@ -7,7 +7,7 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from qnn.errors import ModelError
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
@@ -20,7 +20,7 @@ _SCALES = ("y_scale", "x_scale", "h_scale", "w_scale")
 _THRESHOLDS = ("nms_score_threshold", "nms_iou_threshold")
 
 
-def _options(call: Call) -> dict[str, Any]:
+def _options(call: TfliteOperator) -> dict[str, Any]:
     """The numbers in the operator's FlexBuffer. Nothing else in it is walked."""
     try:
         table = flexbuffers.GetRoot(call.operator.custom_options).AsMap
@@ -42,7 +42,7 @@ def _real(x: Value) -> Value:
     return x if x.qtype is None else Dequantize()(x)
 
 
-def _rows(call: Call, index: int, role: str) -> Value:
+def _rows(call: TfliteOperator, index: int, role: str) -> Value:
     x = call.input(index)
     require_rank(role, x.type, 3)
     call.require(dims.may_equal(x.shape[0], 1), f"{role} is {x.type}; expected a batch of one")
@@ -50,7 +50,7 @@ def _rows(call: Call, index: int, role: str) -> Value:
 
 
 @converts("CUSTOM:TFLite_Detection_PostProcess")
-def detection_postprocess(call: Call) -> list[Value]:
+def detection_postprocess(call: TfliteOperator) -> list[Value]:
     options = _options(call)
     offsets, scores = _rows(call, 0, "the box encodings"), _rows(call, 1, "the scores")
     decode = nn.DecodeBoxes(tuple(options[name] for name in _SCALES))

@@ -3,7 +3,7 @@
 import math
 
 from qnn.dtypes import FLOAT32, FLOAT64, INT32
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
 from qnn.op import nn
@@ -18,12 +18,12 @@ def _is_quantized(x: Value) -> bool:
     return x.qtype is not None and x.dtype.itemsize < 4
 
 
-def _stored(call: Call) -> tuple[Value, Value]:
+def _stored(call: TfliteOperator) -> tuple[Value, Value]:
     return b.raw(call.input(0)), b.raw(call.input(1))
 
 
 @converts("MAXIMUM", "MINIMUM")
-def extreme(call: Call) -> Value:
+def extreme(call: TfliteOperator) -> Value:
     """The kernels compare stored integers, whatever their scales."""
     (x, y), greatest = _stored(call), call.name == "MAXIMUM"
     if x.dtype == FLOAT32:
@@ -32,7 +32,7 @@ def extreme(call: Call) -> Value:
 
 
 @converts("PRELU")
-def prelu(call: Call) -> Value:
+def prelu(call: TfliteOperator) -> Value:
     x, slope = call.input(0), call.input(1)
     if x.dtype == FLOAT32:
         return nn.PRelu()(x, slope)
@@ -40,7 +40,7 @@ def prelu(call: Call) -> Value:
 
 
 @converts("SQUARED_DIFFERENCE")
-def squared_difference(call: Call) -> Value:
+def squared_difference(call: TfliteOperator) -> Value:
     if _is_quantized(call.input()):
         return SquaredDifference(call.out_qtype())(call.input(0), call.input(1))
     x, y = _stored(call)
@@ -48,7 +48,7 @@ def squared_difference(call: Call) -> Value:
 
 
 @converts("DIV")
-def divide(call: Call) -> Value:
+def divide(call: TfliteOperator) -> Value:
     if _is_quantized(call.input()):
         return call.activate(Div(call.out_qtype())(call.input(0), call.input(1)))
     x, y = _stored(call)
@@ -61,7 +61,7 @@ def _wraps(rest: Value, y: Value) -> Value:
 
 
 @converts("FLOOR_DIV")
-def floor_div(call: Call) -> Value:
+def floor_div(call: TfliteOperator) -> Value:
     x, y = _stored(call)
     if x.dtype == FLOAT32:
         return b.cast(b.round(b.cast(x, FLOAT64) / b.cast(y, FLOAT64), "floor"), FLOAT32)
@@ -70,7 +70,7 @@ def floor_div(call: Call) -> Value:
 
 
 @converts("FLOOR_MOD")
-def floor_mod(call: Call) -> Value:
+def floor_mod(call: TfliteOperator) -> Value:
     x, y = _stored(call)
     if x.dtype == FLOAT32:
         # This is exact for quotients up to 2^29.
@@ -83,7 +83,7 @@ def floor_mod(call: Call) -> Value:
 
 
 @converts("POW")
-def power(call: Call) -> Value:
+def power(call: TfliteOperator) -> Value:
     x, y = _stored(call)
     if x.dtype == FLOAT32:
         return nn.Pow()(x, y)
@@ -96,7 +96,7 @@ def power(call: Call) -> Value:
 
 
 @converts("ATAN2")
-def atan2(call: Call) -> Value:
+def atan2(call: TfliteOperator) -> Value:
     y, x = _stored(call)
     require_dtype("the input", y.type, FLOAT32)
     steep = b.gt(b.abs(y), b.abs(x))

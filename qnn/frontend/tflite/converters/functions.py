@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT16, INT32, Array
 from qnn.frontend.tflite import tables
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.frontend.tflite.tables import c_function
 from qnn.ir import Op, QType, Value
@@ -29,25 +29,25 @@ _FLOAT_ONLY: dict[str, Op] = {
 
 
 @converts(*_FLOAT_ONLY)
-def float_function(call: Call) -> Value:
+def float_function(call: TfliteOperator) -> Value:
     return _FLOAT_ONLY[call.name](call.input())
 
 
 @converts("NEG")
-def negate(call: Call) -> Value:
+def negate(call: TfliteOperator) -> Value:
     """The kernel negates stored integers, whatever their zero point."""
     x = call.input()
     return nn.Neg()(x) if x.dtype == FLOAT32 else -b.raw(x)
 
 
 @converts("SIGN")
-def sign(call: Call) -> Value:
+def sign(call: TfliteOperator) -> Value:
     x = call.input()
     return nn.Sign()(x) if x.dtype.kind == "f" else b.clamp(x, -1, 1)
 
 
 @converts("ABS")
-def absolute(call: Call) -> Value:
+def absolute(call: TfliteOperator) -> Value:
     x = call.input()
     if x.qtype is None or x.dtype == INT32:
         return nn.Abs()(x) if x.dtype == FLOAT32 else b.abs(x)
@@ -55,36 +55,36 @@ def absolute(call: Call) -> Value:
 
 
 @converts("LEAKY_RELU")
-def leaky_relu(call: Call) -> Value:
+def leaky_relu(call: TfliteOperator) -> Value:
     x, alpha = call.input(), call.option("alpha")
     if x.dtype == FLOAT32:
         return nn.LeakyRelu(alpha)(x)
     return LeakyRelu(alpha, call.out_qtype(), Rounding.TFLITE_DOUBLE)(x)
 
 
-def _apply(call: Call, op: Op, function: tables.Function) -> Value:
+def _apply(call: TfliteOperator, op: Op, function: tables.Function) -> Value:
     x = call.input()
     return op(x) if x.dtype == FLOAT32 else tables.tabulated(x, function, call.out_qtype())
 
 
-def _limit(call: Call, end: int) -> Array:
+def _limit(call: TfliteOperator, end: int) -> Array:
     """The least (0) or the greatest (1) number of the output's type."""
     out = call.out_qtype()
     return np.asarray((dtypes.int_range(out.dtype)[end] - out.zero_point) * np.float32(out.scale))
 
 
 @converts("EXP")
-def exp(call: Call) -> Value:
+def exp(call: TfliteOperator) -> Value:
     return _apply(call, nn.Exp(), c_function("exp"))
 
 
 @converts("LOG")
-def log(call: Call) -> Value:
+def log(call: TfliteOperator) -> Value:
     return _apply(call, nn.Log(), lambda x: np.where(x > 0, c_function("log")(x), _limit(call, 0)))
 
 
 @converts("ELU")
-def elu(call: Call) -> Value:
+def elu(call: TfliteOperator) -> Value:
     def function(x: Array) -> Array:
         below = c_function("exp")(x) - 1 if call.micro else c_function("expm1")(x)
         return np.where(x < 0, below, x)
@@ -102,13 +102,13 @@ def _gelu_by_tanh(x: Array) -> Array:
 
 
 @converts("GELU")
-def gelu(call: Call) -> Value:
+def gelu(call: TfliteOperator) -> Value:
     approximate = bool(call.option("approximate"))
     return _apply(call, nn.Gelu(approximate), _gelu_by_tanh if approximate else _gelu)
 
 
 @converts("SQRT")
-def sqrt(call: Call) -> Value:
+def sqrt(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32:
         return nn.Sqrt()(x)
@@ -128,7 +128,7 @@ def _look_up(x: Value, steps: Value, out: QType) -> Value:
 
 
 @converts("RSQRT")
-def rsqrt(call: Call) -> Value:
+def rsqrt(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32 or (x.dtype == INT16 and not call.micro):
         return _apply(call, nn.Rsqrt(), lambda x: np.where(x > 0, 1 / np.sqrt(x), _limit(call, 1)))
@@ -148,7 +148,7 @@ def _short_multiplier(ratio: ArrayLike) -> tuple[int, int]:
 
 
 @converts("HARD_SWISH")
-def hard_swish(call: Call) -> Value:
+def hard_swish(call: TfliteOperator) -> Value:
     """The kernel multiplies x by a gate in [0, 1], both in 16-bit fixed point."""
     x = call.input()
     if x.dtype == FLOAT32:

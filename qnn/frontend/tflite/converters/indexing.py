@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Size, Value, dims
 from qnn.op.checks import require_rank
@@ -14,7 +14,7 @@ from qnn.resources import limits
 from qnn.transform.canonicalization import constant_value
 
 
-def _indices(call: Call, index: int) -> Value:
+def _indices(call: TfliteOperator, index: int) -> Value:
     """An input of indices, as int32. Saturating keeps a wider index out of range."""
     indices = call.input(index)
     call.require(indices.dtype.kind == "i", f"the indices are {indices.type}; expected integers")
@@ -43,7 +43,7 @@ def _gather_at(x: Value, coordinates: Sequence[Value]) -> Value:
     return b.gather(rows, _flat_index(coordinates, indexed), 0)
 
 
-def _columns(call: Call, indices: Value, rank: int) -> list[Value]:
+def _columns(call: TfliteOperator, indices: Value, rank: int) -> list[Value]:
     """The coordinates that lie along the last axis of `indices`."""
     usable = indices.rank > 0 and indices.shape[-1] in range(1, rank + 1)
     call.require(usable, f"the indices are {indices.type}; expected rows of 1 to {rank}")
@@ -52,7 +52,7 @@ def _columns(call: Call, indices: Value, rank: int) -> list[Value]:
 
 
 @converts("GATHER")
-def gather(call: Call) -> Value:
+def gather(call: TfliteOperator) -> Value:
     x, indices = call.input(), _indices(call, 1)
     x = x if x.type.channel_axis is None else b.raw(x)
     axis, shared = dims.normalize_axis(call.option("axis"), x.rank), call.option("batch_dims")
@@ -67,13 +67,13 @@ def gather(call: Call) -> Value:
 
 
 @converts("GATHER_ND")
-def gather_nd(call: Call) -> Value:
+def gather_nd(call: TfliteOperator) -> Value:
     x = call.input()
     return _gather_at(x, _columns(call, _indices(call, 1), x.rank))
 
 
 @converts("EMBEDDING_LOOKUP")
-def embedding_lookup(call: Call) -> Value:
+def embedding_lookup(call: TfliteOperator) -> Value:
     ids, table = _indices(call, 0), call.input(1)
     rows = b.gather(b.raw(table), ids, 0)
     if table.qtype is None or call.out_dtype() != FLOAT32:
@@ -87,7 +87,7 @@ def embedding_lookup(call: Call) -> Value:
 
 
 @converts("ONE_HOT")
-def one_hot(call: Call) -> Value:
+def one_hot(call: TfliteOperator) -> Value:
     indices, depth = _indices(call, 0), call.integer(1)
     axis = dims.normalize_axis(call.option("axis"), indices.rank + 1)
     indices = b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
@@ -96,7 +96,7 @@ def one_hot(call: Call) -> Value:
 
 
 @converts("SELECT", "SELECT_V2")
-def select(call: Call) -> Value:
+def select(call: TfliteOperator) -> Value:
     condition, x, y = map(call.input, range(3))
     if call.name == "SELECT" and condition.rank == 1 and x.rank > 1:
         condition = b.reshape(condition, (*condition.shape, *[1] * (x.rank - 1)))
@@ -104,7 +104,7 @@ def select(call: Call) -> Value:
 
 
 @converts("REVERSE_SEQUENCE")
-def reverse_sequence(call: Call) -> Value:
+def reverse_sequence(call: TfliteOperator) -> Value:
     x, lengths = call.input(), _indices(call, 1)
     time, batch = (dims.normalize_axis(call.option(n), x.rank) for n in ("seq_dim", "batch_dim"))
     usable = time != batch and lengths.shape == (x.shape[batch],)
@@ -117,7 +117,7 @@ def reverse_sequence(call: Call) -> Value:
 
 
 @converts("DYNAMIC_UPDATE_SLICE")
-def dynamic_update_slice(call: Call) -> Value:
+def dynamic_update_slice(call: TfliteOperator) -> Value:
     """Starts are moved as far as it takes to make the update fit."""
     x, update, starts = call.input(0), b.raw(call.input(1)), _indices(call, 2)
     require_rank("the update", update.type, x.rank)
@@ -136,7 +136,7 @@ def dynamic_update_slice(call: Call) -> Value:
 
 
 @converts("SCATTER_ND")
-def scatter_nd(call: Call) -> Value:
+def scatter_nd(call: TfliteOperator) -> Value:
     """Each place gets the sum of the updates that point at it."""
     shape, updates = call.ints(2), b.raw(call.input(1))
     coordinates = _columns(call, _indices(call, 0), len(shape))

@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import INT8, INT16, INT32
-from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
+from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetric
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, const, dims
 from qnn.op import nn
@@ -15,7 +15,7 @@ from qnn.op.quantization import Requantize
 from qnn.op.rounding import Rounding
 
 
-def _bias(call: Call) -> list[Value]:
+def _bias(call: TfliteOperator) -> list[Value]:
     """The bias, if any. Kernels take its integers as they are, whatever scale it declares."""
     bias = call.optional(2)
     if bias is None:
@@ -26,7 +26,9 @@ def _bias(call: Call) -> list[Value]:
     return [b.reshape(b.raw(bias), shape)]
 
 
-def _integer_layer(call: Call, layer: Linear, x: Value, w: Value, rounding: Rounding) -> Value:
+def _integer_layer(
+    call: TfliteOperator, layer: Linear, x: Value, w: Value, rounding: Rounding
+) -> Value:
     if w.dtype.kind == "f":
         call.unsupported("the input is quantized, but the weights are floats or scaled by block")
     bias, out = _bias(call), call.out_qtype()
@@ -37,7 +39,7 @@ def _integer_layer(call: Call, layer: Linear, x: Value, w: Value, rounding: Roun
     return attrs.evolve(layer, out=out, rounding=rounding)(x, w, *bias)
 
 
-def _convolution(call: Call, w: Value, groups: int) -> Value:
+def _convolution(call: TfliteOperator, w: Value, groups: int) -> Value:
     x = call.input()
     strides = (call.option("stride_h"), call.option("stride_w"))
     dilation = (call.option("dilation_h_factor", 1), call.option("dilation_w_factor", 1))
@@ -52,7 +54,7 @@ def _convolution(call: Call, w: Value, groups: int) -> Value:
     return call.activate(layer(x, hybrid_weights(w), *_bias(call)))
 
 
-def _channels(call: Call) -> tuple[int, ...]:
+def _channels(call: TfliteOperator) -> tuple[int, ...]:
     """The last sizes of x and of the weights."""
     x, w = call.input(0), call.input(1)
     require_rank("the input", x.type, 4)
@@ -62,13 +64,13 @@ def _channels(call: Call) -> tuple[int, ...]:
 
 
 @converts("CONV_2D")
-def conv(call: Call) -> Value:
+def conv(call: TfliteOperator) -> Value:
     channels, depth = _channels(call)
     return _convolution(call, call.input(1), max(channels // depth, 1))
 
 
 @converts("DEPTHWISE_CONV_2D")
-def depthwise_conv(call: Call) -> Value:
+def depthwise_conv(call: TfliteOperator) -> Value:
     channels, _ = _channels(call)
     w = call.input(1)
     w = symmetric(w) if w.dtype == INT8 else w
@@ -79,7 +81,7 @@ def depthwise_conv(call: Call) -> Value:
 
 
 @converts("FULLY_CONNECTED")
-def fully_connected(call: Call) -> Value:
+def fully_connected(call: TfliteOperator) -> Value:
     x, w = call.input(0), call.input(1)
     if call.option("weights_format"):
         call.unsupported("the weights are shuffled")

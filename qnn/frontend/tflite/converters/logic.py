@@ -6,7 +6,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.dtypes import BOOL, INT16, INT32, UINT8
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.constants import WIDENED
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
@@ -31,7 +31,7 @@ def _in_256ths(x: Value) -> Value:
 
 
 @converts(*_RELATIONS)
-def compare(call: Call) -> Value:
+def compare(call: TfliteOperator) -> Value:
     x, y = call.input(0), call.input(1)
     # The kernels order int16 by the stored integers.
     rescales = x.dtype.itemsize == 1 or (x.dtype == INT16 and call.name in ("EQUAL", "NOT_EQUAL"))
@@ -41,25 +41,25 @@ def compare(call: Call) -> Value:
 
 
 @converts(*_BITWISE)
-def combine_bits(call: Call) -> Value:
+def combine_bits(call: TfliteOperator) -> Value:
     result: Value = _BITWISE[call.name](b.raw(call.input(0)), b.raw(call.input(1)))
     return result
 
 
 @converts("LOGICAL_NOT")
-def logical_not(call: Call) -> Value:
+def logical_not(call: TfliteOperator) -> Value:
     require_dtype("the input", call.input().type, BOOL)
     return call.input() ^ True
 
 
 @converts("RIGHT_SHIFT")
-def right_shift(call: Call) -> Value:
+def right_shift(call: TfliteOperator) -> Value:
     x = b.raw(call.input(0))
     return x >> b.clamp(call.input(1), 0, 8 * x.dtype.itemsize - 1)
 
 
 @converts("CAST")
-def cast(call: Call) -> Value:
+def cast(call: TfliteOperator) -> Value:
     x, dtype = call.input(), call.out_dtype()
     if dtype == BOOL != x.dtype:
         return b.ne(x, 0)
@@ -71,7 +71,7 @@ def cast(call: Call) -> Value:
 
 
 @converts("BITCAST")
-def bitcast(call: Call) -> Value:
+def bitcast(call: TfliteOperator) -> Value:
     """A wider number is a row of narrower ones, which starts with its lowest bits."""
     x, dtype = b.raw(call.input()), call.out_dtype()
     for tensor in (call.tensor(0), call.output()):

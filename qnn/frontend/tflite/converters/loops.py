@@ -12,7 +12,7 @@ import numpy as np
 
 from qnn import interpreter
 from qnn.dtypes import BOOL, Array
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Graph, Value, dims
@@ -59,7 +59,10 @@ def _sources(values: Sequence[Value]) -> set[Value]:
 
 
 def _run_ahead(
-    call: Call, going: Value, watched: Sequence[Value], updates: dict[Value, tuple[Value, Value]]
+    call: TfliteOperator,
+    going: Value,
+    watched: Sequence[Value],
+    updates: dict[Value, tuple[Value, Value]],
 ) -> list[list[Array]]:
     """What the `watched` values are at each step. `updates` has each carry's first and next."""
     counters: list[Value] = []
@@ -84,7 +87,7 @@ def _run_ahead(
     return steps
 
 
-def _written_entry(call: Call, shape: tuple[int, ...], bounds: Sequence[Array]) -> int:
+def _written_entry(call: TfliteOperator, shape: tuple[int, ...], bounds: Sequence[Array]) -> int:
     head_start, head, tail_start, tail = (each.ravel().tolist() for each in bounds)
     entry, rest = head[0] if head else -1, [0] * (len(shape) - 1)
 
@@ -105,7 +108,9 @@ def _written_entry(call: Call, shape: tuple[int, ...], bounds: Sequence[Array]) 
     return entry
 
 
-def _filled(call: Call, initial: Value, items: Value, bounds: Sequence[Sequence[Array]]) -> Value:
+def _filled(
+    call: TfliteOperator, initial: Value, items: Value, bounds: Sequence[Sequence[Array]]
+) -> Value:
     """A list after the loop: each entry is the last item written to it, or else as it began."""
     shape = dims.static(initial.shape)
     fits = bool(shape) and items.shape[1:] == (1, *shape[1:])
@@ -122,7 +127,7 @@ def _filled(call: Call, initial: Value, items: Value, bounds: Sequence[Sequence[
 
 
 @converts("WHILE")
-def loop(call: Call) -> list[Value]:
+def loop(call: TfliteOperator) -> list[Value]:
     test, body = call.callee("cond_subgraph_index"), call.callee("body_subgraph_index")
     initial = call.inputs()
     counts = {len(initial), len(body.inputs), len(body.outputs)}

@@ -8,7 +8,7 @@ import numpy as np
 import tflite
 
 from qnn.dtypes import FLOAT32, INT8
-from qnn.frontend.tflite.call import ACTIVATION_RANGES, Call, b, hybrid_weights
+from qnn.frontend.tflite.call import ACTIVATION_RANGES, TfliteOperator, b, hybrid_weights
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Op, QType, Value, const, dims
 from qnn.op import nn
@@ -31,7 +31,7 @@ _WHOLE = {"projection": 16, "projection_bias": 17}
 _HIDDEN, _CELL = 18, 19
 
 
-def _stacked(call: Call, role: str, indices: Sequence[int]) -> Value:
+def _stacked(call: TfliteOperator, role: str, indices: Sequence[int]) -> Value:
     """The gates' tensors as one constant, with each gate's scale on its rows."""
     parts, arrays = [call.input(i) for i in indices], [call.constant(i) for i in indices]
     alike = len({(part.shape, part.dtype, part.qtype is None) for part in parts}) == 1
@@ -46,7 +46,7 @@ def _stacked(call: Call, role: str, indices: Sequence[int]) -> Value:
     return const(data, QType(data.dtype, np.concatenate(scales), 0, 0), name=name)
 
 
-def _weights(call: Call, coupled: bool) -> dict[str, Value]:
+def _weights(call: TfliteOperator, coupled: bool) -> dict[str, Value]:
     """The constant operands by name: w, r, bias, and then the extras."""
     given = {
         role: _stacked(call, role, indices[coupled:])
@@ -60,7 +60,7 @@ def _weights(call: Call, coupled: bool) -> dict[str, Value]:
     return given
 
 
-def _activation(call: Call) -> Activation:
+def _activation(call: TfliteOperator) -> Activation:
     code = call.option("fused_activation_function")
     if code == tflite.ActivationFunctionType.TANH:
         return TANH
@@ -69,13 +69,13 @@ def _activation(call: Call) -> Activation:
     return ("clip", *ACTIVATION_RANGES[code])
 
 
-def _clip(call: Call, option: str) -> float | None:
+def _clip(call: TfliteOperator, option: str) -> float | None:
     limit: float = call.option(option)
     call.require(limit >= 0, f"{option} is {limit}")
     return limit if 0 < limit < math.inf else None
 
 
-def _intermediate(call: Call, index: int) -> QType:
+def _intermediate(call: TfliteOperator, index: int) -> QType:
     tensors = call.operator.intermediates
     qtype = tensors[index].qtype if index < len(tensors) else None
     call.require(qtype is not None and not qtype.channels, f"intermediate {index} needs one scale")
@@ -91,7 +91,7 @@ def _peephole_as_litert_reads(peephole: Value, gates: int, outputs: int) -> Valu
     return const(peephole.data * used, peephole.type.element, name=peephole.name)
 
 
-def _sequence(call: Call) -> Value:
+def _sequence(call: TfliteOperator) -> Value:
     """The input as (time, batch, features)."""
     x, single = call.input(), "SEQUENCE" not in call.name
     require_rank("the input", x.type, 2 if single else 3)
@@ -100,7 +100,7 @@ def _sequence(call: Call) -> Value:
     return x if call.option("time_major") else b.transpose(x, (1, 0, 2))
 
 
-def _like_input(call: Call, y: Value) -> Value:
+def _like_input(call: TfliteOperator, y: Value) -> Value:
     """Undo `_sequence` for the result."""
     if "SEQUENCE" not in call.name:
         return b.reshape(y, y.shape[1:])
@@ -112,7 +112,7 @@ def _like_input(call: Call, y: Value) -> Value:
 
 
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
-def lstm(call: Call) -> Value:
+def lstm(call: TfliteOperator) -> Value:
     if call.name == "LSTM" and (call.option("kernel_type") or len(call.operator.intermediates) > 5):
         call.unsupported("the basic kernel, and the one with 8-bit gates, are not supported")
     x, coupled = _sequence(call), not call.has_input(1)
@@ -135,7 +135,7 @@ def lstm(call: Call) -> Value:
     return _like_input(call, y)
 
 
-def _float_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
+def _float_op(call: TfliteOperator, form: nn.Lstm, given: dict[str, Value]) -> Op:
     """The op for float data. Hybrid weights in `given` are adapted to it."""
     op = attrs.evolve(form, activations=(SIGMOID, _activation(call), _activation(call)))
     if given["w"].qtype is None:
@@ -147,7 +147,7 @@ def _float_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
     return HybridLstm(**attrs.asdict(op, recurse=False), asymmetric=asymmetric)
 
 
-def _integer_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
+def _integer_op(call: TfliteOperator, form: nn.Lstm, given: dict[str, Value]) -> Op:
     """The op for integer data. The weights in `given` are adapted to it."""
     # The integer kernels apply tanh, whatever the option says.
     call.ignore("fused_activation_function")
@@ -172,7 +172,7 @@ def _integer_op(call: Call, form: nn.Lstm, given: dict[str, Value]) -> Op:
 
 
 @converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")
-def rnn(call: Call) -> Value:
+def rnn(call: TfliteOperator) -> Value:
     x, (w, r, bias) = _sequence(call), map(call.input, (1, 2, 3))
     if w.dtype != FLOAT32:
         call.unsupported(f"the weights are {w.dtype}; expected float32")

@@ -1,7 +1,7 @@
 """LOG_SOFTMAX, and the operators that measure or divide by a Euclidean length."""
 
 from qnn.dtypes import FLOAT32
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
@@ -10,13 +10,13 @@ from qnn.op.normalization import L2Normalize, LogSoftmax
 
 
 @converts("LOG_SOFTMAX")
-def log_softmax(call: Call) -> Value:
+def log_softmax(call: TfliteOperator) -> Value:
     x = call.input()
     return nn.LogSoftmax()(x) if x.dtype == FLOAT32 else LogSoftmax()(x)
 
 
 @converts("L2_NORMALIZATION")
-def l2_normalization(call: Call) -> Value:
+def l2_normalization(call: TfliteOperator) -> Value:
     x = call.input()
     call.require(not call.option("fused_activation_function"), "has a fused activation")
     if x.dtype != FLOAT32:
@@ -26,7 +26,7 @@ def l2_normalization(call: Call) -> Value:
 
 
 @converts("L2_POOL_2D")
-def l2_pool(call: Call) -> Value:
+def l2_pool(call: TfliteOperator) -> Value:
     x = call.input()
     size = (call.option("filter_height"), call.option("filter_width"))
     strides = (call.option("stride_h"), call.option("stride_w"))
@@ -35,7 +35,7 @@ def l2_pool(call: Call) -> Value:
 
 
 @converts("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(call: Call) -> Value:
+def local_response_normalization(call: TfliteOperator) -> Value:
     x = call.input()
     require_rank("the input", x.type, 4)
     call.require(call.option("radius") > 0, "the radius is not positive")

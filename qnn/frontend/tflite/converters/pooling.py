@@ -1,7 +1,7 @@
 """AVERAGE_POOL_2D, MAX_POOL_2D and MEAN."""
 
 from qnn.dtypes import INT64
-from qnn.frontend.tflite.call import Call, b, with_scale
+from qnn.frontend.tflite.call import TfliteOperator, b, with_scale
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims, retype
 from qnn.op import nn
@@ -11,7 +11,7 @@ from qnn.op.rounding import Rounding
 
 
 @converts("AVERAGE_POOL_2D", "MAX_POOL_2D")
-def pool(call: Call) -> Value:
+def pool(call: TfliteOperator) -> Value:
     x = call.input()
     size = (call.option("filter_height"), call.option("filter_width"))
     strides = (call.option("stride_h"), call.option("stride_w"))
@@ -28,7 +28,7 @@ def pool(call: Call) -> Value:
 
 
 @converts("MEAN")
-def mean(call: Call) -> Value:
+def mean(call: TfliteOperator) -> Value:
     x, keepdims = call.input(), bool(call.option("keep_dims"))
     axes = sorted({dims.normalize_axis(axis, x.rank) for axis in call.ints(1)})
     if x.dtype.kind == "f":

@@ -6,7 +6,7 @@ import attrs
 import tflite
 
 from qnn.dtypes import FLOAT32, INT8, INT32
-from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric, with_scale
+from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetric, with_scale
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Value, dims
 from qnn.op import nn
@@ -18,7 +18,9 @@ from qnn.op.quantization import Requantize
 from qnn.op.rounding import Rounding
 
 
-def _cuts(call: Call, given: Shape, wanted: Shape, w: Value, strides: tuple[int, int]) -> list[int]:
+def _cuts(
+    call: TfliteOperator, given: Shape, wanted: Shape, w: Value, strides: tuple[int, int]
+) -> list[int]:
     """What to cut from the top, left, bottom and right, to leave the image that is asked for.
 
     A negative cut extends the image.
@@ -34,7 +36,7 @@ def _cuts(call: Call, given: Shape, wanted: Shape, w: Value, strides: tuple[int,
 
 
 @converts("TRANSPOSE_CONV")
-def transpose_conv(call: Call) -> Value:
+def transpose_conv(call: TfliteOperator) -> Value:
     w, x = call.input(1), call.input(2)
     require_rank("the input", x.type, 4)
     require_rank("the filter", w.type, 4)
@@ -54,7 +56,7 @@ def transpose_conv(call: Call) -> Value:
 
 
 @converts("CUSTOM:Convolution2DTransposeBias")
-def transpose_conv_bias(call: Call) -> Value:
+def transpose_conv_bias(call: TfliteOperator) -> Value:
     """MediaPipe's layer. As in LiteRT, the declared shapes settle how much is cut."""
     x, w, bias = map(call.input, range(3))
     require_rank("the filter", w.type, 4)
@@ -76,7 +78,7 @@ def transpose_conv_bias(call: Call) -> Value:
     return nn.Conv2dTranspose(strides, cuts)(x, w, bias)
 
 
-def _matrices(call: Call, index: int, adjoint: str) -> Value:
+def _matrices(call: TfliteOperator, index: int, adjoint: str) -> Value:
     x = call.input(index)
     call.require(x.rank >= 2, f"input {index} is {x.type}; expected matrices")
     flipped = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
@@ -84,7 +86,7 @@ def _matrices(call: Call, index: int, adjoint: str) -> Value:
 
 
 @converts("BATCH_MATMUL")
-def batch_matmul(call: Call) -> Value:
+def batch_matmul(call: TfliteOperator) -> Value:
     x, w = _matrices(call, 0, "adj_x"), _matrices(call, 1, "adj_y")
     if w.dtype == FLOAT32:
         return nn.MatMul()(x, w)

@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.dtypes import FLOAT32
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, const
 from qnn.op.checks import require_dtype
@@ -14,7 +14,7 @@ from qnn.transform.canonicalization import constant_value
 
 
 @converts("QUANTIZE")
-def quantize(call: Call) -> Value:
+def quantize(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32:
         return Quantize(call.out_qtype())(x)
@@ -22,7 +22,7 @@ def quantize(call: Call) -> Value:
 
 
 @converts("DEQUANTIZE")
-def dequantize(call: Call) -> Value:
+def dequantize(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32 and (x.data is not None or call.tensor(0).type_name != "FLOAT32"):
         # 16-bit floats and weights in scaled blocks are held as float32 already.
@@ -34,13 +34,13 @@ def dequantize(call: Call) -> Value:
 
 
 @converts("DENSIFY")
-def densify(call: Call) -> Value:
+def densify(call: TfliteOperator) -> Value:
     """The reader has filled in the zeros."""
     return call.input()
 
 
 @converts("FAKE_QUANT")
-def fake_quant(call: Call) -> Value:
+def fake_quant(call: TfliteOperator) -> Value:
     """Round floats to a grid that is nudged so as to hold zero."""
     low, high, bits = np.float32(call.option("min")), call.option("max"), call.option("num_bits")
     usable = -np.inf < low < high < np.inf and 1 < bits <= 16 and not call.option("narrow_range")

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
@@ -27,7 +27,7 @@ _REDUCTIONS: dict[str, type[Reduce]] = {
 
 
 @converts(*_REDUCTIONS)
-def reduce(call: Call) -> Value:
+def reduce(call: TfliteOperator) -> Value:
     x, keepdims = call.input(), bool(call.option("keep_dims"))
     axes = call.ints(1) if x.rank else ()
     op = _REDUCTIONS[call.name](axes, keepdims)
@@ -43,14 +43,14 @@ def reduce(call: Call) -> Value:
 
 
 @converts("ARG_MAX", "ARG_MIN")
-def arg_extreme(call: Call) -> Value:
+def arg_extreme(call: TfliteOperator) -> Value:
     x, search = call.input(), nn.ArgMax if call.name == "ARG_MAX" else nn.ArgMin
     x = b.cast(x, UINT8) if x.dtype == BOOL else x
     return search(call.integer(1), dtype=call.out_dtype())(x)
 
 
 @converts("TOPK_V2")
-def top_k(call: Call) -> list[Value]:
+def top_k(call: TfliteOperator) -> list[Value]:
     values, indices = nn.TopK(call.integer(1)).apply(call.input())
     return [values, b.cast(indices, call.out_dtype(1))]
 
@@ -59,7 +59,7 @@ def _summands(x: Value) -> Value:
     return b.centered(x) if x.qtype is not None and x.dtype == INT8 else b.raw(x)
 
 
-def _from_sums(call: Call, sums: Value) -> Value:
+def _from_sums(call: TfliteOperator, sums: Value) -> Value:
     """The result of sums of `_summands`. Only tflite-micro has kernels that rescale them."""
     x = call.input()
     if sums.dtype == x.dtype:
@@ -71,7 +71,7 @@ def _from_sums(call: Call, sums: Value) -> Value:
 
 
 @converts("ADD_N")
-def add_n(call: Call) -> Value:
+def add_n(call: TfliteOperator) -> Value:
     first, terms = call.input(), call.inputs()
     call.require(all(term.type == first.type for term in terms), "the inputs differ in type")
     add = nn.Add() if first.dtype == FLOAT32 else operator.add
@@ -79,7 +79,7 @@ def add_n(call: Call) -> Value:
 
 
 @converts("CUMSUM")
-def cumsum(call: Call) -> Value:
+def cumsum(call: TfliteOperator) -> Value:
     x = call.input()
     axis = dims.normalize_axis(call.integer(1), x.rank)
     order = [axis, *(at for at in range(x.rank) if at != axis)]
@@ -100,7 +100,7 @@ _SEGMENT_KINDS: dict[str, Reduction] = {"SUM": "sum", "PROD": "prod", "MAX": "ma
 
 
 @converts("SEGMENT_SUM", *(f"UNSORTED_SEGMENT_{kind}" for kind in _SEGMENT_KINDS))
-def reduce_segments(call: Call) -> Value:
+def reduce_segments(call: TfliteOperator) -> Value:
     """Each result sees every row, with those of other segments masked."""
     x, ids, kind = b.raw(call.input(0)), call.input(1), _SEGMENT_KINDS[call.name.split("_")[-1]]
     require_dtype("the data", x.type, FLOAT32, INT32)

@@ -1,14 +1,14 @@
 """RESIZE_BILINEAR and RESIZE_NEAREST_NEIGHBOR."""
 
 from qnn.dtypes import FLOAT32, INT32, UINT8
-from qnn.frontend.tflite.call import Call, b, with_scale
+from qnn.frontend.tflite.call import TfliteOperator, b, with_scale
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Size, Value
 from qnn.op import nn
 from qnn.op.resizing import Method, Resize
 
 
-def _resize(call: Call, method: Method) -> Resize:
+def _resize(call: TfliteOperator, method: Method) -> Resize:
     flags = (bool(call.option(name)) for name in ("align_corners", "half_pixel_centers"))
     op = Resize(call.sizes(1), method, *flags)
     op.result(call.input().type)
@@ -26,7 +26,7 @@ def _nearest_indices(op: Resize, old: Size, new: Size) -> Value:
 
 
 @converts("RESIZE_NEAREST_NEIGHBOR")
-def nearest(call: Call) -> Value:
+def nearest(call: TfliteOperator) -> Value:
     x, op = call.input(), _resize(call, "nearest")
     if x.qtype is not None and x.dtype.itemsize < 4:
         return op(x)
@@ -36,7 +36,7 @@ def nearest(call: Call) -> Value:
 
 
 @converts("RESIZE_BILINEAR")
-def bilinear(call: Call) -> Value:
+def bilinear(call: TfliteOperator) -> Value:
     x = call.input()
     op = _resize(call, "bilinear" if x.dtype == UINT8 else "bilinear_fixed")
     if x.dtype.kind != "f":

@@ -6,45 +6,45 @@ from fractions import Fraction
 import numpy as np
 
 from qnn.dtypes import INT32
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Value, dims
 from qnn.op import prim
 
 
-def _as_tensor(call: Call, sizes: Shape) -> Value:
+def _as_tensor(call: TfliteOperator, sizes: Shape) -> Value:
     if dims.is_static(sizes):
         return b.const(np.array(sizes, np.int64), call.out_dtype())
     return b.cast(prim.Sizes(sizes)(), call.out_dtype())
 
 
 @converts("SHAPE")
-def shape(call: Call) -> Value:
+def shape(call: TfliteOperator) -> Value:
     return _as_tensor(call, call.input().shape)
 
 
 @converts("RANK")
-def rank(call: Call) -> Value:
+def rank(call: TfliteOperator) -> Value:
     return b.const(call.input().rank, INT32)
 
 
 @converts("BROADCAST_ARGS")
-def broadcast_args(call: Call) -> Value:
+def broadcast_args(call: TfliteOperator) -> Value:
     return _as_tensor(call, dims.broadcast(call.sizes(0), call.sizes(1)))
 
 
 @converts("FILL")
-def fill(call: Call) -> Value:
+def fill(call: TfliteOperator) -> Value:
     return prim.Broadcast(call.sizes(0))(b.reshape(call.input(1), ()))
 
 
 @converts("ZEROS_LIKE")
-def zeros_like(call: Call) -> Value:
+def zeros_like(call: TfliteOperator) -> Value:
     return b.broadcast(b.const(0, call.out_dtype()), call.input().shape)
 
 
 @converts("RANGE")
-def range_(call: Call) -> Value:
+def range_(call: TfliteOperator) -> Value:
     bounds = [call.constant(index) for index in range(3)]
     call.require(all(each.size == 1 for each in bounds), "expected a start, a limit and a step")
     start, limit, step = (each.item() for each in bounds)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from qnn.dtypes import INT64
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Size, Value, dims
 from qnn.op import prim
@@ -16,13 +16,13 @@ def _with_new_axis(x: Value, axis: int) -> Value:
 
 
 @converts("EXPAND_DIMS")
-def expand_dims(call: Call) -> Value:
+def expand_dims(call: TfliteOperator) -> Value:
     x = call.input()
     return _with_new_axis(x, dims.normalize_axis(call.integer(1), x.rank + 1))
 
 
 @converts("SQUEEZE")
-def squeeze(call: Call) -> Value:
+def squeeze(call: TfliteOperator) -> Value:
     x = call.input()
     axes = {dims.normalize_axis(axis, x.rank) for axis in call.option("squeeze_dims", ())}
     axes = axes or {axis for axis, size in enumerate(dims.static(x.shape)) if size == 1}
@@ -30,12 +30,12 @@ def squeeze(call: Call) -> Value:
 
 
 @converts("PACK")
-def pack(call: Call) -> Value:
+def pack(call: TfliteOperator) -> Value:
     axis = dims.normalize_axis(call.option("axis"), call.input().rank + 1)
     return b.concat([_with_new_axis(part, axis) for part in call.inputs()], axis)
 
 
-def _pieces(call: Call, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
+def _pieces(call: TfliteOperator, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
     problem = f"pieces of {tuple(sizes)} do not make up axis {axis} of {x.type}"
     call.require(dims.may_equal(sum(sizes), x.shape[axis]), problem)
     starts = itertools.accumulate(sizes, initial=0)
@@ -43,7 +43,7 @@ def _pieces(call: Call, x: Value, axis: int, sizes: Sequence[Size]) -> list[Valu
 
 
 @converts("UNPACK")
-def unpack(call: Call) -> list[Value]:
+def unpack(call: TfliteOperator) -> list[Value]:
     x = call.input()
     axis = dims.normalize_axis(call.option("axis"), x.rank)
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
@@ -52,14 +52,14 @@ def unpack(call: Call) -> list[Value]:
 
 
 @converts("SPLIT")
-def split(call: Call) -> list[Value]:
+def split(call: TfliteOperator) -> list[Value]:
     x, count = call.input(1), len(call.operator.outputs)
     axis = dims.normalize_axis(call.integer(0), x.rank)
     return _pieces(call, x, axis, [x.shape[axis] // count for _ in range(count)])
 
 
 @converts("SPLIT_V")
-def split_by_sizes(call: Call) -> list[Value]:
+def split_by_sizes(call: TfliteOperator) -> list[Value]:
     x, sizes = call.input(), call.ints(1)
     axis = dims.normalize_axis(call.integer(2), x.rank)
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
@@ -67,7 +67,7 @@ def split_by_sizes(call: Call) -> list[Value]:
 
 
 @converts("REVERSE_V2")
-def reverse(call: Call) -> Value:
+def reverse(call: TfliteOperator) -> Value:
     x = call.input()
     for axis in call.ints(1):
         size = x.shape[dims.normalize_axis(axis, x.rank)]
@@ -76,7 +76,7 @@ def reverse(call: Call) -> Value:
 
 
 @converts("SLICE")
-def slice_(call: Call) -> Value:
+def slice_(call: TfliteOperator) -> Value:
     x, begin, sizes = call.input(0), call.input(1), call.ints(2)
     fits = begin.shape == (len(sizes),) == (x.rank,)
     call.require(fits, f"expected a start and a size for each axis of {x.type}")
@@ -96,7 +96,9 @@ def _slice_at_run_time(x: Value, begin: Value, sizes: Sequence[int]) -> Value:
     return x
 
 
-def _range(call: Call, entry: int, size: Size, bounds: Sequence[int]) -> tuple[Size, Size, int]:
+def _range(
+    call: TfliteOperator, entry: int, size: Size, bounds: Sequence[int]
+) -> tuple[Size, Size, int]:
     """The start, the length and the step that one entry of a strided slice takes of an axis."""
     begin, end, step = bounds
     call.require(step != 0, f"stride {entry} is zero")
@@ -111,7 +113,7 @@ def _range(call: Call, entry: int, size: Size, bounds: Sequence[int]) -> tuple[S
 
 
 @converts("STRIDED_SLICE")
-def strided_slice(call: Call) -> Value:
+def strided_slice(call: TfliteOperator) -> Value:
     x, bounds = call.input(), [call.ints(index) for index in (1, 2, 3)]
     count = len(bounds[0])
     # These have no say over an ellipsis or a new axis, and there may be no other entry.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
@@ -28,7 +28,7 @@ def _transform(x: Value, length: int, frequencies: int) -> list[Value]:
 
 
 @converts("RFFT2D")
-def rfft2d(call: Call) -> Value:
+def rfft2d(call: TfliteOperator) -> Value:
     x, lengths = call.input(), call.ints(1)
     require_dtype("the input", x.type, FLOAT32)
     call.require(x.rank >= 2 == len(lengths) and min(lengths) > 0, "expected two positive lengths")
@@ -46,7 +46,7 @@ def rfft2d(call: Call) -> Value:
 
 
 @converts("REAL", "IMAG", "COMPLEX_ABS")
-def complex_part(call: Call) -> Value:
+def complex_part(call: TfliteOperator) -> Value:
     kind = call.tensor(0).type_name
     call.require(kind == "COMPLEX64", f"the input is {kind}; expected COMPLEX64")
     x = call.input()

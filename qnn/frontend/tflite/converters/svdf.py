@@ -1,6 +1,6 @@
 """SVDF."""
 
-from qnn.frontend.tflite.call import Call, b, hybrid_weights, symmetric
+from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetric
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
 from qnn.op import nn
@@ -14,7 +14,7 @@ _MEMORY = 4
 
 
 @converts("SVDF")
-def svdf(call: Call) -> Value:
+def svdf(call: TfliteOperator) -> Value:
     x, features, times, rank = call.input(0), call.input(1), call.input(2), call.option("rank")
     require_rank("the input", x.type, 2)
     memory = call.state(_MEMORY, (x.shape[0], *times.shape))

@@ -3,14 +3,14 @@
 import numpy as np
 
 from qnn.dtypes import FLOAT32
-from qnn.frontend.tflite.call import Call, b
+from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
 from qnn.op.checks import require_dtype, require_rank
 
 
-def _geometry(call: Call, x: Value, w: Value) -> tuple[list[int], list[int]]:
+def _geometry(call: TfliteOperator, x: Value, w: Value) -> tuple[list[int], list[int]]:
     """The strides and the dilation, along depth, height and width."""
     for role, operand in (("the input", x), ("the filter", w)):
         require_rank(role, operand.type, 5)
@@ -30,13 +30,15 @@ def _stack_frames(x: Value, w: Value, count: Size, stride: int, gap: int) -> tup
     )
 
 
-def _depth_padding(call: Call, depth: Size, taps: int, stride: int, gap: int) -> tuple[Size, Size]:
+def _depth_padding(
+    call: TfliteOperator, depth: Size, taps: int, stride: int, gap: int
+) -> tuple[Size, Size]:
     before, _, after, _ = call.padding((depth, 1), (taps, 1), (stride, 1), (gap, 1))
     return before, after
 
 
 @converts("CONV_3D")
-def conv_3d(call: Call) -> Value:
+def conv_3d(call: TfliteOperator) -> Value:
     x, w, bias = call.input(0), call.input(1), call.optional(2)
     (stride, *strides), (gap, *dilation) = _geometry(call, x, w)
     taps, *size = dims.static(w.shape[:3])
@@ -50,7 +52,7 @@ def conv_3d(call: Call) -> Value:
 
 
 @converts("CONV_3D_TRANSPOSE")
-def conv_3d_transpose(call: Call) -> Value:
+def conv_3d_transpose(call: TfliteOperator) -> Value:
     wanted, w, x, bias = call.ints(0), call.input(1), call.input(2), call.optional(3)
     (stride, *strides), dilation = _geometry(call, x, w)
     if dilation != [1, 1, 1]:
