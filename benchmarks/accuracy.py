@@ -21,7 +21,7 @@ import numpy as np
 import qnn
 from benchmarks.samples import TASKS
 from qnn.cli.output import table
-from qnn.ptq.schema import PRECISIONS, SCHEMAS
+from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
 
 
 def answers(graph, inputs):

@@ -15,6 +15,7 @@ import qnn
 from qnn.frontend.onnx.registry import converters
 from qnn.frontend.tflite import supported_operators
 from qnn.ir.registry import registered_ops
+from qnn.op.aliases import public_path
 
 PAGE = Path(__file__).parents[1] / "docs/ops.md"
 
@@ -65,10 +66,9 @@ def parameters(function):
 
 
 def op_row(name, cls):
-    where = f"{cls.__module__.removeprefix('qnn.op.')}.{cls.__name__}"
     return [
         f"`{name}`",
-        f"`{where if name.startswith('qnn.') else cls.__name__}`",
+        f"`{public_path(cls) if name.startswith('qnn.') else cls.__name__}`",
         ", ".join(parameters(cls.infer)),
         ", ".join(field.alias for field in attrs.fields(cls) if field.init),
         inspect.getdoc(cls),

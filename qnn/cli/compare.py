@@ -12,7 +12,7 @@ from qnn.cli import arguments, output
 from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.cli.report import formats, page
 from qnn.dtypes import Array
-from qnn.ptq.comparison import Comparison, Difference, holds_scores
+from qnn.ptq.accuracy.comparison import Comparison, Difference, holds_scores
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

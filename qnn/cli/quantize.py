@@ -14,10 +14,10 @@ from qnn import files
 from qnn.cli import arguments, compare, output, profile
 from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.cli.inspect import arithmetic_of
-from qnn.ptq.calibration import CALIBRATIONS
-from qnn.ptq.decomposition import all_nodes
-from qnn.ptq.schema import PRECISIONS, SCHEMAS
-from qnn.ptq.search import FALLBACKS
+from qnn.ptq.quantizer.calibration import CALIBRATIONS
+from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
+from qnn.ptq.quantizer.search import FALLBACKS
+from qnn.ptq.source.decomposition import all_nodes
 
 _REPORT_SAMPLES = 200
 _WORST_LAYERS = 5

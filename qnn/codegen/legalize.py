@@ -20,8 +20,9 @@ from qnn.codegen.signs import flip
 from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
 from qnn.ir import Graph, Node, Value, const, dims
 from qnn.ir.rewrite import rewrite
-from qnn.op import prim, window
+from qnn.op import prim
 from qnn.op.builder import Builder
+from qnn.op.support import window
 from qnn.transform.simplification import shared_const
 
 _b = Builder()

@@ -1,20 +1,22 @@
 """The ops. Each function adds one node to a graph and returns its result."""
 
-from qnn.op import hybrid, lstm, nn, ort, svdf  # noqa: F401 (registers their ops and lowerings)
-from qnn.op.arithmetic import add, mul, sub
-from qnn.op.arrangement import concatenate, pad, reshape, transpose
-from qnn.op.clipping import clip, relu, relu6
-from qnn.op.conv_transpose import conv2d_transpose
-from qnn.op.leaky import leaky_relu, prelu
-from qnn.op.linear import conv2d, dense
-from qnn.op.matmul import batch_matmul
-from qnn.op.pooling import avg_pool2d, max_pool2d, mean
-from qnn.op.probability import softmax
-from qnn.op.quantization import dequantize, quantize, requantize
-from qnn.op.resizing import resize
-from qnn.op.sigmoids import logistic, tanh
-from qnn.op.simulation import simulated_dequantize, simulated_quantize
-from qnn.op.table import lookup, unary
+from qnn.op import aliases, nn
+from qnn.op.quantized.arithmetic import add, mul, sub
+from qnn.op.quantized.clipping import clip, relu, relu6
+from qnn.op.quantized.conv_transpose import conv2d_transpose
+from qnn.op.quantized.leaky import leaky_relu, prelu
+from qnn.op.quantized.linear import conv2d, dense
+from qnn.op.quantized.matmul import batch_matmul
+from qnn.op.quantized.movement import concatenate, pad, reshape, transpose
+from qnn.op.quantized.pooling import avg_pool2d, max_pool2d, mean
+from qnn.op.quantized.quantization import dequantize, quantize, requantize
+from qnn.op.quantized.resizing import resize
+from qnn.op.quantized.sigmoids import logistic, tanh
+from qnn.op.quantized.simulation import simulated_dequantize, simulated_quantize
+from qnn.op.quantized.softmax import softmax
+from qnn.op.quantized.table import lookup, unary
+
+aliases.install()
 
 __all__ = [
     "add",

@@ -5,14 +5,15 @@ from typing import Any
 
 from qnn.errors import UnsupportedError
 from qnn.ir import Op
-from qnn.op import arithmetic, leaky, linear, lstm, nn, pooling, prim, sigmoids, table
-from qnn.op.arrangement import Concatenate, Pad
-from qnn.op.clipping import Clip
-from qnn.op.conv_transpose import Conv2dTranspose
-from qnn.op.matmul import BatchMatmul
-from qnn.op.ort.activation import Squash
-from qnn.op.ort.bilinear import Interpolation
-from qnn.op.probability import Softmax
+from qnn.op import nn, prim
+from qnn.op.compat.onnxruntime.activation import Squash
+from qnn.op.compat.onnxruntime.bilinear import Interpolation
+from qnn.op.quantized import arithmetic, leaky, linear, lstm, pooling, sigmoids, table
+from qnn.op.quantized.clipping import Clip
+from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.movement import Concatenate, Pad
+from qnn.op.quantized.softmax import Softmax
 from qnn.transform.integer_forms import TABLE_FUNCTIONS
 
 _FUNCTIONS = {name: op for op, name in TABLE_FUNCTIONS.items()}

@@ -10,22 +10,23 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, INT32, INT64
 from qnn.ir import Op, QType, Value, const, dims
-from qnn.op import arithmetic, linear, nn, pooling, prim
-from qnn.op.arrangement import Concatenate, Pad
+from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
-from qnn.op.clipping import Clip
-from qnn.op.conv_transpose import Conv2dTranspose
-from qnn.op.linear import NARROW
-from qnn.op.matmul import BatchMatmul
+from qnn.op.compat.onnxruntime.activation import Squash
+from qnn.op.compat.onnxruntime.arithmetic import SignedAdd, SignedMul
+from qnn.op.compat.onnxruntime.bilinear import Bilinear, bilinear_axes
+from qnn.op.compat.onnxruntime.pooling import SignedAvgPool2d
+from qnn.op.compat.onnxruntime.steps import EVEN, is_byte, nearest
 from qnn.op.nn.reduction import sorted_axes
-from qnn.op.ort.activation import Squash
-from qnn.op.ort.arithmetic import SignedAdd, SignedMul
-from qnn.op.ort.bilinear import Bilinear, bilinear_axes
-from qnn.op.ort.pooling import SignedAvgPool2d
-from qnn.op.ort.steps import EVEN, is_byte, nearest
-from qnn.op.probability import Softmax
-from qnn.op.quantization import Dequantize, Requantize
-from qnn.op.table import Unary
+from qnn.op.quantized import arithmetic, linear, pooling
+from qnn.op.quantized.clipping import Clip
+from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.movement import Concatenate, Pad
+from qnn.op.quantized.quantization import Dequantize, Requantize
+from qnn.op.quantized.softmax import Softmax
+from qnn.op.quantized.table import Unary
 
 
 @attrs.frozen

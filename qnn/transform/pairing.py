@@ -9,9 +9,9 @@ import attrs
 from qnn.dtypes import INT8
 from qnn.ir import Graph, Node, QType, Value, dims
 from qnn.op import nn, prim
-from qnn.op.linear import NARROW
-from qnn.op.ort.steps import EVEN
-from qnn.op.quantization import Dequantize, Quantize
+from qnn.op.compat.onnxruntime.steps import EVEN
+from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.integer_forms import Site, integer_clip, stored
 

@@ -11,9 +11,9 @@ from qnn.ir import Graph, Node, Op, Value, const, dims
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import rewrite
 from qnn.op import nn, prim
-from qnn.op.linear import NARROW
-from qnn.op.ort.steps import EVEN
-from qnn.op.quantization import Dequantize, Quantize
+from qnn.op.compat.onnxruntime.steps import EVEN
+from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.transform import integer_forms
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.integer_forms import stored

@@ -10,8 +10,8 @@ from qnn.ir.graph import require_graph
 from qnn.ir.rewrite import rebuild, rewrite
 from qnn.op import prim
 from qnn.op.builder import qtype_of
-from qnn.op.clipping import confine
-from qnn.op.quantization import Requantize
+from qnn.op.quantized.clipping import confine
+from qnn.op.quantized.quantization import Requantize
 from qnn.op.rounding import Rounding
 
 

@@ -7,7 +7,7 @@ from qnn.api import loading, recipe
 from qnn.codegen import host
 from qnn.codegen.jit import cache
 from qnn.op.lowering import remove_lowering
-from qnn.op.quantization import Dequantize
+from qnn.op.quantized.quantization import Dequantize
 from tests.support.processes import finish, start_python
 from tests.support.small_graphs import INPUT, affine
 

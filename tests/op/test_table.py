@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qnn
-from qnn.op.table import FUNCTIONS, every_integer
+from qnn.op.quantized.table import FUNCTIONS, every_integer
 
 SCALAR = {
     "abs": abs,

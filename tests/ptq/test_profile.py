@@ -11,7 +11,7 @@ import qnn
 from qnn.ir import State
 from qnn.op import nn, prim
 from qnn.ptq import Profile
-from qnn.ptq.histogram import Histogram
+from qnn.ptq.profiler.histogram import Histogram
 from tests.support import float_networks as nets
 from tests.support.float_networks import cnn, data, mlp, profile_of, profiled
 

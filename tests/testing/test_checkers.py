@@ -7,7 +7,7 @@ from hypothesis import given
 
 import qnn
 from qnn import testing
-from qnn.op.quantization import Dequantize, Requantize
+from qnn.op.quantized.quantization import Dequantize, Requantize
 
 Q = qnn.QType("int8", 0.5)
 

@@ -15,7 +15,7 @@ from qnn.cli.data.options import DataOptions
 from qnn.dtypes import Array
 from qnn.errors import InputError
 from qnn.ir import Graph, Value
-from qnn.ptq.comparison import require_classes
+from qnn.ptq.accuracy.comparison import require_classes
 
 _RAW = (".bin", ".raw")
 _ARRAYS = (".npy", ".npz", *_RAW)

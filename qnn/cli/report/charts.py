@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.cli.report.formats import decibels
 from qnn.cli.report.markup import Markup, tag
-from qnn.ptq.comparison import Difference
+from qnn.ptq.accuracy.comparison import Difference
 
 _BARS = 96
 

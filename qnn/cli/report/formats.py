@@ -2,7 +2,7 @@
 
 import math
 
-from qnn.ptq.comparison import Comparison, Difference
+from qnn.ptq.accuracy.comparison import Comparison, Difference
 
 COLUMNS = ("op", "type", "SNR", "drop", "clipped", "max error")
 

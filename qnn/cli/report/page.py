@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qnn.cli.report import charts, formats
 from qnn.cli.report.markup import Markup, tag
-from qnn.ptq.comparison import Comparison, Difference
+from qnn.ptq.accuracy.comparison import Comparison, Difference
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -4,8 +4,8 @@ from qnn.dtypes import INT8
 from qnn.export.onnx.writer import Writer, is_activation, unsigned_constant
 from qnn.ir import Node, Op, Value
 from qnn.op.builder import qtype_of
-from qnn.op.ort.steps import EVEN
-from qnn.op.quantization import Dequantize, Quantize
+from qnn.op.compat.onnxruntime.steps import EVEN
+from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.op.rounding import Rounding
 
 IN_FLOAT = "ONNX Runtime computes these ops in float"

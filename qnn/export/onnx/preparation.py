@@ -11,11 +11,11 @@ from qnn.ir import Graph, Node, Op, Tensor, Value, const
 from qnn.ir.rewrite import rebuild, rewrite
 from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
-from qnn.op.linear import Linear
-from qnn.op.matmul import BatchMatmul
 from qnn.op.nn.base import Unary
-from qnn.op.quantization import Dequantize, Quantize, Requantize
-from qnn.op.table import lookup
+from qnn.op.quantized.linear import Linear
+from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
+from qnn.op.quantized.table import lookup
 from qnn.transform.integer_forms import stored
 
 #: ONNX Runtime swaps these for 8-bit kernels when it finds them between dequantize and quantize,

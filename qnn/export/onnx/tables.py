@@ -7,8 +7,8 @@ import numpy as np
 from qnn.dtypes import FLOAT32, FLOAT64, Array
 from qnn.ir import Op, QType, Value, const
 from qnn.op.builder import qtype_of
-from qnn.op.ort.steps import nearest, scale_of
-from qnn.op.table import every_integer
+from qnn.op.compat.onnxruntime.steps import nearest, scale_of
+from qnn.op.quantized.table import every_integer
 from qnn.transform.canonicalization import constant_value
 
 #: How far a runtime's function may be from the truth, as a part of |x| + |result| + 1.

@@ -17,8 +17,8 @@ from qnn.dtypes import FLOAT32, INT8, UINT8
 from qnn.export.onnx.scope import Scope
 from qnn.ir import Node, QType, Tensor, Value, const
 from qnn.op.builder import qtype_of
-from qnn.op.linear import NARROW
-from qnn.op.quantization import Dequantize
+from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.quantization import Dequantize
 
 #: For each axis of the file's tensor, the axis of the value that it is.
 Order: TypeAlias = tuple[int, ...]

@@ -8,7 +8,7 @@ from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, channels_last
 from qnn.ir import Shape, Size, dims
-from qnn.op.window import same_padding
+from qnn.op.support.window import same_padding
 
 
 @attrs.frozen

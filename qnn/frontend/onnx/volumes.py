@@ -10,7 +10,8 @@ from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped, stacked
 from qnn.ir import Operand, Tensor, Value, dims
-from qnn.op import nn, window
+from qnn.op import nn
+from qnn.op.support import window
 
 Convolution = Callable[[OnnxNode, Laid, Laid], Laid]
 

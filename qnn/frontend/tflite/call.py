@@ -14,10 +14,11 @@ from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.sizes import symbolic_sizes
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import QType, Shape, Size, Tensor, Value, const, dims, retype
-from qnn.op import nn, window
+from qnn.op import nn
 from qnn.op.builder import Builder
-from qnn.op.clipping import Clip
-from qnn.op.sigmoids import Kernel
+from qnn.op.quantized.clipping import Clip
+from qnn.op.quantized.sigmoids import Kernel
+from qnn.op.support import window
 from qnn.transform.canonicalization import constant_value
 
 #: The real range of each fused activation that clamps.

@@ -8,10 +8,10 @@ import numpy as np
 from qnn.dtypes import FLOAT32, Array
 from qnn.ir import Tensor, Value, define_op
 from qnn.op.builder import Builder, Declined
-from qnn.op.checks import require_dtype
 from qnn.op.lowering import lowering
 from qnn.op.nn import approximation
 from qnn.op.nn.base import Binary
+from qnn.op.support.checks import require_dtype
 
 
 @define_op("nn.add")

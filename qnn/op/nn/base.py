@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from qnn.dtypes import FLOAT32, FLOAT64, DType
 from qnn.ir import Op, Tensor, broadcast
-from qnn.op.checks import require_dtype
+from qnn.op.support.checks import require_dtype
 
 FLOATS = (FLOAT32, FLOAT64)
 

@@ -6,13 +6,13 @@ import numpy as np
 from qnn.dtypes import Array
 from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
-from qnn.op.checks import require
-from qnn.op.conv_transpose import Upsampling
-from qnn.op.linear import dense_shape
 from qnn.op.lowering import lowering
 from qnn.op.nn.arithmetic import Add
 from qnn.op.nn.base import require_like
 from qnn.op.prim.anchor import conv_shape, convolve, matmul_shape
+from qnn.op.quantized.conv_transpose import Upsampling
+from qnn.op.quantized.linear import dense_shape
+from qnn.op.support.checks import require
 
 
 def _layer_result(shape: Shape, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

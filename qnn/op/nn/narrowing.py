@@ -8,9 +8,9 @@ import numpy as np
 from qnn.dtypes import FLOAT32, INT32, Array
 from qnn.ir import Tensor, Value, define_op
 from qnn.op.builder import Builder
-from qnn.op.checks import require
 from qnn.op.lowering import lowering
 from qnn.op.nn.base import Unary
+from qnn.op.support.checks import require
 
 #: The bits of the fraction, and the least and the greatest exponent of a normal number.
 _FORMATS = {"float16": (10, -14, 15), "bfloat16": (7, -126, 127)}

@@ -9,9 +9,9 @@ from qnn.dtypes import Array
 from qnn.ir import Op, Shape, Size, Tensor, Value, define_op, dims
 from qnn.op import prim
 from qnn.op.builder import Builder
-from qnn.op.checks import require
 from qnn.op.lowering import lowering
 from qnn.op.prim.movement import as_widths
+from qnn.op.support.checks import require
 
 PadMode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 

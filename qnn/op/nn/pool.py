@@ -7,12 +7,12 @@ import numpy as np
 
 from qnn.dtypes import Array
 from qnn.ir import Shape, Tensor, Value, define_op, dims
-from qnn.op import window
 from qnn.op.builder import Builder
-from qnn.op.checks import require, require_rank
 from qnn.op.lowering import lowering
 from qnn.op.nn.base import require_like
-from qnn.op.pool_geometry import PoolGeometry
+from qnn.op.support import window
+from qnn.op.support.checks import require, require_rank
+from qnn.op.support.pool_geometry import PoolGeometry
 
 
 @attrs.frozen

@@ -6,9 +6,9 @@ import numpy as np
 from qnn.dtypes import BOOL, INT32, Array
 from qnn.ir import Op, Tensor, Value, define_op
 from qnn.op.builder import Builder
-from qnn.op.checks import require
 from qnn.op.lowering import lowering
 from qnn.op.prim.anchor import neutral
+from qnn.op.support.checks import require
 
 
 def first_where(b: Builder, found: Value) -> Value:

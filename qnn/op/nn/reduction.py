@@ -10,10 +10,10 @@ from qnn.dtypes import BOOL, INT32, INT64, Array, DType
 from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
 from qnn.op import prim
 from qnn.op.builder import Builder
-from qnn.op.checks import require
 from qnn.op.lowering import lowering
 from qnn.op.nn.base import require_like
 from qnn.op.prim.anchor import Reduction
+from qnn.op.support.checks import require
 
 
 def sorted_axes(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:

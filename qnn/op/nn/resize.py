@@ -12,9 +12,9 @@ import numpy as np
 from qnn.dtypes import FLOAT32, FLOAT64, INT32, Array, DType
 from qnn.ir import Op, Shape, Size, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
-from qnn.op.checks import require
 from qnn.op.lowering import lowering
 from qnn.op.nn.base import require_like
+from qnn.op.support.checks import require
 from qnn.resources import limits
 
 Coordinates: TypeAlias = Literal[

@@ -10,9 +10,9 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT64, INT32, INT64, Array, DType
 from qnn.ir import Shape, Tensor, broadcast, define_op, dims
-from qnn.op import window
-from qnn.op.checks import require, require_rank
 from qnn.op.prim.base import Primitive
+from qnn.op.support import window
+from qnn.op.support.checks import require, require_rank
 
 Reduction: TypeAlias = Literal["sum", "prod", "max", "min"]
 _COMBINE: dict[str, np.ufunc] = {

@@ -3,8 +3,8 @@
 import attrs
 
 from qnn.ir import Graph, Size, Tensor, define_op, dims
-from qnn.op.checks import require
 from qnn.op.prim.base import Primitive
+from qnn.op.support.checks import require
 
 
 @define_op("prim.scan")

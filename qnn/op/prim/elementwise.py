@@ -8,8 +8,8 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import BOOL, FLOAT32, INT16, INT32, Array, DType
 from qnn.ir import Tensor, broadcast, define_op
-from qnn.op.checks import require, require_dtype
 from qnn.op.prim.base import Primitive
+from qnn.op.support.checks import require, require_dtype
 
 _KINDS = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
 

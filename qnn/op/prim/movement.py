@@ -9,8 +9,8 @@ from qnn import dtypes
 from qnn.dtypes import INT64, Array, DType
 from qnn.errors import GraphError, InputError
 from qnn.ir import QType, Shape, Size, Tensor, broadcast, define_op, dims
-from qnn.op.checks import require
 from qnn.op.prim.base import Primitive
+from qnn.op.support.checks import require
 
 
 class Movement(Primitive):

@@ -5,15 +5,15 @@ import pytest
 
 import qnn
 from qnn import QType, op
-from qnn.op.arithmetic import Add
-from qnn.op.conv_transpose import Conv2dTranspose
-from qnn.op.linear import Conv2d, Dense
-from qnn.op.matmul import BatchMatmul
-from qnn.op.ort.activation import Squash
-from qnn.op.ort.arithmetic import SignedAdd, SignedMul
-from qnn.op.ort.bilinear import Bilinear
-from qnn.op.ort.pooling import SignedAvgPool2d
-from qnn.op.probability import Softmax
+from qnn.op.compat.onnxruntime.activation import Squash
+from qnn.op.compat.onnxruntime.arithmetic import SignedAdd, SignedMul
+from qnn.op.compat.onnxruntime.bilinear import Bilinear
+from qnn.op.compat.onnxruntime.pooling import SignedAvgPool2d
+from qnn.op.quantized.arithmetic import Add
+from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.linear import Conv2d, Dense
+from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.softmax import Softmax
 from tests.support.onnx_export import assert_reproduced, random_feed
 
 EVEN = qnn.Rounding.FLOAT32_EVEN

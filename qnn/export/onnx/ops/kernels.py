@@ -10,15 +10,16 @@ from qnn.export.onnx.ops.float_layers import pool_attributes
 from qnn.export.onnx.ops.movement import resize_arguments
 from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Order, Writer, plain
 from qnn.ir import Node, Value, dims, retype
-from qnn.op import arithmetic, nn, pooling, prim
-from qnn.op.arrangement import Concatenate
+from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
+from qnn.op.compat.onnxruntime.arithmetic import SignedAdd, SignedMul, swaps_operands
+from qnn.op.compat.onnxruntime.bilinear import Bilinear
+from qnn.op.compat.onnxruntime.pooling import SignedAvgPool2d
+from qnn.op.compat.onnxruntime.steps import is_byte
 from qnn.op.nn.reduction import sorted_axes
-from qnn.op.ort.arithmetic import SignedAdd, SignedMul, swaps_operands
-from qnn.op.ort.bilinear import Bilinear
-from qnn.op.ort.pooling import SignedAvgPool2d
-from qnn.op.ort.steps import is_byte
-from qnn.op.probability import Softmax
+from qnn.op.quantized import arithmetic, pooling
+from qnn.op.quantized.movement import Concatenate
+from qnn.op.quantized.softmax import Softmax
 from qnn.transform.float_forms import float_form
 
 _SIGNED = (SignedAdd, SignedMul, SignedAvgPool2d)

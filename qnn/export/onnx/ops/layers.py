@@ -22,16 +22,17 @@ from qnn.export.onnx.writer import (
     unsigned_constant,
 )
 from qnn.ir import Node, QType, Value, const, dims, retype
-from qnn.op import nn, window
-from qnn.op.arrangement import Pad
+from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
-from qnn.op.conv_transpose import Conv2dTranspose
-from qnn.op.linear import Conv2d, Dense
+from qnn.op.compat.onnxruntime.steps import EVEN, is_byte
 from qnn.op.lowering import rules_for
-from qnn.op.matmul import BatchMatmul
-from qnn.op.ort.steps import EVEN, is_byte
-from qnn.op.quantization import Dequantize, Quantize
+from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.linear import Conv2d, Dense
+from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.movement import Pad
+from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.op.rounding import Rounding
+from qnn.op.support import window
 from qnn.transform.float_forms import float_form
 
 Layer: TypeAlias = Conv2d | Conv2dTranspose | Dense | BatchMatmul

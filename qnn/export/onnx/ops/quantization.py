@@ -13,14 +13,14 @@ from qnn.export.onnx.writer import Held, Writer, channel_axis, is_linear
 from qnn.ir import Node, Op, const
 from qnn.op import nn
 from qnn.op.builder import qtype_of
-from qnn.op.clipping import Clip
-from qnn.op.ort.activation import Squash
-from qnn.op.ort.dynamic import DynamicQuantize
-from qnn.op.ort.steps import EVEN, nearest
-from qnn.op.quantization import Dequantize, Quantize, Requantize
+from qnn.op.compat.onnxruntime.activation import Squash
+from qnn.op.compat.onnxruntime.dynamic import DynamicQuantize
+from qnn.op.compat.onnxruntime.steps import EVEN, nearest
+from qnn.op.quantized.clipping import Clip
+from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
+from qnn.op.quantized.sigmoids import Logistic, Tanh
+from qnn.op.quantized.table import Unary
 from qnn.op.rounding import Rounding
-from qnn.op.sigmoids import Logistic, Tanh
-from qnn.op.table import Unary
 from qnn.transform.float_forms import float_form
 
 

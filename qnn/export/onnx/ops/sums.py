@@ -13,8 +13,9 @@ from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.ops.elementwise import working_type
 from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Writer, plain
 from qnn.ir import Node, Op, Value, const, dims
-from qnn.op import nn, prim, window
-from qnn.op.ort.dynamic import MatMulInteger
+from qnn.op import nn, prim
+from qnn.op.compat.onnxruntime.dynamic import MatMulInteger
+from qnn.op.support import window
 
 _COMBINE = {"sum": prim.Add(), "prod": prim.Mul(), "max": prim.Max(), "min": prim.Min()}
 

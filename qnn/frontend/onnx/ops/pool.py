@@ -9,9 +9,10 @@ from qnn.frontend.onnx.geometry import read_window
 from qnn.frontend.onnx.layout import Laid, b, channels_last
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const
-from qnn.op import nn, pooling
+from qnn.op import nn
 from qnn.op.prim.anchor import neutral
-from qnn.op.window import pad_widths
+from qnn.op.quantized import pooling
+from qnn.op.support.window import pad_widths
 
 
 def _max_pool(call: OnnxNode, x: Laid) -> Laid:

@@ -11,14 +11,15 @@ from qnn.frontend.onnx.ops.pool import spatial_positions
 from qnn.frontend.onnx.parameters import fixed_qtype, typed
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import QType, Value
-from qnn.op import arithmetic, nn, pooling
-from qnn.op.arrangement import Concatenate
-from qnn.op.ort.activation import Squash
-from qnn.op.ort.arithmetic import SignedAdd, SignedMul
-from qnn.op.ort.pooling import SignedAvgPool2d
-from qnn.op.ort.steps import EVEN
-from qnn.op.probability import Softmax
-from qnn.op.quantization import Quantize, dequantize
+from qnn.op import nn
+from qnn.op.compat.onnxruntime.activation import Squash
+from qnn.op.compat.onnxruntime.arithmetic import SignedAdd, SignedMul
+from qnn.op.compat.onnxruntime.pooling import SignedAvgPool2d
+from qnn.op.compat.onnxruntime.steps import EVEN
+from qnn.op.quantized import arithmetic, pooling
+from qnn.op.quantized.movement import Concatenate
+from qnn.op.quantized.quantization import Quantize, dequantize
+from qnn.op.quantized.softmax import Softmax
 
 
 def _operand(call: OnnxNode, index: int) -> Laid:

@@ -10,10 +10,10 @@ from qnn.frontend.onnx.layout import Laid, b, reshaped
 from qnn.frontend.onnx.parameters import Parameters, typed
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Value, dims
-from qnn.op.clipping import Clip
-from qnn.op.ort.dynamic import DequantizeWith, DynamicQuantize, QuantizeWith
-from qnn.op.ort.steps import EVEN
-from qnn.op.quantization import Dequantize, Quantize
+from qnn.op.compat.onnxruntime.dynamic import DequantizeWith, DynamicQuantize, QuantizeWith
+from qnn.op.compat.onnxruntime.steps import EVEN
+from qnn.op.quantized.clipping import Clip
+from qnn.op.quantized.quantization import Dequantize, Quantize
 
 _FOUR_BIT_RANGE: dict[int, tuple[int, int]] = {
     TensorProto.INT4: (-8, 7),

@@ -10,11 +10,17 @@ from qnn.frontend.onnx.layout import Laid, b, channels_last, folded, reshaped
 from qnn.frontend.onnx.parameters import Parameters, read_scale, read_zero_point, typed
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import QType, Value, const
-from qnn.op import linear, nn
-from qnn.op.matmul import BatchMatmul
-from qnn.op.ort.dynamic import ConvInteger, DynamicQuantize, MatMulInteger, QuantizeWith
-from qnn.op.ort.steps import EVEN
-from qnn.op.quantization import Dequantize, Requantize
+from qnn.op import nn
+from qnn.op.compat.onnxruntime.dynamic import (
+    ConvInteger,
+    DynamicQuantize,
+    MatMulInteger,
+    QuantizeWith,
+)
+from qnn.op.compat.onnxruntime.steps import EVEN
+from qnn.op.quantized import linear
+from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.quantization import Dequantize, Requantize
 
 
 def _convolution(call: OnnxNode, x: Laid, w: Laid) -> ConvInteger:

@@ -15,7 +15,7 @@ from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.tensors import FOUR_BIT
 from qnn.ir import Value, const, dims
 from qnn.op import nn
-from qnn.op.ort.dynamic import DequantizeWith
+from qnn.op.compat.onnxruntime.dynamic import DequantizeWith
 
 
 @converter("com.microsoft.QAttention")

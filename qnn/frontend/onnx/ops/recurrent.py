@@ -12,8 +12,8 @@ from qnn.frontend.onnx.parameters import Parameters, typed
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Value, const, dims
 from qnn.op import nn
+from qnn.op.compat.onnxruntime.recurrent import DynamicLstm
 from qnn.op.nn.recurrent import SIGMOID, Activation, Recurrent
-from qnn.op.ort.recurrent import DynamicLstm
 
 #: The name of each activation's op, and the defaults of its alpha and beta.
 _ACTIVATIONS: dict[str, Activation] = {

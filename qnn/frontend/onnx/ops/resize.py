@@ -12,8 +12,8 @@ from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.symbolic import is_open, scaled_size
 from qnn.ir import Size, dims
 from qnn.op import nn
+from qnn.op.compat.onnxruntime.bilinear import TruncatingBilinear, bilinear_axes
 from qnn.op.nn.resize import Coordinates, Nearest
-from qnn.op.ort.bilinear import TruncatingBilinear, bilinear_axes
 
 _Scale: TypeAlias = float | dims.Formula
 

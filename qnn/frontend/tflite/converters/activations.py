@@ -7,10 +7,10 @@ from qnn.frontend.tflite.call import TfliteOperator, clamp
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import QType, Value, const
 from qnn.op import nn
-from qnn.op.probability import INT16_PROBABILITIES, Softmax, probabilities
-from qnn.op.quantization import Requantize
+from qnn.op.quantized.quantization import Requantize
+from qnn.op.quantized.sigmoids import Logistic, Tanh
+from qnn.op.quantized.softmax import INT16_PROBABILITIES, Softmax, probabilities
 from qnn.op.rounding import Rounding
-from qnn.op.sigmoids import Logistic, Tanh
 
 _RANGES = {
     "RELU": (0.0, math.inf),

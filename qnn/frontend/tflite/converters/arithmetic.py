@@ -7,10 +7,10 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import QType, Value, retype
 from qnn.op import nn
-from qnn.op.arithmetic import Add, Mul, Sub
-from qnn.op.quantization import Requantize
+from qnn.op.quantized.arithmetic import Add, Mul, Sub
+from qnn.op.quantized.quantization import Requantize
+from qnn.op.quantized.sigmoids import exponent_of
 from qnn.op.rounding import Rounding
-from qnn.op.sigmoids import exponent_of
 
 _QUANTIZED = {"ADD": Add, "SUB": Sub, "MUL": Mul}
 _FLOAT = {"ADD": nn.Add, "SUB": nn.Sub, "MUL": nn.Mul}

@@ -5,7 +5,7 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims, retype
 from qnn.op import nn, prim
-from qnn.op.arrangement import Concatenate, Pad
+from qnn.op.quantized.movement import Concatenate, Pad
 from qnn.op.rounding import Rounding
 
 

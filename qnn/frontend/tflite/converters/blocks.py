@@ -6,7 +6,7 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn, prim
-from qnn.op.checks import require_rank
+from qnn.op.support.checks import require_rank
 
 
 def _pairs(call: TfliteOperator, index: int, count: int) -> list[tuple[int, int]]:

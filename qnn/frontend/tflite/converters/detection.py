@@ -11,8 +11,8 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
-from qnn.op.checks import require_rank
-from qnn.op.quantization import Dequantize
+from qnn.op.quantized.quantization import Dequantize
+from qnn.op.support.checks import require_rank
 
 _DEFAULTS = {"detections_per_class": 100, "use_regular_nms": False}
 _COUNTS = ("max_detections", "max_classes_per_detection", "num_classes", *_DEFAULTS)

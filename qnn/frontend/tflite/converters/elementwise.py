@@ -7,10 +7,10 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
 from qnn.op import nn
-from qnn.op.checks import require_dtype
-from qnn.op.leaky import PRelu
-from qnn.op.nonlinear import Div, SquaredDifference
+from qnn.op.compat.tflite.nonlinear import Div, SquaredDifference
+from qnn.op.quantized.leaky import PRelu
 from qnn.op.rounding import Rounding
+from qnn.op.support.checks import require_dtype
 
 
 def _is_quantized(x: Value) -> bool:

@@ -12,10 +12,11 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.frontend.tflite.tables import c_function
 from qnn.ir import Op, QType, Value
-from qnn.op import fixed_point, nn
-from qnn.op.leaky import LeakyRelu
+from qnn.op import nn
+from qnn.op.compat.tflite import fixed_point
+from qnn.op.quantized.leaky import LeakyRelu
+from qnn.op.quantized.table import every_integer
 from qnn.op.rounding import Rounding, double_round, split_multiplier
-from qnn.op.table import every_integer
 from qnn.transform.canonicalization import constant_value
 
 _FLOAT_ONLY: dict[str, Op] = {

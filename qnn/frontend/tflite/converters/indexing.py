@@ -9,7 +9,7 @@ from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Size, Value, dims
-from qnn.op.checks import require_rank
+from qnn.op.support.checks import require_rank
 from qnn.resources import limits
 from qnn.transform.canonicalization import constant_value
 

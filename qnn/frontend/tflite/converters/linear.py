@@ -8,11 +8,11 @@ from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetri
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, const, dims
 from qnn.op import nn
-from qnn.op.checks import require_rank
-from qnn.op.hybrid import HybridConv2d, HybridDense
-from qnn.op.linear import Conv2d, Dense, Linear
-from qnn.op.quantization import Requantize
+from qnn.op.compat.tflite.hybrid import HybridConv2d, HybridDense
+from qnn.op.quantized.linear import Conv2d, Dense, Linear
+from qnn.op.quantized.quantization import Requantize
 from qnn.op.rounding import Rounding
+from qnn.op.support.checks import require_rank
 
 
 def _bias(call: TfliteOperator) -> list[Value]:

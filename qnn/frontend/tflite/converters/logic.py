@@ -10,8 +10,8 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.constants import WIDENED
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
-from qnn.op.checks import per_tensor, require_dtype
 from qnn.op.rounding import double_round, split_multiplier
+from qnn.op.support.checks import per_tensor, require_dtype
 
 _RELATIONS = {
     "EQUAL": b.eq,

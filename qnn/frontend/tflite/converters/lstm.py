@@ -13,11 +13,11 @@ from qnn.frontend.tflite.registry import converts
 from qnn.ir import Op, QType, Value, const, dims
 from qnn.op import nn
 from qnn.op.builder import qtype_of
-from qnn.op.checks import require_rank
-from qnn.op.hybrid import HybridLstm
-from qnn.op.lstm import Lstm
+from qnn.op.compat.tflite.hybrid import HybridLstm
 from qnn.op.nn.recurrent import SIGMOID, TANH, Activation
-from qnn.op.quantization import Dequantize
+from qnn.op.quantized.lstm import Lstm
+from qnn.op.quantized.quantization import Dequantize
+from qnn.op.support.checks import require_rank
 
 #: Where each operand's parts are among the inputs, for the gates input, forget, candidate, output.
 _BY_GATE = {

@@ -5,8 +5,8 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
-from qnn.op.checks import require_rank
-from qnn.op.normalization import L2Normalize, LogSoftmax
+from qnn.op.compat.tflite.normalization import L2Normalize, LogSoftmax
+from qnn.op.support.checks import require_rank
 
 
 @converts("LOG_SOFTMAX")

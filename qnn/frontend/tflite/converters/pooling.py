@@ -6,7 +6,7 @@ from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims, retype
 from qnn.op import nn
 from qnn.op.builder import qtype_of
-from qnn.op.pooling import AvgPool2d, MaxPool2d, Mean
+from qnn.op.quantized.pooling import AvgPool2d, MaxPool2d, Mean
 from qnn.op.rounding import Rounding
 
 

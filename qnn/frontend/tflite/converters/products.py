@@ -10,12 +10,12 @@ from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetri
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Shape, Value, dims
 from qnn.op import nn
-from qnn.op.checks import require_rank
-from qnn.op.conv_transpose import Conv2dTranspose
-from qnn.op.hybrid import HybridBatchMatmul, HybridConv2dTranspose
-from qnn.op.matmul import BatchMatmul
-from qnn.op.quantization import Requantize
+from qnn.op.compat.tflite.hybrid import HybridBatchMatmul, HybridConv2dTranspose
+from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.quantization import Requantize
 from qnn.op.rounding import Rounding
+from qnn.op.support.checks import require_rank
 
 
 def _cuts(

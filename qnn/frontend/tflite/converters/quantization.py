@@ -7,9 +7,9 @@ from qnn.dtypes import FLOAT32
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, const
-from qnn.op.checks import require_dtype
-from qnn.op.quantization import Dequantize, Quantize, Requantize
+from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
 from qnn.op.rounding import Rounding
+from qnn.op.support.checks import require_dtype
 from qnn.transform.canonicalization import constant_value
 
 

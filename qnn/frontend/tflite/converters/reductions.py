@@ -10,11 +10,11 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
-from qnn.op.checks import per_tensor, require_dtype
 from qnn.op.nn.reduction import Reduce, reduced_shape
 from qnn.op.prim.anchor import Reduction
-from qnn.op.reduction import Prod, Sum
+from qnn.op.quantized.reduction import Prod, Sum
 from qnn.op.rounding import Rounding
+from qnn.op.support.checks import per_tensor, require_dtype
 
 _REDUCTIONS: dict[str, type[Reduce]] = {
     "SUM": nn.Sum,

@@ -5,7 +5,7 @@ from qnn.frontend.tflite.call import TfliteOperator, b, with_scale
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Size, Value
 from qnn.op import nn
-from qnn.op.resizing import Method, Resize
+from qnn.op.quantized.resizing import Method, Resize
 
 
 def _resize(call: TfliteOperator, method: Method) -> Resize:

@@ -7,7 +7,7 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value, dims
 from qnn.op import nn
-from qnn.op.checks import require_dtype
+from qnn.op.support.checks import require_dtype
 
 #: The transform is a product with a matrix, which grows with the square of the length.
 _MAX_LENGTH = 4096

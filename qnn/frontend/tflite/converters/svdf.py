@@ -4,11 +4,11 @@ from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetri
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Value
 from qnn.op import nn
-from qnn.op.checks import require_rank
-from qnn.op.hybrid import HybridDense
-from qnn.op.quantization import Dequantize
+from qnn.op.compat.tflite.hybrid import HybridDense
+from qnn.op.compat.tflite.svdf import Svdf, remember, svdf_units
+from qnn.op.quantized.quantization import Dequantize
 from qnn.op.rounding import Rounding
-from qnn.op.svdf import Svdf, remember, svdf_units
+from qnn.op.support.checks import require_rank
 
 _MEMORY = 4
 

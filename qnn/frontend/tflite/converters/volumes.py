@@ -7,7 +7,7 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converts
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
-from qnn.op.checks import require_dtype, require_rank
+from qnn.op.support.checks import require_dtype, require_rank
 
 
 def _geometry(call: TfliteOperator, x: Value, w: Value) -> tuple[list[int], list[int]]:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.op.table import every_integer
+from qnn.op.quantized.table import every_integer
 from tests.support.tflite_operators import (
     Operand,
     build,

@@ -1,0 +1,1 @@
+"""The arithmetic of other runtimes, one folder for each."""

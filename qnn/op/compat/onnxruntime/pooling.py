@@ -1,0 +1,71 @@
+"""QLinearAveragePool and QLinearGlobalAveragePool."""
+
+import functools
+import math
+import operator
+
+import attrs
+import numpy as np
+
+from qnn.dtypes import FLOAT32
+from qnn.ir import Value, define_op, dims
+from qnn.op import prim
+from qnn.op.builder import Builder, Declined, qtype_of
+from qnn.op.compat.onnxruntime import steps
+from qnn.op.compat.onnxruntime.steps import EVEN, scale_of
+from qnn.op.lowering import lowering
+from qnn.op.quantized.pooling import AvgPool2d, Mean, axis_sums
+from qnn.op.quantized.quantization import dequantize, round_steps
+from qnn.op.support import window
+
+
+@define_op("qnn.signed_avg_pool2d")
+@attrs.frozen
+class SignedAvgPool2d(AvgPool2d):
+    """QLinearAveragePool on int8. Its ties can differ from `avg_pool2d`'s, which works on uint8."""
+
+
+@lowering(Mean)
+def scale_sums(b: Builder, op: Mean, x: Value) -> Value | Declined:
+    if not steps.has_kernel(op.rounding, op.out, x):
+        return b.decline(steps.NO_KERNEL)
+    with np.errstate(all="ignore"):
+        ratio = scale_of(qtype_of(x)) / (scale_of(op.out) * np.float32(op.count(x)))
+    if steps.overflows(ratio):
+        return b.decline(steps.OVERFLOW)
+    mean = round_steps(b, b.cast(axis_sums(b, op, x), FLOAT32) * ratio, op.out, EVEN)
+    return b.reshape(mean, op.infer(x.type).shape)
+
+
+@lowering(SignedAvgPool2d)
+def pool_as_unsigned(b: Builder, op: SignedAvgPool2d, x: Value) -> Value:
+    return AvgPool2d(**attrs.asdict(op, recurse=False))(x)
+
+
+@lowering(AvgPool2d)
+@lowering(SignedAvgPool2d)
+def average_real_values(b: Builder, op: AvgPool2d, x: Value) -> Value | Declined:
+    if not steps.has_kernel(op.rounding, op.out, x):
+        return b.decline(steps.NO_KERNEL)
+    if op.size == x.shape[1:3] and not any(op.padding) and op.dilation == (1, 1):
+        return Mean((1, 2), op.out, keepdims=True, rounding=EVEN)(x)
+    signed = isinstance(op, SignedAvgPool2d)
+    mean = _window_sums(b, op, x) / op.counts(x.shape)
+    return steps.store(b, mean / scale_of(op.out) + steps.zero_of(op.out, signed), op.out, signed)
+
+
+def _window_sums(b: Builder, op: AvgPool2d, x: Value) -> Value:
+    """Add the real values of each window in float32, row by row."""
+    shape = op.pooled_shape(x.type)
+    padded = b.pad(x, window.pad_widths(op.padding), qtype_of(x).zero_point)
+    count = math.prod(op.size)
+    if count <= steps.UNROLLED_TERMS:
+        starts = (np.multiply(tap, op.dilation) for tap in np.ndindex(op.size))
+        taps = (prim.Slice((0, *at, 0), shape, (1, *op.strides, 1))(padded) for at in starts)
+        return functools.reduce(operator.add, map(dequantize, taps))
+    for axis in (1, 0):
+        origins = np.arange(*dims.static([shape[axis + 1]])) * op.strides[axis]
+        reach = np.arange(op.size[axis])[:, None] * op.dilation[axis]
+        padded = b.gather(padded, reach + origins, axis + 1)
+    stacked = b.reshape(b.transpose(padded, (1, 3, 0, 2, 4, 5)), (count, *shape))
+    return b.reshape(steps.ordered_sum(b, dequantize(stacked), 0), shape)

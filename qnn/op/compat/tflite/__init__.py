@@ -1,0 +1,1 @@
+"""The arithmetic of LiteRT's and tflite-micro's reference kernels."""

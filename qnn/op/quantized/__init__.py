@@ -1,0 +1,1 @@
+"""The quantized ops, one family a file."""

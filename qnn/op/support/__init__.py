@@ -1,0 +1,1 @@
+"""What the type rules of several families of ops share."""

@@ -1,0 +1,1 @@
+"""Measuring what quantization lost, and where."""

@@ -1,0 +1,1 @@
+"""Recording, merging and storing what a float graph's tensors hold."""

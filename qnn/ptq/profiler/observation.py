@@ -1,0 +1,101 @@
+"""A copy of a float graph that returns its tensors, and the statistics of one call of it."""
+
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from qnn.errors import InputError, QnnError
+from qnn.ir import Graph, Node, Value, retype
+from qnn.ir.rewrite import replay
+from qnn.ptq.batches import Call
+from qnn.ptq.engines import Runner
+from qnn.ptq.profiler.channels import Channels
+from qnn.ptq.profiler.histogram import Histogram
+from qnn.ptq.profiler.profiles import Profile
+from qnn.ptq.source.decomposition import Recurrence, decompose
+from qnn.ptq.source.layers import checksums, input_key, is_grouped, is_layer
+from qnn.ptq.source.naming import kind_of, known_kinds, origins, tensor_keys
+
+#: A tensor's key, and whether its channels are wanted instead of its histogram.
+Tap: TypeAlias = tuple[str, bool]
+
+
+@attrs.frozen(eq=False)
+class Observer:
+    #: Its outputs are the tensors that `taps` names.
+    graph: Graph
+    taps: tuple[Tap, ...]
+    checksums: dict[str, int]
+
+    @classmethod
+    def of(cls, graph: Graph, whole: Collection[str]) -> "Observer":
+        """Observe a prepared graph, and the components of each op whose kind is not in `whole`."""
+        kinds = known_kinds(graph).difference(whole)
+        parts = decompose(graph, lambda node: kind_of(node.op) in kinds, kinds)
+        sums = checksums(graph)
+        memo, taps = _tapped(parts)
+        taps |= {tap: memo.get(x, x) for tap, x in _by_channel(parts, sums).items()}
+        if not taps:
+            raise InputError("the model has no float32 tensor to profile")
+        outputs = [retype(value, None) for value in taps.values()]
+        states = [attrs.evolve(state, update=state.value) for state in parts.states]
+        return cls(Graph(parts.inputs, outputs, states), tuple(taps), sums)
+
+    def profile(self, run: Runner, calls: Iterable[Call]) -> Profile:
+        """The profile of one or more calls."""
+        profiles = (self._measure(run, call) for call in calls)
+        total = next(profiles)
+        for profile in profiles:
+            total = total.merge(profile)
+        return total
+
+    def _measure(self, run: Runner, call: Call) -> Profile:
+        try:
+            arrays = run(call.arrays)
+        except QnnError as error:
+            raise type(error)(f"batch {call.batch}: {error}") from None
+        tensors, channels = {}, {}
+        for (key, by_channel), array in zip(self.taps, arrays, strict=True):
+            if not by_channel:
+                tensors[key] = Histogram.of(array)
+                if tensors[key].infinities and np.isnan(array).any():
+                    raise InputError(f"batch {call.batch}: the tensor {key!r} holds NaN")
+            elif array.size:
+                channels[key] = Channels.of(array)
+        return Profile(tensors, channels, self.checksums, call.samples)
+
+
+def _tapped(graph: Graph) -> tuple[dict[Value, Value], dict[Tap, Value]]:
+    """Copy the nodes. Return what each value became, and the tensors in execution order."""
+    keys, roots = tensor_keys(graph), origins(graph)
+    memo: dict[Value, Value] = {}
+    taps: dict[Tap, Value] = {(keys[x], False): x for x in graph.sources if x in keys}
+
+    def open_loop(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...] | None:
+        if not isinstance(node.op, Recurrence):
+            return None
+        body = node.op.body
+        copies, inner = _tapped(body)
+        outputs = [*(copies.get(value, value) for value in body.outputs), *inner.values()]
+        results = node.op.over(Graph(body.inputs, outputs)).apply(*operands)
+        taps.update(zip(inner, results[len(node.outputs) :], strict=True))
+        return results[: len(node.outputs)]
+
+    for node in graph.nodes:
+        replay([node], memo, open_loop)
+        taps.update({(keys[x], False): memo[x] for x in node.outputs if roots.get(x) is x})
+    return memo, taps
+
+
+def _by_channel(parts: Graph, layers: Collection[str]) -> dict[Tap, Value]:
+    """The input of each layer, and the product of each grouped convolution that was split."""
+    keys, taps = tensor_keys(parts), {}
+    for node in filter(is_layer, parts.nodes):
+        key = keys[node.outputs[0]]
+        if (name := input_key(key, layers)) and node.inputs[0].data is None:
+            taps[name, True] = node.inputs[0]
+        if is_grouped(node) and key not in layers:
+            taps[key, True] = node.outputs[0]
+    return taps

@@ -1,0 +1,42 @@
+"""`qnn.ptq.profile`."""
+
+from collections.abc import Iterable
+from concurrent.futures import Executor
+
+from qnn.errors import InputError
+from qnn.ir import Graph
+from qnn.ptq import engines
+from qnn.ptq.batches import Batch, calls
+from qnn.ptq.profiler.distribution import profile_on
+from qnn.ptq.profiler.observation import Observer
+from qnn.ptq.profiler.profiles import Profile
+from qnn.ptq.source.naming import as_kinds
+from qnn.ptq.source.preparation import prepare
+
+
+def profile(
+    graph: Graph,
+    batches: Iterable[Batch],
+    do_not_lower: Iterable[str] | None = (),
+    executor: Executor | None = None,
+    *,
+    engine: str = "native",
+    progress: bool = True,
+) -> Profile:
+    """Run a float graph over `batches`, and record what each tensor and each component held.
+
+    A batch is an array, a tuple in input order or a dict by name, of any number of samples.
+    `do_not_lower` lists op kinds whose components are not wanted. `executor` shares out the work.
+    `engine` is "native" or "interpreter". The progress bar shows only on a terminal.
+    """
+    prepared, _ = prepare(graph)
+    engines.check_engine(engine)
+    if executor is not None and not callable(getattr(executor, "submit", None)):
+        raise InputError(
+            f"executor is a {type(executor).__name__}; expected a concurrent.futures.Executor"
+        )
+    observer = Observer.of(prepared, as_kinds("do_not_lower", do_not_lower, graph))
+    work = calls(observer.graph, batches, "profiling" if progress else None)
+    if executor is not None:
+        return profile_on(executor, observer, engine, work)
+    return observer.profile(engines.runner(observer.graph, engine), work)

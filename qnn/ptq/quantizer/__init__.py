@@ -1,0 +1,1 @@
+"""From a float graph and its profile to a quantized graph."""

@@ -1,0 +1,184 @@
+"""Rebuilds a float graph with integer ops, in ONNX Runtime's arithmetic.
+
+Each integer result is handed on behind a dequantize. The next integer op looks through it, so
+only those that a float op or an output reads remain.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from qnn.dtypes import FLOAT32, DType
+from qnn.errors import GraphError
+from qnn.ir import Graph, Node, QType, Tensor, Value, const, dims
+from qnn.ir.rewrite import replay, rewrite
+from qnn.op import nn, prim
+from qnn.op.builder import qtype_of
+from qnn.op.compat.onnxruntime.steps import EVEN, nearest
+from qnn.op.quantized import arithmetic
+from qnn.op.quantized.clipping import Clip
+from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.quantization import Quantize, Requantize, dequantize
+from qnn.ptq.profiler.profiles import Profile
+from qnn.ptq.quantizer import weights
+from qnn.ptq.quantizer.activations import ActivationTypes
+from qnn.ptq.quantizer.parts import Parts
+from qnn.ptq.quantizer.placement import place
+from qnn.ptq.quantizer.schema import Schema
+from qnn.ptq.quantizer.settings import Settings
+from qnn.ptq.source.decomposition import Recurrence
+from qnn.ptq.source.layers import input_key, is_embedding, is_layer
+from qnn.ptq.source.naming import is_activation
+from qnn.transform import integer_forms
+from qnn.transform.integer_forms import Site, stored
+from qnn.transform.rescales import merge_rescales
+
+
+class Converter:
+    def __init__(self, prepared: Graph, profile: Profile, settings: Settings) -> None:
+        self.settings = settings
+        self.parts = Parts(prepared, profile, settings)
+        self.placed = place(self.parts, settings)
+        self.types = ActivationTypes(self.parts, self.placed, settings)
+        self._results = set(self.parts.graph.results)
+        self._converted: dict[tuple[Value, QType], Value] = {}
+
+    def convert(self) -> Graph:
+        return merge_rescales(rewrite(self.parts.graph, self.rule))
+
+    def rule(self, node: Node, operands: Sequence[Value]) -> list[Value] | None:
+        if node not in self.placed:
+            return None
+        if isinstance(node.op, Recurrence):
+            results = self._loop(node, node.op, operands)
+        elif is_embedding(node):
+            results = [self._embedding(node, operands[1])]
+        elif is_layer(node):
+            results = [self.layer(node, operands, self._result_type(node))]
+        else:
+            results = [self._cheap(node, operands)]
+        for old, new in zip(node.outputs, results, strict=True):
+            new.name = new.name or old.name
+        return [dequantize(x) if x.qtype else x for x in results]
+
+    def integers(self, x: Value, qtype: QType) -> Value:
+        """The float `x` in the type `qtype`, converted at most once."""
+        if x.data is not None:
+            return const(nearest(x.data, qtype), qtype, name=x.name)
+        source = stored(x)
+        if source is not None and source.qtype == qtype:
+            return source
+        if (x, qtype) not in self._converted:
+            if source is not None and source.dtype in NARROW and not qtype_of(source).channels:
+                self._converted[x, qtype] = Requantize(qtype, EVEN)(source)
+            else:
+                self._converted[x, qtype] = Quantize(qtype, EVEN)(x).named(x.name)
+        return self._converted[x, qtype]
+
+    def _schema(self, node: Node) -> Schema:
+        return attrs.evolve(self.settings.schema, dtype=self.placed[node])
+
+    def _operand(self, node: Node, at: int, new: Value, dtype: DType | None = None) -> Value:
+        """The integers of an operand. A constant gets a range of its own."""
+        if new.data is None:
+            return self.integers(new, self.types.of(node.inputs[at], dtype))
+        qtype = self._schema(node).activation(new.data.min(initial=0), new.data.max(initial=0))
+        return self.integers(new, qtype).named(new.name or self._name(node, "constant"))
+
+    def _name(self, node: Node, role: str) -> str:
+        return f"{self.parts.keys[node.outputs[0]]}/{role}"
+
+    def _result_type(self, node: Node) -> QType | None:
+        """None where only float ops read the result: they get the accumulator, unrounded."""
+        result = node.outputs[0]
+        read = result in self._results or any(x in self.placed for x in self.parts.users[result])
+        wide = self.placed[node].itemsize > 1
+        return self.types.of(result) if read or wide or self.parts.is_component(node) else None
+
+    def _apply(self, node: Node, operands: Sequence[Value], out: QType | None) -> Value:
+        """The op's integer form. One that has none runs in float, between its integers."""
+        views = [dequantize(x) if x.qtype else x for x in operands]
+        site = Site(out, everywhere=True, fused=True, signed=False)
+        try:
+            result = integer_forms.build(node.op, site, views)
+        except GraphError:
+            result = None
+        result = result or node.op(*views)
+        return Quantize(out, EVEN)(result) if out and not result.qtype else result
+
+    def _cheap(self, node: Node, operands: Sequence[Value]) -> Value:
+        op, out = node.op, self.types.of(node.outputs[0])
+        if isinstance(op, prim.Concat):
+            return op(*(self.integers(x, out) for x in operands))
+        binary = isinstance(op, nn.Add | nn.Sub | nn.Mul)
+        given = [
+            self._operand(node, at, x) if binary or is_activation(x) else x
+            for at, x in enumerate(operands)
+        ]
+        if isinstance(op, prim.Identity):
+            return prim.Identity(out)(*given)
+        # These stay even where saturation does their work, so that both tensors keep a name.
+        if isinstance(op, nn.Relu):
+            return Clip(0.0)(*given)
+        if isinstance(op, nn.Clip):
+            return Clip(min(op.low, op.high), op.high)(*given)
+        if isinstance(op, nn.Add) and qtype_of(given[0]).channels:
+            return arithmetic.Add(out, EVEN)(*given)
+        return self._apply(node, given, out)
+
+    def _embedding(self, node: Node, indices: Value) -> Value:
+        table, axis = node.inputs[0], 1 if self.settings.per_channel else None
+        assert table.data is not None
+        name = table.name or self._name(node, "table")
+        return node.op(
+            weights.quantized_weights(table.data, name, self._schema(node), axis), indices
+        )
+
+    def layer(self, node: Node, operands: Sequence[Value], out: QType | None) -> Value:
+        dtype = self.placed[node]
+        x, w, bias = self._operand(node, 0, operands[0], dtype), operands[1], operands[2:]
+        if w.data is None:
+            return self._apply(node, [x, self._operand(node, 1, w, dtype), *bias], out)
+        axis = w.rank - 1 if isinstance(node.op, nn.MatMul) else 0
+        exact = bias[0].data if bias else None
+        w = weights.quantized_weights(
+            w.data,
+            w.name or self._name(node, "weight"),
+            self._schema(node),
+            axis if self.settings.per_channel else None,
+            0.0 if exact is None else weights.least_scales(exact, qtype_of(x)),
+        )
+        if (exact is not None or not bias) and (error := self._mean_error(node, w)) is not None:
+            exact = -error if exact is None else exact - error
+        if exact is not None:
+            name = (bias[0].name if bias else "") or self._name(node, "bias")
+            bias = [weights.quantized_bias(exact, name, qtype_of(x), qtype_of(w))]
+        return self._apply(node, [x, w, *bias], out)
+
+    def _mean_error(self, node: Node, w: Value) -> np.ndarray | None:
+        """The part of the weights' rounding error that the bias can take back."""
+        x, profile = node.inputs[0], self.parts.profile
+        correctable = isinstance(node.op, nn.Conv2d | nn.Dense) and self.settings.bias_correction
+        if not correctable or self.parts.is_component(node) or x.data is not None or 0 in w.shape:
+            return None
+        key = input_key(self.parts.keys[node.outputs[0]], profile.checksums)
+        if key is None or not dims.is_static(x.shape[-1:]):
+            return None
+        means = profile.by_channel(key, *dims.static(x.shape[-1:])).mean
+        return weights.mean_error(node, w, means)
+
+    def _loop(self, node: Node, op: Recurrence, operands: Sequence[Value]) -> list[Value]:
+        """The same loop, over integer states and sequences."""
+        body = op.body
+        outer, inner, memo = [], [], {}
+        for at, (old, new) in enumerate(zip(body.inputs, operands, strict=True)):
+            if at >= op.carries + op.sequences and not self.parts.users[old]:
+                continue  # the body has its own copy of a constant
+            qtype = self.types.of(old) if old.dtype == FLOAT32 else None
+            outer.append(self.integers(new, qtype) if qtype else new)
+            inner.append(Value(Tensor(old.shape, qtype or old.dtype)))
+            memo[old] = dequantize(inner[-1]) if qtype else inner[-1]
+        replay(body.nodes, memo, self.rule)
+        outputs = [self.integers(memo[old], self.types.of(old)) for old in body.outputs]
+        return list(op.over(Graph(inner, outputs)).apply(*outer))

@@ -1,0 +1,132 @@
+"""Decides which nodes compute on integers, and in how many bits.
+
+Every layer does. The cheap ops around the layers do so where that saves a conversion, and not
+where 8 bits are known to ruin a result: attention masks, residual streams that a normalization
+reads, and the arithmetic that decodes a model's outputs.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from qnn.dtypes import FLOAT32, INT16, DType
+from qnn.ir import Node, Value
+from qnn.op import nn, prim
+from qnn.op.nn.base import Binary
+from qnn.ptq.quantizer.parts import Parts
+from qnn.ptq.quantizer.settings import Settings
+from qnn.ptq.source.decomposition import Recurrence
+from qnn.ptq.source.layers import is_embedding, is_layer
+from qnn.ptq.source.naming import REARRANGING, is_activation, kind_of
+
+#: These only pick, move or bound values, so their operands and their result have one type.
+SHARING = (
+    *(*REARRANGING, prim.Slice, prim.Broadcast, prim.Gather, prim.Concat),
+    *(nn.MaxPool2d, nn.Pad, nn.ResizeNearest, nn.Relu, nn.Clip),
+)
+ACTIVATION_FUNCTIONS = (
+    *(nn.Elu, nn.Gelu, nn.HardSigmoid, nn.HardSwish, nn.LeakyRelu, nn.Mish),
+    *(nn.Sigmoid, nn.Silu, nn.Softplus, nn.Softsign, nn.Tanh),
+)
+_CHEAP = (
+    *(*SHARING, *ACTIVATION_FUNCTIONS, nn.Add, nn.Sub, nn.Mul, nn.Div, nn.PRelu),
+    *(nn.AveragePool2d, nn.Mean, nn.BatchNorm, nn.Resize, nn.Softmax),
+)
+#: A part of a concatenation may lose this factor of its resolution to the widest part.
+_MOST_IMBALANCE = 16
+#: Scores that span more than this hold a mask.
+_WIDEST_SCORES = 1000
+
+
+def place(parts: Parts, settings: Settings) -> dict[Node, DType]:
+    """The nodes that compute on integers, each with its precision."""
+    allowed = [node for node in parts.nodes if _is_allowed(node, parts, settings)]
+    certain = {node for node in allowed if _is_certain(node, parts)}
+    layers = [node for node in parts.nodes if is_layer(node)]
+    after, before = _downstream(layers, parts), _upstream(layers, parts)
+
+    # Forwards: a cheap op can be integer if each operand is at hand as integers.
+    at_hand = {*parts.graph.sources, *(x for node in certain for x in node.inputs)}
+    possible = []
+    for node in allowed:
+        fed = (operands := parts.activations(node)) and at_hand.issuperset(operands)
+        inner = node in after and node in before
+        if node in certain or (fed and _suits(node, parts, inner or not layers, node in before)):
+            possible.append(node)
+            at_hand.update(() if is_embedding(node) else node.outputs)
+
+    # Backwards: it is, if its integers are then read.
+    wanted, placed = set(parts.graph.results), {}
+    for node in reversed(possible):
+        if node in certain or not wanted.isdisjoint(node.outputs):
+            placed[node] = _precision(node, parts, settings)
+            wanted.update(node.inputs)
+    return dict(reversed(placed.items()))
+
+
+def _is_allowed(node: Node, parts: Parts, settings: Settings) -> bool:
+    owner = parts.owners[node]
+    if not is_activation(node.outputs[0]):
+        return False
+    if isinstance(node.op, Recurrence):
+        return True
+    if owner in settings.in_float:
+        return False
+    if owner in parts.lowered and kind_of(node.op) in settings.float_kinds:
+        return False
+    return all(_is_finite(x, parts) for x in (*node.inputs, *node.outputs) if x.dtype == FLOAT32)
+
+
+def _is_finite(value: Value, parts: Parts) -> bool:
+    if value.data is not None:
+        return bool(np.isfinite(value.data).all())
+    return not parts.histogram(value).infinities
+
+
+def _is_certain(node: Node, parts: Parts) -> bool:
+    if is_layer(node) or is_embedding(node) or isinstance(node.op, Recurrence):
+        return True
+    known = node.op.name.startswith("nn.") or isinstance(node.op, SHARING)
+    return known and parts.is_component(node) and bool(parts.activations(node))
+
+
+def _suits(node: Node, parts: Parts, between_layers: bool, before_layer: bool) -> bool:
+    op = node.op
+    if isinstance(op, nn.Softmax):
+        return not before_layer and _span(node.inputs[0], parts) < _WIDEST_SCORES
+    if isinstance(op, prim.Concat):
+        spans = [span for x in node.inputs if (span := _span(x, parts))]
+        return max(spans, default=0) <= _MOST_IMBALANCE * min(spans, default=0)
+    if isinstance(op, nn.Div) and node.inputs[1].data is None:
+        return False
+    if isinstance(op, Binary) and len(parts.activations(node)) == 1:
+        return isinstance(op, _CHEAP) and between_layers
+    return isinstance(op, _CHEAP)
+
+
+def _span(value: Value, parts: Parts) -> float:
+    histogram = parts.histogram(value)
+    return max(histogram.high, 0) - min(histogram.low, 0)
+
+
+def _precision(node: Node, parts: Parts, settings: Settings) -> DType:
+    owner = parts.owners[node]
+    # Errors in a recurrent layer's gates and cell would add up over the steps.
+    internal = owner in parts.recurrent and not is_layer(node)
+    return INT16 if internal or owner in settings.in_int16 else settings.schema.dtype
+
+
+def _downstream(starts: Iterable[Node], parts: Parts) -> set[Node]:
+    found = set(starts)
+    for node in parts.nodes:
+        if any(value.node in found for value in node.inputs):
+            found.add(node)
+    return found
+
+
+def _upstream(ends: Iterable[Node], parts: Parts) -> set[Node]:
+    found = set(ends)
+    for node in reversed(parts.nodes):
+        if node in found:
+            found.update(value.node for value in node.inputs if value.node)
+    return found

@@ -1,0 +1,70 @@
+"""`qnn.ptq.quantize`."""
+
+import math
+import numbers
+from collections.abc import Iterable
+
+from qnn.errors import InputError
+from qnn.ir import Graph
+from qnn.ptq.batches import Batch
+from qnn.ptq.profiler.profiles import Profile
+from qnn.ptq.quantizer.calibration import CALIBRATIONS
+from qnn.ptq.quantizer.conversion import Converter
+from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS, Schema
+from qnn.ptq.quantizer.search import FALLBACKS, within_bound
+from qnn.ptq.quantizer.settings import Settings, choice, selected
+from qnn.ptq.source.layers import checksums
+from qnn.ptq.source.naming import as_kinds, as_names, tensor_keys
+from qnn.ptq.source.preparation import prepare
+
+
+def quantize(
+    graph: Graph,
+    profile: Profile,
+    *,
+    schema: str = "asymmetric",
+    precision: str = "int8",
+    calibration: str = "mse",
+    per_channel: bool = True,
+    bias_correction: bool = True,
+    keep_float: Iterable[str] | None = (),
+    keep_int16: Iterable[str] | None = (),
+    lower: Iterable[str] | None = (),
+    max_error: float | None = None,
+    batches: Iterable[Batch] | None = None,
+    fallback: str = "float",
+) -> Graph:
+    """Return a graph that computes on integers, and still takes and returns floats.
+
+    `keep_float` and `keep_int16` list op kinds and node names. The kinds in `lower` are quantized
+    component by component. Given `max_error` and `batches`, the most sensitive layers move to the
+    `fallback`, "float" or "int16", until each output's relative RMS error on them is within it.
+    """
+    prepared, invented = prepare(graph)
+    if not isinstance(profile, Profile):
+        raise InputError(f"profile is a {type(profile).__name__}; expected a qnn.ptq.Profile")
+    keep_float = as_names("keep_float", keep_float)
+    settings = Settings(
+        schema=Schema(
+            choice("schema", schema, SCHEMAS),
+            PRECISIONS[choice("precision", precision, PRECISIONS)],
+        ),
+        calibration=choice("calibration", calibration, CALIBRATIONS),
+        per_channel=bool(per_channel),
+        bias_correction=bool(bias_correction),
+        lower=as_kinds("lower", lower, graph),
+        float_kinds={name.lower() for name in keep_float},
+        in_float=selected("keep_float", keep_float, graph, prepared, invented),
+        in_int16=selected("keep_int16", keep_int16, graph, prepared, invented),
+    )
+    choice("fallback", fallback, FALLBACKS)
+    profile.require_weights(checksums(prepared))
+    for key in tensor_keys(prepared).values():
+        profile.histogram(key)
+    if max_error is None and batches is None:
+        return Converter(prepared, profile, settings).convert()
+    if max_error is None or batches is None:
+        raise InputError("max_error and batches go together: the error is measured on the batches")
+    if not isinstance(max_error, numbers.Real) or not 0 < max_error < math.inf:
+        raise InputError(f"max_error is {max_error!r}; expected a positive number, such as 0.05")
+    return within_bound(prepared, profile, settings, float(max_error), batches, fallback)

@@ -1,0 +1,1 @@
+"""The float graph to be quantized: prepared, named and split into components."""
