@@ -55,18 +55,22 @@ class Qdq(Quantized):
 
     def step(self, x):
         g = self.g
-        if g.chance(0.35):
+        if g.chance(0.25):
             y = g.run(move(g, x))
             return self.pair(y, x.parameters) if g.chance(0.5) else y
         layers = (self.conv, self.conv, self.dense, self.softmax)
-        step = g.pick(*layers, *[self.binary] * 3, self.pool, self.unary, lambda x: concat(g, x))
+        others = (*[self.binary] * 3, self.pool, self.pool, self.unary, lambda x: concat(g, x))
+        step = g.pick(*layers, *others)
         # A layer that ONNX Runtime leaves in float sums in its own order.
         loose = step not in layers or (self.dyadic and step != self.softmax)
         need(loose or (self.dtype is np.uint8 and x.parameters))
         y = g.run(step(x))
-        while loose and y.rank and g.chance(0.3):
-            y = g.run(g("Relu", y) if g.chance(0.25) else move(g, y))
+        while loose and y.rank and g.chance(0.4):
+            y = g.run(self.clip(y) if g.chance(0.25) else move(g, y))
         return self.pair(y)
+
+    def clip(self, x):
+        return self.g("Relu", x) if self.g.chance(0.5) else self.g("Clip", x, 0.0, 6.0)
 
     def layer(self, x, shape, axis):
         """Dequantized weights, and a bias if the scale of x is at hand."""
@@ -99,10 +103,21 @@ class Qdq(Quantized):
 
     def binary(self, x):
         g, y = self.g, self.g.partner(x)
-        if g.chance(0.25):
+        if y is x and g.chance(0.8):
+            y = self.pair(g.run(g(g.pick("Tanh", "Abs"), x)))
+        while g.chance(0.4):
+            x, y = self.moved_alike(x, y)
+        if g.chance(0.2):
             data = g.whole(self.dtype, *g.broadcast_shape(x))
             y = g("DequantizeLinear", data, self.scale(0.01), g.whole(self.dtype))
-        return g(g.pick("Add", "Add", "Mul", "Sub"), x, y)
+        return g(g.pick("Add", "Add", "Add", "Mul", "Sub"), x, y)
+
+    def moved_alike(self, x, y):
+        g, state = self.g, self.g.rng.bit_generator.state
+        need(x.rank > 0)
+        x = g.run(move(g, x))
+        g.rng.bit_generator.state = state
+        return x, g.run(move(g, y))
 
     def pool(self, x):
         need(self.dyadic or (self.dtype is np.uint8 and x.parameters))
