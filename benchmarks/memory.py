@@ -23,8 +23,8 @@ import numpy as np
 import qnn
 from benchmarks import engines
 from qnn.cli.output import size_text, table
-from qnn.codegen import host
 from qnn.codegen.generate import plan
+from qnn.codegen.target import host
 
 PROGRAM = """
 import re, sys, numpy

@@ -10,10 +10,11 @@ import attrs
 from qnn import files
 from qnn.api.loading import Source, as_graph
 from qnn.api.recipe import program_for
-from qnn.codegen import host, llvm
-from qnn.codegen.aot import footprint, objects, sources, triples
+from qnn.codegen import llvm
+from qnn.codegen.aot import footprint, objects, sources
 from qnn.codegen.aot.bundle import Bundle
-from qnn.codegen.machine import CORTEX_M, Machine, architecture_of
+from qnn.codegen.target import host, triples
+from qnn.codegen.target.machine import CORTEX_M, Machine, architecture_of
 from qnn.errors import InputError, ModelError
 from qnn.ir import Graph, dims
 from qnn.resources import refusing_when_memory_ends

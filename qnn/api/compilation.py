@@ -2,7 +2,7 @@
 
 from qnn.api.loading import ModelFile, Source
 from qnn.api.model import Model
-from qnn.codegen import host
+from qnn.codegen.target import host
 from qnn.ir import Graph
 from qnn.target import Target
 

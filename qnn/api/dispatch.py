@@ -13,9 +13,9 @@ import numpy as np
 
 from qnn.api.arguments import as_arrays
 from qnn.api.recipe import Recipe
-from qnn.codegen import host
 from qnn.codegen.jit import memory
 from qnn.codegen.jit.call import Binary, Executable, Function
+from qnn.codegen.target import host
 from qnn.dtypes import Array
 from qnn.ir import Graph, Shape, Value, dims
 from qnn.resources import refusing_when_memory_ends

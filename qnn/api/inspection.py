@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from qnn.api.arguments import as_arrays
 from qnn.api.recipe import compile_binary, program_for
-from qnn.codegen import host, llvm
+from qnn.codegen import llvm
 from qnn.codegen.jit import memory, runtime
 from qnn.codegen.jit.call import Executable
 from qnn.codegen.program import StepInfo
+from qnn.codegen.target import host
 from qnn.ir import Graph
 from qnn.target import Target
 from qnn.transform.specialization import bind_sizes, specialize

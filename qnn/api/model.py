@@ -10,7 +10,7 @@ from qnn.api import arguments
 from qnn.api.dispatch import Dispatcher
 from qnn.api.loading import ModelFile
 from qnn.api.recipe import Recipe
-from qnn.codegen import host
+from qnn.codegen.target import host
 from qnn.dtypes import Array
 from qnn.ir import Graph, Value
 from qnn.target import Target

@@ -7,11 +7,12 @@ import attrs
 import numpy as np
 
 from qnn.api.loading import ModelFile
-from qnn.codegen import host, llvm
+from qnn.codegen import llvm
 from qnn.codegen.generate import generate
 from qnn.codegen.jit import cache, memory
 from qnn.codegen.jit.call import Binary
 from qnn.codegen.program import Program
+from qnn.codegen.target import host
 from qnn.ir import Graph, Value
 from qnn.ir.flat import fingerprint
 from qnn.ir.measure import check_limits

@@ -2,8 +2,8 @@
 
 from qnn.api import inspection
 from qnn.cli.arguments import with_usual_sizes
-from qnn.codegen import host
 from qnn.codegen.generate import stages
+from qnn.codegen.target import host
 from qnn.errors import InputError
 from qnn.ir import Graph
 from qnn.transform.canonicalization import Trace, canonicalize

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 import attrs
 import numpy as np
 
-from qnn.codegen import memory, signs
-from qnn.codegen.isa import Isa, isa_for
-from qnn.codegen.kernel.frame import Status, aligned
-from qnn.codegen.legalize import legalize
-from qnn.codegen.module import Module, aligned_zeros
+from qnn.codegen.emit.frame import Status, aligned
+from qnn.codegen.emit.module import Module, aligned_zeros
+from qnn.codegen.passes import signs
+from qnn.codegen.passes.legalize import legalize
+from qnn.codegen.passes.tables import tabulate, tabulate_words
+from qnn.codegen.plan import memory
+from qnn.codegen.plan.schedule import Call, Repeat, Scheduler
+from qnn.codegen.plan.views import OVERREAD, Buffer, Space, View
 from qnn.codegen.program import Program
-from qnn.codegen.schedule import Call, Repeat, Scheduler
-from qnn.codegen.tables import tabulate, tabulate_words
-from qnn.codegen.views import OVERREAD, Buffer, Home, View
+from qnn.codegen.target import Isa, isa_for
 from qnn.ir import Graph, Node, Value, dims
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
@@ -75,12 +76,12 @@ def plan(graph: Graph, target: Target) -> Plan:
     for change in _passes(isa_for(target)).values():
         graph = change(graph)
     io = [
-        View.dense(dims.static(value.shape), value.dtype, Home.CALLER, index)
+        View.dense(dims.static(value.shape), value.dtype, Space.CALLER, index)
         for index, value in enumerate((*graph.inputs, *graph.outputs))
     ]
     states, size = [], 0
     for state in graph.states:
-        states.append(View.dense(state.initial.shape, state.initial.dtype, Home.STATE, size))
+        states.append(View.dense(state.initial.shape, state.initial.dtype, Space.STATE, size))
         size += aligned(state.initial.nbytes)
     updates = [View.dense(view.shape, view.dtype) for view in states]
     steps: list[Call | Repeat] = []
@@ -95,7 +96,7 @@ def plan(graph: Graph, target: Target) -> Plan:
 
 def generate(graph: Graph, target: Target, *, timed: bool = False) -> Program:
     planned = plan(graph, target)
-    clock = Buffer(Home.CALLER, 0, len(graph.inputs) + len(graph.outputs)) if timed else None
+    clock = Buffer(Space.CALLER, 0, len(graph.inputs) + len(graph.outputs)) if timed else None
     status = planned.status.view.buffer
     module = Module(planned.steps, planned.tensor_bytes, status, clock, isa_for(target))
     initial = aligned_zeros(sum(aligned(view.buffer.size) for view in planned.states))

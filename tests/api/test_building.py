@@ -9,7 +9,7 @@ import pytest
 import qnn
 from qnn.cli import main
 from qnn.codegen import llvm
-from qnn.codegen.aot import triples
+from qnn.codegen.target import triples
 from qnn.ir import State
 from tests.support import small_graphs as graphs
 from tests.support import tflite_oracle

@@ -4,8 +4,8 @@ import pytest
 
 import qnn
 from qnn.api import loading, recipe
-from qnn.codegen import host
 from qnn.codegen.jit import cache
+from qnn.codegen.target import host
 from qnn.op.lowering import remove_lowering
 from qnn.op.quantized.quantization import Dequantize
 from tests.support.processes import finish, start_python

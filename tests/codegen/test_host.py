@@ -3,8 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 import qnn
-from qnn.codegen import arm_features, host, llvm
-from qnn.codegen.machine import Machine
+from qnn.codegen import llvm
+from qnn.codegen.target import arm_features, host
+from qnn.codegen.target.machine import Machine
 from qnn.target import TARGETS
 from tests.support.small_graphs import affine
 

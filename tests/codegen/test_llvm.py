@@ -3,9 +3,9 @@ import signal
 import pytest
 
 import qnn
-from qnn.codegen import host, llvm
-from qnn.codegen.aot import triples
-from qnn.codegen.machine import Machine
+from qnn.codegen import llvm
+from qnn.codegen.target import host, triples
+from qnn.codegen.target.machine import Machine
 from qnn.target import find_target
 
 HOST = host.machine_for(find_target("generic"))
@@ -47,7 +47,7 @@ def test_invalid_ir_is_an_error(text):
 
 def test_ctrl_c_waits_until_llvm_is_done():
     finished = []
-    with pytest.raises(KeyboardInterrupt), llvm._undisturbed():
+    with pytest.raises(KeyboardInterrupt), llvm.compiler._undisturbed():
         signal.raise_signal(signal.SIGINT)
         finished.append(llvm.object_code(ADD, HOST))
     assert finished

@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
-from qnn.codegen import host, llvm
+from qnn.codegen import llvm
 from qnn.codegen.jit.call import Binary
 from qnn.codegen.program import Program
+from qnn.codegen.target import host
 from qnn.ir import Tensor
 from qnn.target import find_target
 

@@ -2,8 +2,8 @@
 
 import attrs
 
-from qnn.codegen.machine import Machine
 from qnn.codegen.program import Program
+from qnn.codegen.target.machine import Machine
 from qnn.ir import Value
 from qnn.target import Target
 

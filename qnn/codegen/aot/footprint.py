@@ -5,7 +5,7 @@ import re
 from qnn.codegen import llvm
 from qnn.codegen.aot import objects
 from qnn.codegen.aot.bundle import Bundle
-from qnn.codegen.machine import CORTEX_M, architecture_of
+from qnn.codegen.target.machine import CORTEX_M, architecture_of
 
 #: The sections that are loaded, as ELF, Mach-O and COFF name them.
 _LOADED = re.compile(r"[._]+(text|rodata|rdata|const|literal|ARM\.exidx|eh_frame)")

@@ -5,8 +5,8 @@ import re
 from qnn.codegen import llvm
 from qnn.codegen.aot import square_root
 from qnn.codegen.aot.bundle import Bundle
-from qnn.codegen.machine import CORTEX_M, architecture_of
 from qnn.codegen.program import ALIGNMENT, ENTRY
+from qnn.codegen.target.machine import CORTEX_M, architecture_of
 from qnn.dtypes import Array
 
 # The volatile store keeps LLVM from calling memcpy.

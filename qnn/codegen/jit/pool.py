@@ -3,8 +3,8 @@
 import ctypes
 import os
 
-from qnn.codegen import host
 from qnn.codegen.jit.runtime import allocate_forever
+from qnn.codegen.target import host
 
 #: The size of a %Member, and half that of a %Team without members.
 _LINE = 128

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from qnn.codegen import host, llvm
+from qnn.codegen import llvm
 from qnn.codegen.jit import cache, layouts
-from qnn.codegen.machine import architecture_of
+from qnn.codegen.target import host
+from qnn.codegen.target.machine import architecture_of
 from qnn.errors import TargetError
 from qnn.target import find_target
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from qnn.codegen.kernel import access
-from qnn.codegen.kernel.frame import Frame, Kernel, Tiling
-from qnn.codegen.llvm_text import Index, Pointer, Vec
-from qnn.codegen.views import View, merge_axes
+from qnn.codegen.emit import access
+from qnn.codegen.emit.frame import Frame, Kernel, Tiling
+from qnn.codegen.llvm.text import Index, Pointer, Vec
+from qnn.codegen.plan.views import View, merge_axes
 from qnn.dtypes import BOOL, UINT8
 
 _UNROLLED = 4

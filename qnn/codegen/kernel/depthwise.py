@@ -14,15 +14,15 @@ import math
 import attrs
 import numpy as np
 
-from qnn.codegen.isa import DotStep
-from qnn.codegen.kernel.access import Point, row_points
-from qnn.codegen.kernel.blocks import accumulate, product_block
-from qnn.codegen.kernel.cursor import Cursor
-from qnn.codegen.kernel.expression import Expression, fold_pixels
-from qnn.codegen.kernel.frame import Frame, Kernel, Tiling, aligned, ceil_div
+from qnn.codegen.emit.access import Point, row_points
+from qnn.codegen.emit.blocks import accumulate, product_block
+from qnn.codegen.emit.cursor import Cursor
+from qnn.codegen.emit.frame import Frame, Kernel, Tiling, aligned, ceil_div
 from qnn.codegen.kernel.product import Copy
-from qnn.codegen.llvm_text import Index, Pointer, Vec
-from qnn.codegen.views import View
+from qnn.codegen.llvm.text import Index, Pointer, Vec
+from qnn.codegen.plan.epilogue import Epilogue, fold_pixels
+from qnn.codegen.plan.views import View
+from qnn.codegen.target import DotStep
 from qnn.dtypes import Array
 from qnn.op import prim
 
@@ -59,7 +59,7 @@ def _plan_rows(outputs: int, height: int, stride: int, dilation: int, depth: int
 
 def emit_depthwise(
     frame: Frame,
-    expression: Expression,
+    epilogue: Epilogue,
     op: prim.Conv,
     x: View,
     w: Array,
@@ -68,12 +68,12 @@ def emit_depthwise(
 ) -> Kernel:
     dense = x.has_dense_rows and (x.shape[2] == 1 or x.strides[2] == x.shape[3])
     x = x if dense and x.may_overread else copy(x)
-    return _Depthwise(frame, expression, op, x, w[..., 0].transpose(1, 2, 0), step).emit()
+    return _Depthwise(frame, epilogue, op, x, w[..., 0].transpose(1, 2, 0), step).emit()
 
 
 class _Depthwise:
     def __init__(
-        self, frame: Frame, expression: Expression, op: prim.Conv, x: View, w: Array, step: DotStep
+        self, frame: Frame, epilogue: Epilogue, op: prim.Conv, x: View, w: Array, step: DotStep
     ) -> None:
         self.frame, self.fn, self.op, self.x, self.step = frame, frame.fn, op, x, step
         self.lanes, self.word = frame.isa.lanes, step.word_bytes
@@ -83,11 +83,11 @@ class _Depthwise:
             n * x.shape[3] for n in (op.dilation[1], op.strides[1])
         )
         factor = self.lanes // math.gcd(self.lanes, x.shape[3])
-        if op.strides[1] == 1 and factor > 1 and (folded := fold_pixels(expression, factor)):
-            expression, w = folded, np.tile(w, factor)
+        if op.strides[1] == 1 and factor > 1 and (folded := fold_pixels(epilogue, factor)):
+            epilogue, w = folded, np.tile(w, factor)
             self.pixel_stride *= factor
-        self.expression, self.w = expression, w
-        _, height, width, channels = expression.shape
+        self.epilogue, self.w = epilogue, w
+        _, height, width, channels = epilogue.shape
         plans = [
             _plan_rows(outputs, len(w), op.strides[0], op.dilation[0], step.depth)
             for outputs in range(1, min(height, 2) + 1)
@@ -115,8 +115,8 @@ class _Depthwise:
         """Instructions for one vector of every output row."""
         zipping = len(plan.bands) * self.op.strides[1] * (_ZIP_COST if self.step.depth > 1 else 0.5)
         work = len(plan.uses) * self.w.shape[1] * self.step.cost + zipping
-        work += plan.outputs * self.expression.cost
-        return float(work * ceil_div(self.expression.shape[1], plan.outputs))
+        work += plan.outputs * self.epilogue.cost
+        return float(work * ceil_div(self.epilogue.shape[1], plan.outputs))
 
     def _packed(self) -> View:
         """The weights as (block, column, use, channel, depth)."""
@@ -130,7 +130,7 @@ class _Depthwise:
         return View.of(packed)
 
     def emit(self) -> Kernel:
-        fn, frame, shape = self.fn, self.frame, self.expression.shape
+        fn, frame, shape = self.fn, self.frame, self.epilogue.shape
         weights = self._packed()
         with frame.items([shape[0], self.rows.count, self.segments.count]) as (image, row, segment):
             top, left = self.rows.start(fn, row), self.segments.start(fn, segment)
@@ -142,7 +142,7 @@ class _Depthwise:
                     self.blocks.start(fn, block.index),
                 )
                 element = fn.add(fn.times(column, self.pixel_stride), channel)
-                cursor = Cursor(frame, self.expression, [image, top, fn.add(left, column), channel])
+                cursor = Cursor(frame, self.epilogue, [image, top, fn.add(left, column), channel])
                 self._tile(
                     cursor,
                     [fn.advance(band, element, self.word) for band in bands],

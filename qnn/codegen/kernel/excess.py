@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qnn.codegen.isa import ChainStep, DotStep, Operands
-from qnn.codegen.kernel.frame import Frame, Tiling, aligned
-from qnn.codegen.kernel.summation import pack_weights
-from qnn.codegen.llvm_text import Index, Pointer, Vec
+from qnn.codegen.emit.frame import Frame, Tiling, aligned
+from qnn.codegen.emit.summation import pack_weights
+from qnn.codegen.llvm.text import Index, Pointer, Vec
+from qnn.codegen.target import ChainStep, DotStep, Operands
 from qnn.dtypes import INT8, INT16, INT32, UINT8, Array
 
 _HALF_LIMIT = 128

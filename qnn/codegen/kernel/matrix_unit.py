@@ -10,16 +10,16 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from qnn.codegen.isa import amx
-from qnn.codegen.kernel import gemm_plan
-from qnn.codegen.kernel.access import Point, row_points
-from qnn.codegen.kernel.cursor import Cursor
-from qnn.codegen.kernel.frame import Frame, Kernel, Tiling, aligned, ceil_div
+from qnn.codegen.emit.access import Point, row_points
+from qnn.codegen.emit.cursor import Cursor
+from qnn.codegen.emit.frame import Frame, Kernel, Tiling, aligned, ceil_div
+from qnn.codegen.emit.summation import Level, pack_weights
+from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.kernel.gemm import Tiled
 from qnn.codegen.kernel.product import Product
-from qnn.codegen.kernel.summation import Level, pack_weights
-from qnn.codegen.llvm_text import Index, Pointer
-from qnn.codegen.views import View
+from qnn.codegen.llvm.text import Index, Pointer
+from qnn.codegen.plan.views import View
+from qnn.codegen.target import amx
 from qnn.dtypes import INT8, INT32
 
 #: A product takes a cycle for each row, but hardly less than this.
@@ -37,7 +37,7 @@ def _depth(run: int) -> int:
 
 def choose_tile(
     height: int, width: int, filters: int, taps: int, run: int, tail: float
-) -> gemm_plan.Tile:
+) -> gemm_cost.Tile:
     """The tile has two rows of one strip each, or one row of one strip or two."""
     vectors = min(ceil_div(filters, amx.LANES), 2)
     steps, blocks = taps * ceil_div(run, _depth(run)), ceil_div(filters, vectors * amx.LANES)
@@ -50,23 +50,23 @@ def choose_tile(
             step = max(length, _LEAST_CYCLES) * max(registers, rows * strips + vectors)
             each = steps * step + registers * length * (tail + 3) / 2 + _TILE_OVERHEAD
             count = blocks * ceil_div(height, rows) * ceil_div(width, strips * length)
-            tiles.append(gemm_plan.Tile(each * count, rows, strips * length, vectors))
+            tiles.append(gemm_cost.Tile(each * count, rows, strips * length, vectors))
     return min(tiles)
 
 
-def tile_for(product: Product) -> gemm_plan.Tile | None:
+def tile_for(product: Product) -> gemm_cost.Tile | None:
     """The best tile, if the unit can take this product."""
     w = product.constant_weights()
     inside = product.x.may_overread or product.run % _depth(product.run) == 0
     if w is None or w.dtype != INT8 or not inside:
         return None
-    *_, height, width, filters = product.expression.shape
+    *_, height, width, filters = product.epilogue.shape
     taps = product.terms // product.run
-    return choose_tile(height, width, filters, taps, product.run, product.expression.cost)
+    return choose_tile(height, width, filters, taps, product.run, product.epilogue.cost)
 
 
 class MatrixUnitGemm(Tiled):
-    def __init__(self, frame: Frame, product: Product, tile: gemm_plan.Tile) -> None:
+    def __init__(self, frame: Frame, product: Product, tile: gemm_cost.Tile) -> None:
         super().__init__(frame, product, tile)
         across = 1 if tile.columns <= amx.ROWS else 2
         self.length, depth = tile.columns // across, _depth(product.run)
@@ -134,6 +134,6 @@ class MatrixUnitGemm(Tiled):
             at = fn.advance(at, column, 4 * self.width)
             indices = [fn.add(top, row.index), fn.add(left, column), self.blocks.start(fn, block)]
             sums = [at.plus(4 * (c * self.width + start)) for c, (start, _) in places]
-            Cursor(self.frame, self.product.expression, [*outer, *indices]).finish_from_zero(
+            Cursor(self.frame, self.product.epilogue, [*outer, *indices]).finish_from_zero(
                 points, [fn.load(place, INT32, amx.LANES, False) for place in sums]
             )

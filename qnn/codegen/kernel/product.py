@@ -8,10 +8,10 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from qnn.codegen.isa import DotStep
-from qnn.codegen.kernel.expression import Expression, fold_pixels
-from qnn.codegen.kernel.frame import ceil_div
-from qnn.codegen.views import View, merge_axes
+from qnn.codegen.emit.frame import ceil_div
+from qnn.codegen.plan.epilogue import Epilogue, fold_pixels
+from qnn.codegen.plan.views import View, merge_axes
+from qnn.codegen.target import DotStep
 from qnn.dtypes import Array
 from qnn.op import prim
 
@@ -24,8 +24,8 @@ class Product:
     """For each pixel, filters times the runs of x that start at each tap."""
 
     #: Over (*pixel axes, filters).
-    expression: Expression
-    #: Each pixel's first element, in the expression's shape.
+    epilogue: Epilogue
+    #: Each pixel's first element, in the epilogue's shape.
     x: View
     #: The count and the stride in x of each loop around a run.
     taps: tuple[tuple[int, int], ...]
@@ -35,7 +35,7 @@ class Product:
 
     @property
     def axes(self) -> int:
-        return len(self.expression.shape) - 1
+        return len(self.epilogue.shape) - 1
 
     @property
     def terms(self) -> int:
@@ -58,15 +58,15 @@ def _usable(x: View, run: int, step: DotStep, copy: Copy) -> View:
     return x if x.has_dense_rows and (x.may_overread or run % step.depth == 0) else copy(x)
 
 
-def from_matmul(expression: Expression, x: View, w: View, step: DotStep, copy: Copy) -> Product:
-    shape, run = expression.shape, x.shape[-1]
+def from_matmul(epilogue: Epilogue, x: View, w: View, step: DotStep, copy: Copy) -> Product:
+    shape, run = epilogue.shape, x.shape[-1]
     x = _usable(x, run, step, copy).broadcast((*shape[:-1], run))
     w = w.split((*w.shape[:-2], 1, *w.shape[-2:]))
-    return _finished(expression, x.restride(shape, (*x.strides[:-1], 0)), (), run, w, step, copy)
+    return _finished(epilogue, x.restride(shape, (*x.strides[:-1], 0)), (), run, w, step, copy)
 
 
 def from_conv(
-    expression: Expression, op: prim.Conv, x: View, w: View, step: DotStep, copy: Copy, lanes: int
+    epilogue: Epilogue, op: prim.Conv, x: View, w: View, step: DotStep, copy: Copy, lanes: int
 ) -> Product:
     _, height, width, depth = w.shape
     x = _usable(x, depth, step, copy)
@@ -75,7 +75,7 @@ def from_conv(
     constant = w.buffer.data is not None
     joined = constant and (width == 1 or across * op.dilation[1] == depth)
     if joined and op.groups == 1 and across == depth and (factor := lanes // w.shape[0]) > 1:
-        expression, w, factor = _folded(expression, w, stride, factor)
+        epilogue, w, factor = _folded(epilogue, w, stride, factor)
         width, stride = w.shape[2], stride * factor
     taps = ((height, down * op.dilation[0]), (width, across * op.dilation[1]))
     run, filters = depth, w.shape[0] // op.groups
@@ -85,33 +85,31 @@ def from_conv(
             w.array().reshape(-1, height, 1, run)
         )
     w = w.split((op.groups, filters, 1, 1, 1, *w.shape[1:])).transpose((0, 2, 3, 4, 5, 6, 7, 1))
-    pixels = expression.shape[:3]
-    expression = expression.map_views(
+    pixels = epilogue.shape[:3]
+    epilogue = epilogue.map_views(
         lambda view: view.split((*pixels, op.groups, filters)).transpose((3, 0, 1, 2, 4))
     )
-    x = x.restride(expression.shape, (depth, batch, down * op.strides[0], across * stride, 0))
-    return _finished(expression, x, taps, run, w, step, copy)
+    x = x.restride(epilogue.shape, (depth, batch, down * op.strides[0], across * stride, 0))
+    return _finished(epilogue, x, taps, run, w, step, copy)
 
 
-def _folded(
-    expression: Expression, w: View, stride: int, most: int
-) -> tuple[Expression, View, int]:
+def _folded(epilogue: Epilogue, w: View, stride: int, most: int) -> tuple[Epilogue, View, int]:
     """Fill the lanes of a layer with few filters by computing neighbouring pixels as one."""
     filters, height, width, depth = w.shape
     # Zero weights would turn a neighbour's infinity into this pixel's NaN.
     for factor in range(1 if w.dtype.kind == "f" else most, 1, -1):
-        if (folded := fold_pixels(expression, factor)) is not None:
+        if (folded := fold_pixels(epilogue, factor)) is not None:
             spread = np.zeros(
                 (factor, filters, height, width + (factor - 1) * stride, depth), w.dtype
             )
             for pixel in range(factor):
                 spread[pixel, :, :, pixel * stride : pixel * stride + width] = w.array()
             return folded, View.of(spread.reshape(-1, *spread.shape[2:])), factor
-    return expression, w, 1
+    return epilogue, w, 1
 
 
 def _finished(
-    expression: Expression,
+    epilogue: Epilogue,
     x: View,
     taps: tuple[tuple[int, int], ...],
     run: int,
@@ -120,13 +118,13 @@ def _finished(
     copy: Copy,
 ) -> Product:
     """Merge pixel axes, and end them with two along which the weights stay the same."""
-    shape, inner = expression.shape, w.shape[-len(taps) - 2 :]
+    shape, inner = epilogue.shape, w.shape[-len(taps) - 2 :]
     if w.buffer.data is None:
         w = _packed_at_run_time(w, step, copy)
     w = w.broadcast((*shape[:-1], *w.shape[-len(inner) - (w.buffer.data is None) :]))
     inner, inner_strides = w.shape[len(shape) - 1 :], w.strides[len(shape) - 1 :]
     starts = w.restride(shape, (*w.strides[: len(shape) - 1], 0))
-    x, starts, *views = merge_axes([x, starts, *expression.views], len(shape) - 1)
+    x, starts, *views = merge_axes([x, starts, *epilogue.views], len(shape) - 1)
     *pixels, filters = x.shape
     shared = len(pixels)
     while shared and starts.strides[shared - 1] == 0:
@@ -134,7 +132,7 @@ def _finished(
     pixels[shared:shared] = [1] * max(2 - (len(pixels) - shared), 0)
     x, starts, *views = (view.split((*pixels, filters)) for view in (x, starts, *views))
     w = starts.restride((*pixels, *inner), (*starts.strides[:-1], *inner_strides))
-    return Product(expression.over(views), x, taps, run, w)
+    return Product(epilogue.over(views), x, taps, run, w)
 
 
 def _packed_at_run_time(w: View, step: DotStep, copy: Copy) -> View:

@@ -7,16 +7,16 @@ memory, so the row is read from its tensor about once, and stays in the first-le
 import math
 from collections.abc import Callable
 
-from qnn.codegen.fusion import is_row_reduction
-from qnn.codegen.kernel import access
-from qnn.codegen.kernel.access import Point, row_points
-from qnn.codegen.kernel.arithmetic import combine, widen
-from qnn.codegen.kernel.blocks import accumulate, reduction_block
-from qnn.codegen.kernel.cursor import Cursor
-from qnn.codegen.kernel.expression import Expression
-from qnn.codegen.kernel.frame import Frame, Kernel, aligned, ceil_div
-from qnn.codegen.llvm_text import Index, Pointer, Vec, splat
-from qnn.codegen.views import merge_axes
+from qnn.codegen.emit import access
+from qnn.codegen.emit.access import Point, row_points
+from qnn.codegen.emit.arithmetic import combine, widen
+from qnn.codegen.emit.blocks import accumulate, reduction_block
+from qnn.codegen.emit.cursor import Cursor
+from qnn.codegen.emit.frame import Frame, Kernel, aligned, ceil_div
+from qnn.codegen.llvm.text import Index, Pointer, Vec, splat
+from qnn.codegen.plan.epilogue import Epilogue
+from qnn.codegen.plan.fusion import is_row_reduction
+from qnn.codegen.plan.views import merge_axes
 from qnn.dtypes import BOOL
 from qnn.ir import Node, Value
 from qnn.op import prim
@@ -30,32 +30,32 @@ _MAX_KEPT = 1 << 16
 _LONG_SWEEP = 24
 
 
-def emit_rows(frame: Frame, expression: Expression) -> Kernel:
-    expression = expression.over(merge_axes(expression.views, len(expression.shape) - 1))
-    with frame.items(expression.shape[:-1]) as indices:
-        _Row(frame, expression, indices).emit()
-    elements = math.prod(expression.shape)
-    rows = elements // expression.shape[-1]
+def emit_rows(frame: Frame, epilogue: Epilogue) -> Kernel:
+    epilogue = epilogue.over(merge_axes(epilogue.views, len(epilogue.shape) - 1))
+    with frame.items(epilogue.shape[:-1]) as indices:
+        _Row(frame, epilogue, indices).emit()
+    elements = math.prod(epilogue.shape)
+    rows = elements // epilogue.shape[-1]
     return frame.finish(
-        "rows", elements, elements / frame.isa.lanes * expression.cost / 2 + 30 * rows
+        "rows", elements, elements / frame.isa.lanes * epilogue.cost / 2 + 30 * rows
     )
 
 
 class _Row:
-    def __init__(self, frame: Frame, expression: Expression, indices: list[Index]) -> None:
-        self.frame, self.fn, self.expression, self.indices = frame, frame.fn, expression, indices
-        self.lanes, self.length = frame.isa.lanes, expression.shape[-1]
+    def __init__(self, frame: Frame, epilogue: Epilogue, indices: list[Index]) -> None:
+        self.frame, self.fn, self.epilogue, self.indices = frame, frame.fn, epilogue, indices
+        self.lanes, self.length = frame.isa.lanes, epilogue.shape[-1]
         #: Values with one element a row, in every lane.
         self.uniform: dict[Value, Vec] = {}
         self.kept: dict[Value, Pointer] = {}
-        self.results = {node.outputs[0] for node in expression.nodes}
+        self.results = {node.outputs[0] for node in epilogue.nodes}
 
     def emit(self) -> None:
-        root, nodes = self.expression.root, self.expression.nodes
+        root, nodes = self.epilogue.root, self.epilogue.nodes
         reductions = [node for node in nodes if is_row_reduction(node)]
         sweeps = [*(node.inputs[0] for node in reductions), root]
-        first = [Point((0,) * len(self.expression.shape), 1)]
-        start = Cursor(self.frame, self.expression, self.indices)
+        first = [Point((0,) * len(self.epilogue.shape), 1)]
+        start = Cursor(self.frame, self.epilogue, self.indices)
         for node in nodes:
             value = node.outputs[0]
             if node in reductions:
@@ -63,7 +63,7 @@ class _Row:
             elif value.shape[-1:] in ((), (1,)):
                 (self.uniform[value],) = start.evaluate(value, first, self._uniforms(1))
         if root in self.uniform:
-            view = self.expression.views[0]
+            view = self.epilogue.views[0]
             base = self.frame.pointer(view, self.indices)
             access.store(self.fn, view, base, first, self.uniform[root], self.lanes)
             return
@@ -147,7 +147,7 @@ class _Row:
             self.kept[each] = self.frame.scratch(aligned(self.length, lanes) * each.dtype.itemsize)
 
         def visit(column: Index, width: int, totals: list[Vec]) -> list[Vec]:
-            cursor = Cursor(self.frame, self.expression, [*self.indices, column])
+            cursor = Cursor(self.frame, self.epilogue, [*self.indices, column])
             pieces = row_points(width, lanes)
             points = [Point((*[0] * len(self.indices), start), count) for start, count in pieces]
             known = self._uniforms(len(points))

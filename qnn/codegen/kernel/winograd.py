@@ -14,23 +14,23 @@ from collections.abc import Callable, Sequence
 import attrs
 import numpy as np
 
-from qnn.codegen.kernel import gemm_plan
-from qnn.codegen.kernel.access import Point, row_points
-from qnn.codegen.kernel.arithmetic import widen
-from qnn.codegen.kernel.cursor import Cursor
-from qnn.codegen.kernel.expression import Expression
-from qnn.codegen.kernel.frame import Frame, Kernel, Tiling, aligned, ceil_div
+from qnn.codegen.emit.access import Point, row_points
+from qnn.codegen.emit.arithmetic import widen
+from qnn.codegen.emit.cursor import Cursor
+from qnn.codegen.emit.frame import Frame, Kernel, Tiling, aligned, ceil_div
+from qnn.codegen.emit.summation import Level, Prefetch, Summation, pack_weights
+from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.kernel.product import Copy
-from qnn.codegen.kernel.summation import Ahead, Level, Summation, pack_weights
+from qnn.codegen.kernel.winograd_cost import Plan
 from qnn.codegen.kernel.winograd_forms import Transform
-from qnn.codegen.kernel.winograd_plan import Plan
-from qnn.codegen.llvm_text import Function, Index, Pointer, Vec, splat
+from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, splat
+from qnn.codegen.plan.epilogue import Epilogue
+from qnn.codegen.plan.views import View
 from qnn.codegen.program import ALIGNMENT
-from qnn.codegen.views import View
 from qnn.dtypes import INT32, UINT8, Array, DType
 
 #: The transformed input that meets one block of filters before the next block has its turn.
-_CHUNK_BYTES = gemm_plan.SECOND_LEVEL_BYTES * 5 // 16
+_CHUNK_BYTES = gemm_cost.SECOND_LEVEL_BYTES * 5 // 16
 
 
 @attrs.frozen
@@ -72,7 +72,7 @@ def _unaliased(size: int) -> int:
 
 def emit_winograd(
     new_frame: Callable[[], Frame],
-    expression: Expression,
+    epilogue: Epilogue,
     plan: Plan,
     x: View,
     w: Array,
@@ -80,7 +80,7 @@ def emit_winograd(
 ) -> list[Kernel]:
     x = x if x.has_dense_rows and x.may_overread else copy(x)
     frame = new_frame()
-    layer = _Winograd(frame, expression, plan, x, w)
+    layer = _Winograd(frame, epilogue, plan, x, w)
     if not plan.staged:
         return [layer.emit(None)]
     spread = View.dense((plan.positions * layer.position_bytes,), UINT8)
@@ -94,11 +94,11 @@ def emit_winograd(
 
 
 class _Winograd:
-    def __init__(self, frame: Frame, expression: Expression, plan: Plan, x: View, w: Array) -> None:
-        self.frame, self.fn, self.expression, self.plan = frame, frame.fn, expression, plan
+    def __init__(self, frame: Frame, epilogue: Epilogue, plan: Plan, x: View, w: Array) -> None:
+        self.frame, self.fn, self.epilogue, self.plan = frame, frame.fn, epilogue, plan
         self.x, self.w, self.lanes = x, w, frame.isa.lanes
         self.step = step = plan.step
-        batch, height, width, filters = expression.shape
+        batch, height, width, filters = epilogue.shape
         self.rows = Tiling(height, plan.down.outputs)
         self.columns = Tiling(width, plan.across.outputs)
         self.grid = [batch, self.rows.count, self.columns.count]
@@ -147,7 +147,7 @@ class _Winograd:
                     finish_block(first, loop.index, source)
         name = f"winograd F({plan.down.outputs}x{plan.across.outputs})"
         name += f" {self.groups.tile}x{self.blocks.tile}"
-        operations = 2 * math.prod(self.expression.shape) * self.w[0].size
+        operations = 2 * math.prod(self.epilogue.shape) * self.w[0].size
         return frame.finish(name, operations, plan.cycles)
 
     def _corner(self, fn: Function, tile: Index) -> tuple[Index, Index, Index]:
@@ -189,10 +189,10 @@ class _Winograd:
         with fn.loop(self.plan.positions) as position, fn.loop(groups.count) as group:
             first = groups.start(fn, group.index)
             x = fn.advance(source, position.index, self.position_bytes)
-            w, ahead = self.frame.pointer(weights, [block, position.index]), None
-            if weights.buffer.size > gemm_plan.SECOND_LEVEL_BYTES // 2:
-                ahead = Ahead.of(fn, w, level.trips * level.w, group.index, groups.count)
-            totals = summation.run(fn.advance(x, first, self.tile_bytes), w, zeros, ahead)
+            w, prefetch = self.frame.pointer(weights, [block, position.index]), None
+            if weights.buffer.size > gemm_cost.SECOND_LEVEL_BYTES // 2:
+                prefetch = Prefetch.of(fn, w, level.trips * level.w, group.index, groups.count)
+            totals = summation.run(fn.advance(x, first, self.tile_bytes), w, zeros, prefetch)
             result = fn.advance(sums, position.index, self.sum_bytes)
             _store_column(
                 fn, fn.advance(result, first, 4 * self.block_width), 4 * self.lanes, totals
@@ -225,7 +225,7 @@ class _Winograd:
                 columns = [self._row(at.plus(4 * start)) for start, _ in pieces]
                 channel = fn.add(self.blocks.start(fn, block), channel)
                 cursor = Cursor(
-                    self.frame, self.expression, [image, fn.add(top, row.index), left, channel]
+                    self.frame, self.epilogue, [image, fn.add(top, row.index), left, channel]
                 )
                 cursor.finish_from_zero(
                     points, [each[pixel] for pixel in pixels for each in columns]

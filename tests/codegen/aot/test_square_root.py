@@ -4,8 +4,9 @@ import re
 import numpy as np
 import pytest
 
-from qnn.codegen import host, llvm
+from qnn.codegen import llvm
 from qnn.codegen.aot import square_root
+from qnn.codegen.target import host
 
 
 @pytest.mark.parametrize(("bits", "c_type"), [(32, ctypes.c_float), (64, ctypes.c_double)])

@@ -14,7 +14,7 @@ import qnn
 from qnn.codegen import llvm
 from qnn.codegen.jit import layouts, memory, runtime
 from qnn.codegen.jit.call import Executable
-from qnn.codegen.machine import Machine
+from qnn.codegen.target.machine import Machine
 from qnn.ir import Tensor
 from tests.support.processes import finish, start_python
 from tests.support.programs import tally_binary

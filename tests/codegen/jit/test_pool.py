@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qnn.codegen import host
 from qnn.codegen.jit.call import Executable
+from qnn.codegen.target import host
 from tests.support.processes import finish, passes_in_a_fork, start_python
 from tests.support.programs import ITEMS, SCRATCH, tally_binary
 

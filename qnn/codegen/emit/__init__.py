@@ -1,0 +1,1 @@
+"""What kernels are written with, and the module that holds them."""

@@ -1,0 +1,238 @@
+"""Evaluates an epilogue on the vectors of one tile, and stores the results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from qnn import dtypes
+from qnn.codegen.emit import access
+from qnn.codegen.emit.access import Point
+from qnn.codegen.emit.arithmetic import Arithmetic, combine, widen
+from qnn.codegen.emit.blocks import accumulate, reduction_block
+from qnn.codegen.emit.frame import Frame
+from qnn.codegen.llvm.text import Index, Pointer, Vec, like, splat
+from qnn.codegen.passes.ops import ScaleTrunc
+from qnn.codegen.passes.refinement import split_clamp
+from qnn.codegen.plan.epilogue import Epilogue, Indexed, Pooled, Read
+from qnn.codegen.plan.views import View
+from qnn.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
+from qnn.ir import Node, Value
+from qnn.op import prim
+from qnn.op.prim.anchor import neutral
+from qnn.transform.simplification import producer
+
+#: Vectors, one for each point, of the values that are already computed.
+Known = Mapping[Value, Sequence[Vec]]
+
+_BUNDLE = 4
+_MAX_UNROLLED_TAPS = 9
+
+
+class Cursor:
+    """An epilogue at the given indices of its views. Points count from there."""
+
+    def __init__(
+        self, frame: Frame, epilogue: Epilogue, indices: Sequence[Index], lanes: int = 0
+    ) -> None:
+        self.frame, self.fn, self.epilogue = frame, frame.fn, epilogue
+        self.lanes = lanes or frame.isa.lanes
+        self._indices = indices
+        self._arithmetic = Arithmetic(frame.fn, frame.isa, epilogue.ranges)
+
+    def starts(self, points: Sequence[Point], dtype: DType) -> list[Vec]:
+        """What the accumulators start from."""
+        start = self.epilogue.start
+        if start is None:
+            return [splat(0, dtype, self.lanes)] * len(points)
+        return self.evaluate(start, points)
+
+    def finish(self, points: Sequence[Point], totals: Sequence[Vec]) -> None:
+        """Run the accumulators through the epilogue, and store them."""
+        assert self.epilogue.accumulator is not None
+        self.store(points, {self.epilogue.accumulator: totals})
+
+    def finish_from_zero(self, points: Sequence[Point], sums: Sequence[Vec]) -> None:
+        """Like `finish`, for sums that did not begin at `starts`."""
+        if self.epilogue.start is not None:
+            pairs = zip(sums, self.starts(points, sums[0].dtype), strict=True)
+            sums = [self.fn.arithmetic("add", *pair) for pair in pairs]
+        self.finish(points, sums)
+
+    def store(self, points: Sequence[Point], known: Known | None = None) -> None:
+        view = self.epilogue.views[0]
+        base = self.frame.pointer(view, self._indices)
+        wide = self._before_packing()
+        size = _BUNDLE if wide is None else 4 // view.dtype.itemsize
+        interleaved = not view.has_dense_rows and view.strides[-1] == len(points)
+        size = len(points) if interleaved and (wide is None or len(points) > size) else size
+        for first in range(0, len(points), size):
+            bundle = points[first : first + size]
+            given = {value: each[first : first + size] for value, each in (known or {}).items()}
+            if wide is not None and size * view.dtype.itemsize <= 4:
+                packed = self._packed(wide, bundle, given)
+                access.store(self.fn, view, base, bundle, packed, self.lanes)
+                continue
+            results = self.evaluate(self.epilogue.root, bundle, given)
+            if interleaved:
+                access.store(self.fn, view, base, bundle, self.fn.concat(results), self.lanes)
+                continue
+            for point, result in zip(bundle, results, strict=True):
+                access.store(self.fn, view, base, [point], result, self.lanes)
+
+    def _before_packing(self) -> Value | None:
+        """The int32 value that the root narrows without loss, if it is one."""
+        root = self.epilogue.root
+        node = producer(root, prim.Cast)
+        if node is None or root.dtype.kind not in "iu" or root.dtype.itemsize > 2:
+            return None
+        wide = node.inputs[0]
+        return wide if wide.dtype == INT32 and self.epilogue.ranges[wide].fit(root.dtype) else None
+
+    def _packed(self, wide: Value, points: Sequence[Point], known: Known) -> Vec:
+        """Narrow several vectors together, and only then clamp them, in one instruction each."""
+        dtype = self.epilogue.root.dtype
+        least, most = dtypes.int_range(dtype)
+        inner, low, high = split_clamp(wide)
+        half_clamped = wide.node is not None and wide.node.inputs[0] in known and inner not in known
+        if wide in known or half_clamped:  # going back to `inner` would redo work
+            inner, low, high = wide, least, most
+        packed = self.frame.isa.narrow(self.fn, self.evaluate(inner, points, known), dtype)
+        if low > least:
+            packed = self.fn.maximum(
+                packed, self.frame.scalar(dtype.type(min(low, most))[...], packed.lanes)
+            )
+        if high < most:
+            packed = self.fn.minimum(
+                packed, self.frame.scalar(dtype.type(max(high, least))[...], packed.lanes)
+            )
+        return packed
+
+    def evaluate(
+        self, value: Value, points: Sequence[Point], known: Known | None = None
+    ) -> list[Vec]:
+        values = dict(known or {})
+
+        def get(each: Value) -> Sequence[Vec]:
+            if each not in values:
+                values[each] = self._leaf(each, points) if each.node is None else compute(each.node)
+            return values[each]
+
+        def compute(node: Node) -> list[Vec]:
+            self.frame.toward_zero |= isinstance(node.op, ScaleTrunc) and node.op.by_mode
+            if isinstance(node.op, prim.Lut):
+                indices = get(node.inputs[0])
+                together = self._look_up_bytes(node, indices)
+                return together or [self._look_up(node, index) for index in indices]
+            operands = [get(node.inputs[0]), *(operand(node, each) for each in node.inputs[1:])]
+            return [self._arithmetic.emit(node, list(row)) for row in zip(*operands, strict=True)]
+
+        def operand(node: Node, each: Value) -> Sequence[Vec]:
+            # These are much cheaper with an immediate.
+            immediate = isinstance(node.op, prim.Shl | prim.Shr | prim.ShrRound | prim.Div)
+            if immediate and each.data is not None and each.rank == 0 and each.dtype.kind != "f":
+                return [splat(each.data.item(), each.dtype, self.lanes)] * len(points)
+            return get(each)
+
+        return list(get(value))
+
+    def _leaf(self, value: Value, points: Sequence[Point]) -> list[Vec]:
+        leaf = self.epilogue.leaves.get(value)
+        if isinstance(leaf, Read):
+            view = self.epilogue.views[leaf.view]
+            base = self.frame.pointer(view, self._indices)
+            block = access.load_block(self.fn, view, base, points, self.lanes)
+            return block or [self._read(leaf.view, point) for point in points]
+        if isinstance(leaf, Indexed):
+            return [self._gather(leaf, point) for point in points]
+        if isinstance(leaf, Pooled):
+            return self._pool(leaf, points, value.dtype)
+        assert value.data is not None
+        return [self.frame.scalar(value.data, self.lanes)] * len(points)
+
+    def _place(self, index: int, point: Point) -> tuple[View, Pointer]:
+        view = self.epilogue.views[index]
+        return view, self.frame.pointer(view, self._indices).plus(point.distance(view))
+
+    def _read(self, index: int, point: Point) -> Vec:
+        return access.load(self.fn, *self._place(index, point), point.valid, self.lanes)
+
+    def _look_up_bytes(self, node: Node, indices: Sequence[Vec]) -> list[Vec] | None:
+        fn, isa, table = self.fn, self.frame.isa, self.epilogue.tables[node.inputs[1]]
+        fits = table.shape == (256,) and table.dtype in (INT8, UINT8) and table.has_dense_rows
+        if not fits or not 1 < len(indices) <= 4 or indices[0][1:] != (INT32, isa.lanes):
+            return None
+        index = isa.narrow(fn, indices, UINT8)
+        found = isa.look_up_bytes(fn, self.frame.pointer(table), index, table.dtype)
+        if found is None:
+            return None
+        starts = range(0, len(indices) * self.lanes, self.lanes)
+        return [fn.shuffle(found, range(start, start + self.lanes)) for start in starts]
+
+    def _look_up(self, node: Node, index: Vec) -> Vec:
+        table = self.epilogue.tables[node.inputs[1]]
+        (size,) = table.shape
+        # Lanes that do not count may hold any index, so only the dtype can spare the clamp.
+        last = min(size - 1, dtypes.qmax(index.dtype))
+        source = producer(node.inputs[0], prim.Cast)
+        is_byte = source and source.inputs[0].dtype == UINT8 and index.dtype != INT8
+        if not (is_byte and size >= 256):
+            index = self.fn.clamp(index, 0, last)
+        index, base = self.fn.resize(index, INT32), self.frame.pointer(table)
+        dtype = UINT8 if table.dtype == BOOL else table.dtype
+        if table.may_overread and table.has_dense_rows:
+            found = self.frame.isa.look_up(self.fn, base, size, index, dtype)
+        else:
+            offsets = self.fn.binary("mul", index, table.strides[0] * dtype.itemsize)
+            found = self.frame.isa.gather(self.fn, base, offsets, dtype)
+        return self.fn.compare("ne", found, 0) if table.dtype == BOOL else found
+
+    def _gather(self, leaf: Indexed, point: Point) -> Vec:
+        fn = self.fn
+        view, base = self._place(leaf.view, point)
+        indices, at = self._place(leaf.indices, point)
+        uniform = indices.strides[-1] == 0 or point.valid == 1
+        count = 1 if uniform else point.valid
+        index = fn.resize(access.load(fn, indices, at, count, count), INT64)
+        if leaf.error is not None:
+            outside = fn.compare("uge", index, leaf.size)
+            self.frame.report(
+                fn.call_scalar("i1", f"llvm.vector.reduce.or.v{count}i1", outside), leaf.error
+            )
+            index = fn.select(outside, like(index, 0), index)
+        width = view.dtype.itemsize
+        if uniform:
+            row = fn.advance(base, fn.extract(index, 0), leaf.stride * width)
+            return access.load(fn, view, row, point.valid, self.lanes)
+        ramp = ", ".join(f"i64 {lane * view.strides[-1] * width}" for lane in range(count))
+        offsets = fn.binary(
+            "add", fn.binary("mul", index, leaf.stride * width), Vec(f"<{ramp}>", INT64, count)
+        )
+        found = self.frame.isa.gather(
+            fn, base, offsets, UINT8 if view.dtype == BOOL else view.dtype
+        )
+        found = fn.shuffle(found, [min(lane, count - 1) for lane in range(self.lanes)])
+        return fn.compare("ne", found, 0) if view.dtype == BOOL else found
+
+    def _pool(self, leaf: Pooled, points: Sequence[Point], dtype: DType) -> list[Vec]:
+        fn, view = self.fn, self.epilogue.views[leaf.view]
+
+        def over(taps: Sequence[tuple[int, int]], base: Pointer, totals: list[Vec]) -> list[Vec]:
+            if not taps:
+                places = [(base.plus(point.distance(view)), point.valid) for point in points]
+                loaded = [widen(fn, access.load(fn, view, *at, self.lanes), dtype) for at in places]
+                return [combine(fn, leaf.kind, *pair) for pair in zip(totals, loaded, strict=True)]
+            count, stride = taps[0][0], taps[0][1] * view.dtype.itemsize
+            if math.prod(size for size, _ in taps) <= _MAX_UNROLLED_TAPS:
+                for tap in range(count):
+                    totals = over(taps[1:], base.plus(tap * stride), totals)
+                return totals
+
+            def trip(index: Index, totals: list[Vec]) -> list[Vec]:
+                return over(taps[1:], fn.advance(base, index, stride), totals)
+
+            block = reduction_block(leaf.kind, dtype, math.prod(size for size, _ in taps[1:]))
+            return accumulate(fn, count, totals, trip, block)
+
+        start = splat(neutral(leaf.kind, dtype), dtype, self.lanes)
+        return over(leaf.taps, self.frame.pointer(view, self._indices), [start] * len(points))

@@ -1,0 +1,126 @@
+"""The loops over a tile's terms, which the direct and the Winograd kernels share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from qnn.codegen.emit.blocks import accumulate, product_block
+from qnn.codegen.emit.frame import Tiling, ceil_div
+from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
+from qnn.codegen.program import ALIGNMENT
+from qnn.codegen.target import DotStep, Operands
+from qnn.dtypes import Array, DType
+
+#: Runs this short are unrolled, and longer ones until a trip has about this many dot steps.
+_UNROLLED_STEPS = 4
+_STEPS_PER_TRIP = 16
+
+
+def pack_weights(w: Array, blocks: Tiling, width: int, depth: int, steps: int = 0) -> Array:
+    """Turn (..., run, filters) into (block, ..., step, filter of the block, depth)."""
+    *outer, run, _ = w.shape
+    steps = steps or ceil_div(run, depth)
+    packed = np.zeros((blocks.count, *outer, steps, width, depth), w.dtype)
+    for block, start in enumerate(blocks.starts()):
+        for term in range(depth):
+            part = w[..., term::depth, start : start + blocks.tile]
+            packed[block, ..., : part.shape[-2], : blocks.tile, term] = part
+    return packed
+
+
+class Level(NamedTuple):
+    """A loop, and the bytes by which each trip moves x and the weights."""
+
+    trips: int
+    x: int
+    w: int
+
+
+class Prefetch(NamedTuple):
+    """Weights to prefetch: from `start`, one in `share` of the bytes that the tile reads."""
+
+    start: Pointer
+    share: int
+
+    @staticmethod
+    def of(fn: Function, w: Pointer, size: int, member: Index, share: int) -> Prefetch:
+        """While `size` bytes are in use, each of `share` tiles fetches a part of the next."""
+        return Prefetch(fn.advance(w.plus(size), member, ceil_div(size, share)), share)
+
+
+@attrs.frozen
+class Summation:
+    fn: Function
+    step: DotStep
+    #: The bytes from the tile's first pixel to each of them.
+    distances: Sequence[int]
+    #: Outermost first. The last one counts dot steps.
+    levels: Sequence[Level]
+    stored: DType
+    fixed: bool = True
+
+    def run(
+        self, x: Pointer, w: Pointer, totals: Sequence[Vec], prefetch: Prefetch | None = None
+    ) -> list[Vec]:
+        totals = self.step.rearrange(self.fn, totals, len(self.distances))
+        totals = self._nest(self.levels, x, w, prefetch, totals)
+        return self.step.rearrange(self.fn, totals, len(self.distances))
+
+    def _trips_per_block(self, per_trip: int) -> int | None:
+        return product_block(self.stored, math.prod(each.trips for each in self.levels), per_trip)
+
+    def _nest(
+        self,
+        levels: Sequence[Level],
+        x: Pointer,
+        w: Pointer,
+        prefetch: Prefetch | None,
+        totals: list[Vec],
+    ) -> list[Vec]:
+        fn, (level, *inner) = self.fn, levels
+        if not inner:
+            return self._steps(level, x, w, prefetch, totals)
+
+        def trip(index: Index, totals: list[Vec]) -> list[Vec]:
+            at_x, at_w = fn.advance(x, index, level.x), fn.advance(w, index, level.w)
+            further = prefetch and prefetch._replace(
+                start=fn.advance(prefetch.start, index, level.w // prefetch.share)
+            )
+            return self._nest(inner, at_x, at_w, further, totals)
+
+        block = self._trips_per_block(math.prod(each.trips for each in inner))
+        return accumulate(fn, level.trips, totals, trip, block)
+
+    def _steps(
+        self, level: Level, x: Pointer, w: Pointer, prefetch: Prefetch | None, totals: list[Vec]
+    ) -> list[Vec]:
+        fn, span = self.fn, self.step.span
+
+        def some(first: Index, count: int, totals: list[Vec]) -> list[Vec]:
+            if prefetch is not None:
+                part = ceil_div(level.w, prefetch.share)
+                for line in range(0, part * count, ALIGNMENT):
+                    fn.prefetch(fn.advance(prefetch.start, first, part).plus(line))
+            at_x, at_w = fn.advance(x, first, level.x), fn.advance(w, first, level.w)
+            for index in range(0, count, span):
+                pixels = [at_x.plus(index * level.x + distance) for distance in self.distances]
+                weights, steps = at_w.plus(index * level.w), min(span, count - index)
+                at = Operands(pixels, weights, level.w, self.stored, steps, self.fixed)
+                totals = self.step.multiply(fn, totals, at)
+            return totals
+
+        unroll = span * min(max(_STEPS_PER_TRIP // (len(totals) * span), 1), 4)
+        if level.trips <= max(_UNROLLED_STEPS, unroll):
+            return some(0, level.trips, totals)
+        trips, rest = divmod(level.trips, unroll)
+
+        def trip(index: Index, totals: list[Vec]) -> list[Vec]:
+            return some(fn.times(index, unroll), unroll, totals)
+
+        totals = accumulate(fn, trips, totals, trip, self._trips_per_block(unroll))
+        return some(level.trips - rest, rest, totals)

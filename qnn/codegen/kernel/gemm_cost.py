@@ -1,0 +1,106 @@
+"""The cost model that picks a matrix kernel's register tile and loop order."""
+
+import functools
+from typing import NamedTuple
+
+from qnn.codegen.emit.frame import ceil_div
+from qnn.codegen.target import DotStep, Isa
+
+FIRST_LEVEL_BYTES = 32 << 10
+SECOND_LEVEL_BYTES = 1 << 20
+#: Weights up to this size stay in the first-level cache beside the pixels that pass through it.
+RESIDENT_BYTES = FIRST_LEVEL_BYTES * 3 // 4
+#: With this few pixels to share them, weights stay 8-bit in memory and widen in registers.
+FEW_PIXELS = 4
+#: What the second-level cache delivers to a loop that also loads from the first.
+_STREAMED_BYTES_PER_CYCLE = 20
+#: What the last-level cache and memory deliver, between them.
+_COLD_BYTES_PER_CYCLE = 7
+_LOADS_PER_CYCLE = 1.7
+_LATENCY = 5
+_TILE_OVERHEAD = 14
+_MAX_VECTORS = 12
+#: The instructions to replay excess weights: for each pixel of a step, each step, and each list.
+_EXCESS_PER_PIXEL, _EXCESS_PER_STEP, _EXCESS_PER_LIST = 3, 4, 5
+
+
+class Tile(NamedTuple):
+    """`rows` by `columns` pixels, by `vectors` of filters."""
+
+    cycles: float
+    rows: int
+    columns: int
+    vectors: int
+
+
+class Problem(NamedTuple):
+    height: int
+    width: int
+    filters: int
+    steps: int
+    #: The instructions that each accumulator takes besides its dot steps.
+    tail: float
+    #: Whether the weights come from the second-level cache however few a tile takes.
+    streamed: bool = False
+    #: The extra steps that each vector of filters takes, on average.
+    excess: float = 0
+
+
+@functools.lru_cache(4096)
+def choose_tile(isa: Isa, step: DotStep, problem: Problem) -> Tile:
+    """The fastest tile, by estimate."""
+    height, width = problem.height, problem.width
+    needed = ceil_div(problem.filters, isa.lanes)
+    best = None
+    for vectors in range(1, min(needed, _MAX_VECTORS) + 1):
+        for pixels in range(1, isa.target.registers):
+            if step.registers(pixels, vectors) > isa.target.registers:
+                break
+            each = _tile_cycles(isa, step, problem, pixels, vectors) * ceil_div(needed, vectors)
+            for rows in range(1, min(pixels, height) + 1):
+                columns, ragged = divmod(pixels, rows)
+                if not ragged and columns <= width:
+                    cycles = each * ceil_div(height, rows) * ceil_div(width, columns)
+                    tile = Tile(cycles, rows, columns, vectors)
+                    best = tile if best is None else min(best, tile)
+    assert best is not None
+    return best
+
+
+def _tile_cycles(isa: Isa, step: DotStep, problem: Problem, pixels: int, vectors: int) -> float:
+    effort, totals = step.effort(pixels, vectors), pixels * vectors
+    step_bytes = vectors * isa.lanes * step.depth * step.w.itemsize
+    streamed = problem.streamed or step_bytes * problem.steps > RESIDENT_BYTES
+    # A lone pixel reads each weight once, whatever the tile.
+    streamed &= problem.height * problem.width > 1
+    waiting = streamed * step_bytes / _STREAMED_BYTES_PER_CYCLE
+    busy = max(
+        (effort.arithmetic + isa.load_cost * (effort.loads + 2 / step.span)) / isa.ports,
+        (effort.loads + effort.folded) / _LOADS_PER_CYCLE,
+        _LATENCY if step.cost == 1 else 1,
+    )
+    # Narrow results are packed and stored four vectors at a time.
+    finish = totals * problem.tail + 4 * ceil_div(totals, 4) + pixels * (vectors % 4 != 0)
+    if problem.excess:
+        each = pixels * (_EXCESS_PER_PIXEL + isa.load_cost) + _EXCESS_PER_STEP
+        finish += vectors * (problem.excess * each + _EXCESS_PER_LIST)
+    return problem.steps * overlapped(busy, waiting) + finish / isa.ports + _TILE_OVERHEAD
+
+
+def overlapped(a: float, b: float) -> float:
+    """The time for two things that mostly go on at once."""
+    return max(a, b) + min(a, b) ** 2 / max(a, b, 1) / 4
+
+
+def with_cold_weights(cycles: float, weight_bytes: int) -> float:
+    """Allow for weights too large to be near from one call to the next."""
+    cold = max(weight_bytes - SECOND_LEVEL_BYTES // 4, 0)
+    return overlapped(cycles, cold / _COLD_BYTES_PER_CYCLE)
+
+
+def pixel_tiles_per_pass(tiles: int, input_bytes: int, block_bytes: int, blocks: int) -> int:
+    """How many pixel tiles meet one block of filters before the next block has its turn."""
+    if blocks == 1 or blocks * block_bytes <= RESIDENT_BYTES:
+        return 1
+    passes = ceil_div(input_bytes, SECOND_LEVEL_BYTES // 4)
+    return ceil_div(tiles, passes)

@@ -1,0 +1,159 @@
+"""Everything that qnn asks of LLVM: compiling IR, and linking objects into this process."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import llvmlite
+from llvmlite import binding
+
+from qnn.codegen.target.machine import Machine
+from qnn.errors import QnnError, TargetError
+
+VERSION: str = llvmlite.__version__
+
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM from a thread that was halfway through a call.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Hold off forks and Ctrl-C, which could leave llvmlite locked or free an object twice."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        with _lock:
+            yield
+        return
+    interrupts = []
+    try:
+        signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
+        with _lock:
+            yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if interrupts:
+            handler(*interrupts[0])
+
+
+@functools.cache
+def _initialize(triple: str) -> None:
+    """The other back ends take memory, so they wait for a triple that needs them."""
+    if triple == host_triple():
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        binding.initialize_native_asmparser()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+
+
+@functools.cache
+def host_triple() -> str:
+    with _undisturbed():
+        return str(binding.get_process_triple())
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    """The features that both this CPU and its operating system support."""
+    with _undisturbed():
+        try:
+            features = binding.get_host_cpu_features()
+        except RuntimeError:
+            return frozenset()
+    return frozenset(name for name, present in features.items() if present)
+
+
+def object_code(llvm_ir: str, machine: Machine) -> bytes:
+    """Compile IR as it stands: the kernels gain nothing from LLVM's optimizer."""
+    with _parsed(llvm_ir, machine) as (module, emitter):
+        declared = [function.name for function in module.functions if function.is_declaration]
+        code: bytes = emitter.emit_object(module)
+    # LLVM takes an intrinsic that it does not know for a function defined elsewhere.
+    for name in declared:
+        if name.startswith("llvm.") and name.encode() + b"\0" in code:
+            raise QnnError(f"the generated code calls {name}, which LLVM does not know")
+    return code
+
+
+def assembly(llvm_ir: str, machine: Machine) -> str:
+    with _parsed(llvm_ir, machine) as (module, emitter):
+        return str(emitter.emit_assembly(module))
+
+
+def sections(code: bytes) -> list[tuple[str, int]]:
+    """The name and size of each section of an object file."""
+    with _undisturbed(), binding.ObjectFileRef.from_data(code) as file:
+        return [((each.name() or b"").decode(), each.size()) for each in file.sections()]
+
+
+@contextlib.contextmanager
+def _parsed(llvm_ir: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
+    # Types and constants live as long as their context, so each module has its own.
+    with _undisturbed(), _emitter(machine) as emitter, binding.create_context() as context:
+        header = f'target datalayout = "{emitter.target_data}" target triple = "{machine.triple}" '
+        try:
+            with binding.parse_assembly(header + llvm_ir, context) as module:
+                module.verify()
+                yield module, emitter
+        except RuntimeError as error:
+            raise QnnError(f"LLVM refused the generated code: {error}") from None
+
+
+def _emitter(machine: Machine) -> Any:
+    _initialize(machine.triple)
+    try:
+        target = binding.Target.from_triple(machine.triple)
+    except RuntimeError:
+        raise TargetError(f"LLVM cannot compile for the triple {machine.triple!r}") from None
+    return target.create_target_machine(
+        machine.cpu,
+        machine.features,
+        opt=2,
+        reloc="static" if machine.bare_metal or machine.scattered else "pic",
+        codemodel="large" if machine.scattered else "small",
+    )
+
+
+class Library:
+    """An object file linked into this process. Its code lasts as long as this object does."""
+
+    def __init__(
+        self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None
+    ) -> None:
+        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        with _undisturbed():
+            _initialize(host_triple())
+            # A linker never forgets a library's name, so each library has its own linker.
+            linker = binding.create_lljit_compiler(
+                use_jit_link=sys.platform != "win32", suppress_errors=False
+            )
+            try:
+                tracker = builder.link(linker, "qnn")
+            except RuntimeError as error:
+                linker.close()
+                raise QnnError(f"the generated code does not link: {error}") from None
+            self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
+            # At exit, a daemon thread may still be running the code.
+            weakref.finalize(self, _unlink, tracker, linker).atexit = False
+
+
+def _unlink(tracker: Any, linker: Any) -> None:
+    with _undisturbed():
+        tracker.close()
+        linker.close()

@@ -1,0 +1,201 @@
+"""Cheaper forms of a clamped fixed-point rescale, each used only where it is proved equal."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from qnn.codegen.passes.ops import ScaleFloor, ScaleTrunc
+from qnn.codegen.passes.ranges import Bounds, Ranges
+from qnn.codegen.target import TowardZero
+from qnn.dtypes import FLOAT32, INT32, INT64, Array, DType
+from qnn.ir import Value, const
+from qnn.op import prim
+from qnn.transform.simplification import producer
+
+#: Proving a float form takes time in proportion to the number of distinct results.
+_MAX_LEVELS = 256
+#: Neither float form errs by more than this, so thresholds further from an integer are safe.
+_FLOAT_ERROR = 2.0**-22
+
+
+@attrs.frozen(eq=False)
+class Rescale:
+    """(x * multiplier + addend - (2^31 if signed and x < 0 else 0)) >> shift, by channel."""
+
+    x: Value
+    multiplier: Array
+    addend: Array
+    shift: Array
+    signed: bool
+
+    def at(self, x: Array) -> Array:
+        total = x * self.multiplier + self.addend - (self.signed & (x < 0)) * 2**31
+        return np.asarray(total >> self.shift)
+
+
+def _by_channel(value: Value, kind: type[prim.Elementwise]) -> tuple[Value, Array] | None:
+    """Match `kind(x, constant)`, where the constant varies along the last axis at most."""
+    node = producer(value, kind)
+    if node is None or node.inputs[0].shape != value.shape:
+        return None
+    data = node.inputs[1].data
+    return None if data is None or data.ndim > 1 else (node.inputs[0], data.astype(INT64))
+
+
+def match_rescale(value: Value) -> Rescale | None:
+    """Recognise TFLite's double rounding, or a single rounding in 64 bits, of an int32."""
+    if (shifted := _by_channel(value, prim.ShrRound)) and value.dtype == INT32:
+        product = _by_channel(shifted[0], prim.MulhRound)
+        if product is None or (product[1] < 0).any():
+            return None
+        count = np.where(product[1] == 0, 2, shifted[1])
+        if not ((count >= 1) & (count <= 31)).all():
+            return None
+        return Rescale(product[0], product[1], 2**30 + (1 << (30 + count)), 31 + count, True)
+    narrowed = producer(value, prim.Cast) if value.dtype == INT32 else None
+    shifted = _by_channel(narrowed.inputs[0], prim.Shr) if narrowed else None
+    biased = shifted and _by_channel(shifted[0], prim.Add)
+    product = biased and _by_channel(biased[0], prim.Mul)
+    widened = product and producer(product[0], prim.Cast)
+    if not (shifted and biased and product and widened) or widened.inputs[0].dtype != INT32:
+        return None
+    multiplier, addend, shift = product[1], biased[1], shifted[1]
+    lift = np.clip(32 - shift, 0, 31)
+    usable = (multiplier >= 0) & (multiplier < 2**31 >> lift) & (shift > 0) & (shift < 63)
+    if product[0].dtype != INT64 or not (usable & (addend >= 0) & (addend < 1 << shift)).all():
+        return None
+    return Rescale(widened.inputs[0], multiplier << lift, addend << lift, shift + lift, False)
+
+
+def cheaper_form(
+    rescale: Rescale, offset: int, low: int, high: int, ranges: Ranges, rounding: TowardZero
+) -> Value | None:
+    """A value that equals `rescale + offset` once both are clamped to [low, high]."""
+    low, high = low - offset, high - offset
+    least, most = (bound.astype(INT64) for bound in ranges[rescale.x])
+    first, last = (np.clip(rescale.at(x), low, high) for x in (least, most))
+    # Negative inputs give at most 0 with or without the sign term.
+    rescale = attrs.evolve(rescale, signed=rescale.signed and low < 0)
+    few = high - low < _MAX_LEVELS and max(-low, high) <= _MAX_LEVELS
+    if few and rounding is not TowardZero.UNAVAILABLE:
+        op = ScaleTrunc(low < 0, rounding is TowardZero.BY_MODE)
+        form = _float_form(op, rescale, first, last, range(low + 1, high + 1))
+        if form is not None:
+            return form + offset if offset else form
+    return _integer_form(rescale, offset, first, last, Bounds(least, most))
+
+
+def _constant(values: Array, dtype: DType) -> Value:
+    values = np.asarray(values)
+    return const((values.flat[0] if (values == values.flat[0]).all() else values).astype(dtype))
+
+
+def _integer_form(
+    rescale: Rescale, offset: int, first: Array, last: Array, x: Bounds
+) -> Value | None:
+    # Dead channels have huge biases and shifts, but only one result.
+    dead = (first == last) & (np.abs(first) < 2**20)
+    multiplier = np.where(dead, 0, rescale.multiplier)
+    shift = np.where(dead, 34, rescale.shift)
+    addend = np.where(dead, (first << 34) + 2**33, rescale.addend)
+    if rescale.signed and not (dead | ((x.low > -(2**30)) & (x.high < 2**30))).all():
+        return None
+    folded = offset if (abs(offset) * 2.0**shift <= 2.0**59).all() else 0
+    addend = addend + (folded << shift)
+    if rescale.signed:
+        if (shift > 61).any():
+            return None
+        addend, shift = 2 * addend, shift + 1
+    operands = _constant(multiplier, INT32), _constant(addend, INT64), _constant(shift - 32, INT32)
+    form = ScaleFloor(rescale.signed)(rescale.x, *operands)
+    return form if folded == offset else form + offset
+
+
+def _float_form(
+    op: ScaleTrunc, rescale: Rescale, first: Array, last: Array, reached: range
+) -> Value | None:
+    """Both forms are monotone, so they are equal if they agree around each exact step."""
+    fields = (rescale.multiplier, rescale.addend, rescale.shift, first, last)
+    multiplier, addend, shift, first, last = map(np.atleast_1d, np.broadcast_arrays(*fields))
+    live, signed = first != last, op.signed
+    if (shift[live] > 53).any() or (signed and (first[~live] != 0).any()):
+        return None
+    exact = Rescale(rescale.x, multiplier[live], addend[live], shift[live], rescale.signed)
+    ratio = np.where(live, multiplier / 2.0**shift, 0)
+    offset = np.where(live, addend / 2.0**shift, first + 0.5)
+    high = ratio.astype(FLOAT32)
+    high = np.where(high > ratio, np.nextafter(high, np.float32(0)), high)
+    low, offset = (ratio - high).astype(FLOAT32), offset.astype(FLOAT32)
+    if live.any():
+        levels = np.clip(np.array(reached)[:, None], first[live], last[live] + 1)
+        steps = _thresholds(exact, levels)
+        single = _fit_single(steps, levels, ratio[live], signed)
+        if single is not None:
+            high[live], offset[live] = single
+            return op(rescale.x, _constant(high, FLOAT32), _constant(offset, FLOAT32))
+        mended = _fit_double(op, exact, steps, levels, high[live], low[live], offset[live])
+        if mended is None:
+            return None
+        offset[live] = mended
+    return op(rescale.x, *(_constant(each, FLOAT32) for each in (high, offset, low)))
+
+
+def _thresholds(exact: Rescale, levels: Array) -> Array:
+    """The least x that reaches each level."""
+    needed = (levels << exact.shift) - exact.addend + (exact.signed & (levels <= 0)) * 2**31
+    return np.asarray(-(-needed // exact.multiplier))
+
+
+def _fit_single(
+    steps: Array, levels: Array, ratio: Array, signed: bool
+) -> tuple[Array, Array] | None:
+    """Search for a float32 factor and offset with which one multiply-add is exact."""
+    if np.abs(steps).max() >= 2**24:
+        return None
+    # Below zero the form is mirrored, and so are the thresholds.
+    mirrored = signed & (levels <= 0)
+    steps, levels = np.where(mirrored, 1 - steps, steps), np.where(mirrored, 1 - levels, levels)
+    nearest = ratio.astype(FLOAT32)
+    factors, offsets = nearest.copy(), np.zeros_like(nearest)
+    pending = np.arange(len(ratio))
+    for ulps in (0, 1, -1, 2, -2, 3, -3, 4, -4):
+        factor = (nearest[pending].view(INT32) + np.int32(ulps)).view(FLOAT32)
+        gaps = levels[:, pending] - steps[:, pending] * factor.astype(np.float64)
+        floor, ceiling = np.maximum(gaps.max(0), 0), np.minimum(gaps.min(0) + factor, 1)
+        offset = ((floor + ceiling) / 2).astype(FLOAT32)
+        found = (floor <= offset) & (offset < ceiling)
+        factors[pending[found]], offsets[pending[found]] = factor[found], offset[found]
+        pending = pending[~found]
+        if not len(pending):
+            return factors, offsets
+    return None
+
+
+def _fit_double(
+    op: ScaleTrunc,
+    exact: Rescale,
+    steps: Array,
+    levels: Array,
+    high: Array,
+    low: Array,
+    offset: Array,
+) -> Array | None:
+    """Check the steps that lie near an integer, nudging the offset of a channel that fails."""
+    ratio = exact.multiplier / 2.0**exact.shift
+    start = np.where(op.signed & (levels <= 0), 1 - offset.astype(np.float64), offset)
+    past = steps * ratio + start - levels
+    doubtful = (past < _FLOAT_ERROR) | (ratio - past < _FLOAT_ERROR) | (np.abs(steps) >= 2**24)
+    channels = np.nonzero(doubtful)[1]
+    steps, levels = steps[doubtful], levels[doubtful]
+    mended = offset.copy()
+    for ulps in (1, -1, 0):
+        operands = high[channels], mended[channels], low[channels]
+        wrong = (op.evaluate(steps, *operands) < levels) | (
+            op.evaluate(steps - 1, *operands) >= levels
+        )
+        if not wrong.any():
+            return mended
+        failing = channels[wrong]
+        mended[failing] = (offset[failing].view(INT32) + np.int32(ulps)).view(FLOAT32)
+    return None

@@ -1,0 +1,1 @@
+"""From a legalized graph to kernel calls on buffers."""

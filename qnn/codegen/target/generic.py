@@ -1,0 +1,203 @@
+"""What kernels ask of an instruction set, in portable IR.
+
+A target overrides the methods that it has instructions for. Its portable twin keeps its geometry
+and its dot steps, and overrides nothing.
+"""
+
+import enum
+from collections.abc import Sequence
+
+from qnn import dtypes
+from qnn.codegen.llvm.text import Function, Pointer, Vec, like, scalar_type, splat
+from qnn.codegen.target.amx import MatrixUnit
+from qnn.codegen.target.steps import DotStep, portable_dot
+from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
+from qnn.target import Target
+
+
+class TowardZero(enum.Enum):
+    """How a float multiply-add can round toward zero, which makes float rescales worth proving."""
+
+    UNAVAILABLE = enum.auto()
+    BY_INSTRUCTION = enum.auto()
+    #: For a whole kernel, so only in one with no other float arithmetic.
+    BY_MODE = enum.auto()
+
+
+class Isa:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lanes = target.lanes
+        #: Vector instructions a cycle, and what a load into a register counts among them.
+        self.ports, self.load_cost = 2.0, 0.25
+        self.toward_zero = TowardZero.UNAVAILABLE
+        #: Whether `multiply_rounding` and `shift_rounding` are cheap enough to use as they are.
+        self.rounds_integers = False
+        self.matrix_unit: type[MatrixUnit] | None = None
+        #: Off where memory is scarcer than time: it multiplies the size of weights.
+        self.winograd = False
+        #: Sums four 8-bit products a lane without saturating, if the target can.
+        self.byte_step: DotStep | None = None
+        #: The 8-bit steps for constant matrices. Each is faster than the one before, and takes
+        #: smaller weights.
+        self.matrix_steps: tuple[DotStep, ...] = ()
+        self.word_step = DotStep(INT16, INT16, INT32, 2, portable_dot, 2, 1)
+        self.float_step = DotStep(FLOAT32, FLOAT32, FLOAT32, 1, portable_dot, 2, 1)
+        if target.small:
+            self.word_step = DotStep(INT16, INT16, INT32, 1, portable_dot, 3)
+            self.byte_step = DotStep(INT8, INT8, INT32, 1, portable_dot, 2)
+            self.matrix_steps = (self.byte_step,)
+
+    def twin(self) -> "Isa":
+        twin = Isa(self.target)
+        twin.ports, twin.load_cost, twin.winograd = self.ports, self.load_cost, self.winograd
+        if self.toward_zero is not TowardZero.UNAVAILABLE:
+            twin.toward_zero = TowardZero.BY_INSTRUCTION
+        twin.rounds_integers = self.rounds_integers
+        twin.matrix_unit = self.matrix_unit and MatrixUnit
+        twin.byte_step = self.byte_step and self.byte_step.twin()
+        twin.matrix_steps = tuple(step.twin() for step in self.matrix_steps)
+        twin.word_step, twin.float_step = self.word_step.twin(), self.float_step.twin()
+        return twin
+
+    @property
+    def stored_bytes(self) -> DType | None:
+        """The 8-bit dtype that the dot steps take x in, if there are any."""
+        return self.matrix_steps[0].x if self.matrix_steps else None
+
+    def step_for(self, weights: DType) -> DotStep:
+        """The plain step that multiplies by legalized weights of this dtype."""
+        if weights == INT8 and self.byte_step:
+            return self.byte_step
+        if weights in (INT16, FLOAT32):
+            return self.word_step if weights == INT16 else self.float_step
+        return DotStep(weights, weights, weights, 1, portable_dot, 3, 1)
+
+    def rounding_toward_zero(self, fn: Function, call: str) -> None:
+        """Emit `call`, with float results rounded toward zero meanwhile."""
+        raise NotImplementedError
+
+    def dot_pair(self, fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
+        """Add to each int32 lane the products of two neighbouring int16."""
+        native = total.lanes == self.lanes and self.word_step.depth == 2
+        return (self.word_step.emit if native else portable_dot)(fn, total, x, w)
+
+    def multiply_high(self, fn: Function, x: Vec, y: Vec, addend: Vec, shift: int) -> Vec:
+        """The low word of (x * y + addend) >> shift: int32 x and y, int64 addend, shift <= 32."""
+        total = fn.binary("add", fn.binary("mul", fn.resize(x, INT64), fn.resize(y, INT64)), addend)
+        return fn.resize(fn.binary("lshr", total, shift), INT32)
+
+    def multiply_rounding(self, fn: Function, x: Vec, y: Vec) -> Vec:
+        """The high half of 2 * x * y, ties up. The one product that overflows may wrap."""
+        if x.dtype == INT32:
+            return self.multiply_high(fn, x, y, splat(2**30, INT64, x.lanes), 31)
+        product = fn.binary("mul", fn.resize(x, INT32), fn.resize(y, INT32))
+        halves = fn.binary("add", fn.binary("lshr", product, 14), 1)
+        return fn.resize(fn.binary("lshr", halves, 1), INT16)
+
+    def shift_rounding(self, fn: Function, x: Vec, count: Vec, plain: bool) -> Vec:
+        """Shift right, ties away from zero. `plain` rules out a count of 0 and the least x."""
+        # The magnitude plus a half fits the unsigned type.
+        half = fn.binary("lshr", fn.binary("shl", like(count, 1), count), 1)
+        size = fn.binary("lshr", fn.binary("add", fn.intrinsic("abs", x, "i1 false"), half), count)
+        return fn.select(fn.compare("slt", x, 0), fn.binary("sub", like(x, 0), size), size)
+
+    def narrow(self, fn: Function, parts: Sequence[Vec], dtype: DType) -> Vec:
+        """Saturate up to a register's worth of int32 vectors to `dtype`, end to end."""
+        return fn.resize(fn.clamp(fn.concat(parts), *dtypes.int_range(dtype)), dtype)
+
+    def interleave(self, fn: Function, rows: Sequence[Vec]) -> list[Vec]:
+        """Zip the rows' elements, and return the result in as many vectors."""
+        count, length = len(rows), rows[0].lanes
+        if count != 4 or length != 4 * self.lanes or rows[0].dtype.itemsize != 1:
+            joined = fn.concat(rows)
+            order = [row * length + lane for lane in range(length) for row in range(count)]
+            return [
+                fn.shuffle(joined, order[at : at + length]) for at in range(0, len(order), length)
+            ]
+        # Unpacking works within 128-bit blocks, so first deal each row's words out to the blocks.
+        blocks = self.lanes // 4
+        order = [part * blocks + block for block in range(blocks) for part in range(4)]
+        a, b, c, d = (
+            fn.bitcast(fn.shuffle(fn.bitcast(row, INT32), order), row.dtype) for row in rows
+        )
+        quads = []
+        for top, bottom in zip(fn.zip_blocks(a, b, 16), fn.zip_blocks(c, d, 16), strict=True):
+            quads += fn.zip_blocks(fn.bitcast(top, INT16), fn.bitcast(bottom, INT16), 8)
+        return [fn.bitcast(quad, a.dtype) for quad in quads]
+
+    def round(self, fn: Function, x: Vec, mode: str) -> Vec:
+        """Round to `even`, `floor`, `ceil` or `trunc`, without the C library."""
+        size = fn.intrinsic("fabs", x)
+        whole = 2.0 ** (23 if x.dtype == FLOAT32 else 52)
+        nearest = fn.binary("fsub", fn.binary("fadd", size, whole), whole)
+        nearest = fn.select(fn.compare("olt", size, whole), nearest, size)
+        if mode == "trunc":
+            above = fn.compare("ogt", nearest, size)
+            nearest = fn.select(above, fn.binary("fsub", nearest, 1), nearest)
+        elif mode != "even":
+            nearest = fn.intrinsic("copysign", nearest, x)
+            past = fn.compare("ogt" if mode == "floor" else "olt", nearest, x)
+            stepped = fn.binary("fsub" if mode == "floor" else "fadd", nearest, 1)
+            nearest = fn.select(past, stepped, nearest)
+        return fn.intrinsic("copysign", nearest, x)
+
+    def nearest_int(self, fn: Function, x: Vec) -> Vec:
+        """Round floats that int32 holds, ties to even."""
+        return fn.convert("fptosi", self.round(fn, x, "even"), INT32)
+
+    def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+        return fn.convert("fptrunc", _sum_rounded_to_odd(fn, x, y, z), FLOAT32)
+
+    def truncated_fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+        """The integer part of the exact x * y + z, for float32 operands, wherever under 2^24."""
+        return fn.convert("fptosi", _sum_rounded_to_odd(fn, x, y, z), INT32)
+
+    def gather(self, fn: Function, base: Pointer, offsets: Vec, dtype: DType) -> Vec:
+        """Load one element from each of the given byte offsets."""
+        result = Vec("poison", dtype, offsets.lanes)
+        wide = fn.resize(offsets, INT64)
+        for lane in range(offsets.lanes):
+            element = fn.load_scalar(
+                fn.advance(base, fn.extract(wide, lane), 1), scalar_type(dtype)
+            )
+            result = fn.insert(result, element, lane)
+        return result
+
+    def look_up_bytes(self, fn: Function, table: Pointer, index: Vec, dtype: DType) -> Vec | None:
+        """Index a table of 256 bytes by a whole register of them, if that is the faster way."""
+        return None
+
+    def look_up(self, fn: Function, table: Pointer, size: int, index: Vec, dtype: DType) -> Vec:
+        """Index a constant table, past whose end it is safe to read, by int32 lanes."""
+        return self.gather(fn, table, fn.binary("mul", index, dtype.itemsize), dtype)
+
+
+class FloatUnit(Isa):
+    """A target with instructions that round floats, and a fused multiply-add."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.float_step = DotStep(
+            FLOAT32, FLOAT32, FLOAT32, 1, lambda fn, t, x, w: self.fma(fn, x, w, t)
+        )
+
+    def round(self, fn: Function, x: Vec, mode: str) -> Vec:
+        return fn.intrinsic("roundeven" if mode == "even" else mode, x)
+
+    def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+        return fn.intrinsic("fma", x, y, z)
+
+
+def _sum_rounded_to_odd(fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
+    """x * y + z in float64 with a sticky last bit, so that a further rounding is the only one."""
+    x, y, z = (fn.convert("fpext", each, FLOAT64) for each in (x, y, z))
+    product = fn.binary("fmul", x, y)
+    total = fn.binary("fadd", product, z)
+    part = fn.binary("fsub", total, product)
+    lost = fn.binary("fsub", product, fn.binary("fsub", total, part))
+    error = fn.binary("fadd", lost, fn.binary("fsub", z, part))
+    bits = fn.bitcast(total, INT64)
+    overshot = fn.binary("lshr", fn.binary("xor", bits, fn.bitcast(error, INT64)), 63)
+    odd = fn.binary("or", fn.binary("sub", bits, overshot), splat(1, INT64, x.lanes))
+    return fn.select(fn.compare("one", error, like(error, 0)), fn.bitcast(odd, FLOAT64), total)
