@@ -2,7 +2,8 @@
 
 from qnn.api import inspection
 from qnn.cli.arguments import with_usual_sizes
-from qnn.codegen.generate import stages
+from qnn.codegen.generate import plan, stages
+from qnn.codegen.plan.text import format_model
 from qnn.codegen.target import host
 from qnn.errors import InputError
 from qnn.ir import Graph
@@ -21,6 +22,8 @@ def text_of(stage: str, graph: Graph, target: str) -> str:
             attempts: list[object] = []
             lower(graph, target, attempts.append)
             return "\n".join(map(str, attempts))
+        case "plan":
+            return format_model(plan(with_usual_sizes(graph), host.resolve(target)))
         case "llvm":
             return inspection.llvm_ir(with_usual_sizes(graph), target)
         case "asm":
@@ -30,7 +33,7 @@ def text_of(stage: str, graph: Graph, target: str) -> str:
         if name == stage:
             return str(result)
         names.append(name)
-    names += ["llvm", "asm"]
+    names += ["plan", "llvm", "asm"]
     if stage == "list":
         return "\n".join(names)
     raise InputError(f"the stage {stage!r} is unknown; expected one of {', '.join(names)}")

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterator
 
 import attrs
-import numpy as np
 
-from qnn.codegen.emit.frame import Status, aligned
-from qnn.codegen.emit.module import Module, aligned_zeros
+from qnn.codegen.emit.module import emit_program
+from qnn.codegen.kernel.table import KERNELS
+from qnn.codegen.kernel.widening import keeps_bytes
 from qnn.codegen.passes import signs
 from qnn.codegen.passes.legalize import legalize
 from qnn.codegen.passes.tables import tabulate, tabulate_words
-from qnn.codegen.plan import memory
-from qnn.codegen.plan.schedule import Call, Repeat, Scheduler
-from qnn.codegen.plan.views import OVERREAD, Buffer, Space, View
+from qnn.codegen.plan.model import ModelPlan, plan_model
+from qnn.codegen.plan.selection import Choose, cheapest
 from qnn.codegen.program import Program
 from qnn.codegen.target import Isa, isa_for
-from qnn.ir import Graph, Node, Value, dims
+from qnn.ir import Graph, Node, Value
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
 from qnn.target import Target
@@ -44,7 +43,7 @@ def _passes(isa: Isa) -> dict[str, Pass]:
 
     def for_target(graph: Graph) -> Graph:
         stored = isa.stored_bytes
-        return legalize(graph if stored is None else signs.prefer(graph, stored), isa)
+        return legalize(graph if stored is None else signs.prefer(graph, stored), isa, keeps_bytes)
 
     return {
         "canonicalize": lambda graph: canonicalize(graph, target=isa.target.name),
@@ -61,55 +60,11 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
         yield name, graph
 
 
-@attrs.frozen
-class Plan:
-    """The kernel calls of a model, on buffers that have their places."""
-
-    steps: list[Call | Repeat]
-    status: Status
-    states: list[View]
-    lifetimes: dict[Buffer, range]
-    tensor_bytes: int
-
-
-def plan(graph: Graph, target: Target) -> Plan:
+def plan(graph: Graph, target: Target, choose: Choose = cheapest) -> ModelPlan:
     for change in _passes(isa_for(target)).values():
         graph = change(graph)
-    io = [
-        View.dense(dims.static(value.shape), value.dtype, Space.CALLER, index)
-        for index, value in enumerate((*graph.inputs, *graph.outputs))
-    ]
-    states, size = [], 0
-    for state in graph.states:
-        states.append(View.dense(state.initial.shape, state.initial.dtype, Space.STATE, size))
-        size += aligned(state.initial.nbytes)
-    updates = [View.dense(view.shape, view.dtype) for view in states]
-    steps: list[Call | Repeat] = []
-    status, inputs = Status(), len(graph.inputs)
-    scheduler = Scheduler(graph, isa_for(target), status, steps)
-    scheduler.run([*io[:inputs], *states], [*io[inputs:], *updates])
-    for update, view in zip(updates, states, strict=True):
-        scheduler.move(update, view)
-    spans = memory.lifetimes(steps, status.view.buffer)
-    return Plan(steps, status, states, spans, memory.place_buffers(spans) + OVERREAD)
+    return plan_model(graph, isa_for(target), KERNELS, choose)
 
 
 def generate(graph: Graph, target: Target, *, timed: bool = False) -> Program:
-    planned = plan(graph, target)
-    clock = Buffer(Space.CALLER, 0, len(graph.inputs) + len(graph.outputs)) if timed else None
-    status = planned.status.view.buffer
-    module = Module(planned.steps, planned.tensor_bytes, status, clock, isa_for(target))
-    initial = aligned_zeros(sum(aligned(view.buffer.size) for view in planned.states))
-    for state, view in zip(graph.states, planned.states, strict=True):
-        start = view.buffer.place
-        initial[start : start + view.buffer.size] = np.frombuffer(state.initial.tobytes(), np.uint8)
-    return Program(
-        llvm_ir=module.text(),
-        constants=module.constants,
-        initial_state=initial,
-        tensor_bytes=planned.tensor_bytes,
-        scratch_bytes=module.scratch_bytes,
-        errors=tuple(planned.status.messages),
-        steps=module.steps,
-        most_threads=module.most_threads,
-    )
+    return emit_program(plan(graph, target), timed)

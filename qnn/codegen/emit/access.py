@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qnn.codegen.llvm.text import Function, Pointer, Vec, scalar_type
-from qnn.codegen.plan.views import OVERREAD, View
+from qnn.codegen.plan.views import MAX_SHUFFLED_STRIDE, OVERREAD, View
 from qnn.dtypes import BOOL, UINT8
 
-#: Up to this stride, one wide load and a shuffle beat a load per lane.
-MAX_SHUFFLED_STRIDE = 4
 #: The vectors that `load_block` takes.
 BLOCK = 4
 

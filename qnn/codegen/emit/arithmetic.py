@@ -5,9 +5,10 @@ import numpy as np
 from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Vec, like
 from qnn.codegen.passes.ops import DotPair, Flip, ScaleFloor, ScaleTrunc
-from qnn.codegen.passes.ranges import Ranges
+from qnn.codegen.plan.proofs import Proof
 from qnn.codegen.target import Isa
 from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT16, INT32, UINT32, DType
+from qnn.errors import UnsupportedError
 from qnn.ir import Node, Op, Value
 from qnn.op import prim
 
@@ -35,35 +36,38 @@ def widen(fn: Function, x: Vec, dtype: DType) -> Vec:
 
 
 class Arithmetic:
-    def __init__(self, fn: Function, isa: Isa, ranges: Ranges) -> None:
-        self.fn, self.isa, self.ranges = fn, isa, ranges
+    def __init__(self, fn: Function, isa: Isa) -> None:
+        self.fn, self.isa = fn, isa
         #: What each rounded float was before, for conversions that round by themselves.
         self._unrounded: dict[str, tuple[Vec, str]] = {}
 
-    def emit(self, node: Node, operands: list[Vec]) -> Vec:
+    def emit(self, node: Node, operands: list[Vec], proof: Proof) -> Vec:
         fn, op, x, y = self.fn, node.op, operands[0], operands[-1]
-        is_float = x.dtype.kind == "f"
+        is_float, in_range = x.dtype.kind == "f", Proof.IN_RANGE in proof
         if type(op) in _OPCODES:
             return fn.arithmetic(_OPCODES[type(op)], x, y)
         match op:
+            case prim.Div() if is_float:
+                return fn.binary("fdiv", x, y)
             case prim.Div():
-                return fn.binary("fdiv", x, y) if is_float else self._divide(x, y, node.inputs[1])
+                return self._divide(x, y, node.inputs[1], in_range)
             case prim.Min():
                 return fn.minimum(x, y)
             case prim.Max():
                 return fn.maximum(x, y)
             case prim.Shl() | prim.Shr():
-                return self._shift(isinstance(op, prim.Shl), x, y, node.inputs[1])
+                return self._shift(isinstance(op, prim.Shl), x, y, in_range)
             case prim.MulhRound():
-                return self._multiply_high(x, y, node)
+                return self._multiply_high(x, y, in_range)
             case prim.ShrRound():
-                return self._shift_rounding(x, y, node)
+                count = y if in_range else fn.clamp(y, 0, 8 * x.dtype.itemsize - 1)
+                return self.isa.shift_rounding(fn, x, count, Proof.PLAIN_SHIFT in proof)
             case prim.Compare():
                 return self._compare(op.relation, x, y)
             case prim.Select():
                 return fn.select(*operands)
             case prim.Cast():
-                return self._cast(x, op.dtype, node.inputs[0])
+                return self._cast(x, op.dtype, in_range)
             case prim.Bitcast():
                 return fn.bitcast(x, op.dtype)
             case prim.Round():
@@ -86,11 +90,10 @@ class Arithmetic:
                 return self._scale_trunc(op.signed, *operands)
             case DotPair():
                 return self.isa.dot_pair(fn, x, *(fn.bitcast(v, INT16) for v in operands[1:]))
-        raise AssertionError(f"{op.name} is not elementwise")
+        raise UnsupportedError(f"{op.name} has no native code; give it a lowering to primitives")
 
-    def _divide(self, x: Vec, y: Vec, divisor: Value) -> Vec:
+    def _divide(self, x: Vec, y: Vec, divisor: Value, positive: bool) -> Vec:
         fn, signed = self.fn, x.dtype.kind == "i"
-        positive = self.ranges[divisor].within(1, np.inf)
         zero, minus_one = fn.compare("eq", y, 0), fn.compare("eq", y, -1)
         if not positive:  # both would trap
             y = fn.select(fn.binary("or", zero, minus_one) if signed else zero, like(y, 1), y)
@@ -110,28 +113,21 @@ class Arithmetic:
             result = fn.select(minus_one, fn.binary("sub", like(x, 0), x), result)
         return fn.select(zero, like(x, 0), result)
 
-    def _shift(self, left: bool, x: Vec, y: Vec, count: Value) -> Vec:
+    def _shift(self, left: bool, x: Vec, y: Vec, in_range: bool) -> Vec:
         fn, bits = self.fn, 8 * x.dtype.itemsize
         opcode = "shl" if left else "ashr" if x.dtype.kind == "i" else "lshr"
-        if self.ranges[count].within(0, bits - 1):
+        if in_range:
             return fn.binary(opcode, x, y)
         if opcode == "ashr":
             return fn.binary(opcode, x, fn.intrinsic("umin", y, like(y, bits - 1)))
         return fn.select(fn.compare("ult", y, bits), fn.binary(opcode, x, y), like(x, 0))
 
-    def _multiply_high(self, x: Vec, y: Vec, node: Node) -> Vec:
+    def _multiply_high(self, x: Vec, y: Vec, in_range: bool) -> Vec:
         fn, (least, most) = self.fn, dtypes.int_range(x.dtype)
         result = self.isa.multiply_rounding(fn, x, y)
-        if any(self.ranges[value].within(least + 1, most) for value in node.inputs):
+        if in_range:
             return result
         return fn.select(fn.compare("eq", result, least), like(x, most), result)
-
-    def _shift_rounding(self, x: Vec, y: Vec, node: Node) -> Vec:
-        last, (least, most) = 8 * x.dtype.itemsize - 1, dtypes.int_range(x.dtype)
-        value, count = (self.ranges[each] for each in node.inputs)
-        y = y if count.within(0, last) else self.fn.clamp(y, 0, last)
-        plain = count.within(1, last) and value.within(least + 1, most)
-        return self.isa.shift_rounding(self.fn, x, y, plain)
 
     def _compare(self, relation: str, x: Vec, y: Vec) -> Vec:
         if x.dtype.kind == "f":
@@ -148,25 +144,25 @@ class Arithmetic:
         self._unrounded[result.ref] = (x, mode)
         return result
 
-    def _cast(self, x: Vec, dtype: DType, source: Value) -> Vec:
+    def _cast(self, x: Vec, dtype: DType, in_range: bool) -> Vec:
         fn = self.fn
         if dtype == BOOL:
             return self._compare("ne", x, like(x, 0))
         if x.dtype.kind == "f":
             if dtype.kind != "f":
-                return self._float_to_int(x, dtype, source)
+                return self._float_to_int(x, dtype, in_range)
             return fn.convert("fpext" if dtype == FLOAT64 else "fptrunc", x, dtype)
         if dtype.kind != "f":
             return fn.resize(x, dtype)
-        if x.dtype.itemsize < 4 or self.ranges[source].fit(INT32):
+        if in_range:
             x = fn.resize(x, INT32)
         return fn.convert("sitofp" if x.dtype.kind == "i" else "uitofp", x, dtype)
 
-    def _float_to_int(self, x: Vec, dtype: DType, source: Value) -> Vec:
+    def _float_to_int(self, x: Vec, dtype: DType, in_range: bool) -> Vec:
         fn, (low, high) = self.fn, dtypes.int_range(dtype)
         wide = INT32 if dtype.itemsize < 4 else dtype
         opcode = "fptosi" if wide.kind == "i" else "fptoui"
-        if self.ranges[source].fit(dtype):
+        if in_range:
             before, mode = self._unrounded.get(x.ref, (x, "trunc"))
             if mode == "even" and wide == INT32:
                 return fn.resize(self.isa.nearest_int(fn, before), dtype)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from qnn.codegen.emit.frame import ceil_div
 from qnn.codegen.llvm.text import Function, Index, Vec, like
+from qnn.codegen.plan.views import ceil_div
 from qnn.dtypes import DType
 from qnn.op.prim.anchor import LONG_PRODUCT, SUM_BLOCK, Reduction
 

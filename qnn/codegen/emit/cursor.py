@@ -13,8 +13,7 @@ from qnn.codegen.emit.blocks import accumulate, reduction_block
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.llvm.text import Index, Pointer, Vec, like, splat
 from qnn.codegen.passes.ops import ScaleTrunc
-from qnn.codegen.passes.refinement import split_clamp
-from qnn.codegen.plan.epilogue import Epilogue, Indexed, Pooled, Read
+from qnn.codegen.plan.epilogue import Epilogue, Indexed, Narrowing, Pooled, Read, Scalar, Table
 from qnn.codegen.plan.views import View
 from qnn.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
 from qnn.ir import Node, Value
@@ -38,7 +37,7 @@ class Cursor:
         self.frame, self.fn, self.epilogue = frame, frame.fn, epilogue
         self.lanes = lanes or frame.isa.lanes
         self._indices = indices
-        self._arithmetic = Arithmetic(frame.fn, frame.isa, epilogue.ranges)
+        self._arithmetic = Arithmetic(frame.fn, frame.isa)
 
     def starts(self, points: Sequence[Point], dtype: DType) -> list[Vec]:
         """What the accumulators start from."""
@@ -62,15 +61,15 @@ class Cursor:
     def store(self, points: Sequence[Point], known: Known | None = None) -> None:
         view = self.epilogue.views[0]
         base = self.frame.pointer(view, self._indices)
-        wide = self._before_packing()
-        size = _BUNDLE if wide is None else 4 // view.dtype.itemsize
+        narrowing = self.epilogue.narrowing
+        size = _BUNDLE if narrowing is None else 4 // view.dtype.itemsize
         interleaved = not view.has_dense_rows and view.strides[-1] == len(points)
-        size = len(points) if interleaved and (wide is None or len(points) > size) else size
+        size = len(points) if interleaved and (narrowing is None or len(points) > size) else size
         for first in range(0, len(points), size):
             bundle = points[first : first + size]
             given = {value: each[first : first + size] for value, each in (known or {}).items()}
-            if wide is not None and size * view.dtype.itemsize <= 4:
-                packed = self._packed(wide, bundle, given)
+            if narrowing is not None and size * view.dtype.itemsize <= 4:
+                packed = self._packed(narrowing, bundle, given)
                 access.store(self.fn, view, base, bundle, packed, self.lanes)
                 continue
             results = self.evaluate(self.epilogue.root, bundle, given)
@@ -80,32 +79,17 @@ class Cursor:
             for point, result in zip(bundle, results, strict=True):
                 access.store(self.fn, view, base, [point], result, self.lanes)
 
-    def _before_packing(self) -> Value | None:
-        """The int32 value that the root narrows without loss, if it is one."""
-        root = self.epilogue.root
-        node = producer(root, prim.Cast)
-        if node is None or root.dtype.kind not in "iu" or root.dtype.itemsize > 2:
-            return None
-        wide = node.inputs[0]
-        return wide if wide.dtype == INT32 and self.epilogue.ranges[wide].fit(root.dtype) else None
-
-    def _packed(self, wide: Value, points: Sequence[Point], known: Known) -> Vec:
+    def _packed(self, narrowing: Narrowing, points: Sequence[Point], known: Known) -> Vec:
         """Narrow several vectors together, and only then clamp them, in one instruction each."""
-        dtype = self.epilogue.root.dtype
-        least, most = dtypes.int_range(dtype)
-        inner, low, high = split_clamp(wide)
+        fn, dtype, (wide, inner, low, high) = self.fn, self.epilogue.root.dtype, narrowing
         half_clamped = wide.node is not None and wide.node.inputs[0] in known and inner not in known
         if wide in known or half_clamped:  # going back to `inner` would redo work
-            inner, low, high = wide, least, most
-        packed = self.frame.isa.narrow(self.fn, self.evaluate(inner, points, known), dtype)
-        if low > least:
-            packed = self.fn.maximum(
-                packed, self.frame.scalar(dtype.type(min(low, most))[...], packed.lanes)
-            )
-        if high < most:
-            packed = self.fn.minimum(
-                packed, self.frame.scalar(dtype.type(max(high, least))[...], packed.lanes)
-            )
+            inner, low, high = wide, None, None
+        packed = self.frame.isa.narrow(fn, self.evaluate(inner, points, known), dtype)
+        if low is not None:
+            packed = fn.maximum(packed, self._scalar(low, packed.lanes))
+        if high is not None:
+            packed = fn.minimum(packed, self._scalar(high, packed.lanes))
         return packed
 
     def evaluate(
@@ -124,15 +108,8 @@ class Cursor:
                 indices = get(node.inputs[0])
                 together = self._look_up_bytes(node, indices)
                 return together or [self._look_up(node, index) for index in indices]
-            operands = [get(node.inputs[0]), *(operand(node, each) for each in node.inputs[1:])]
-            return [self._arithmetic.emit(node, list(row)) for row in zip(*operands, strict=True)]
-
-        def operand(node: Node, each: Value) -> Sequence[Vec]:
-            # These are much cheaper with an immediate.
-            immediate = isinstance(node.op, prim.Shl | prim.Shr | prim.ShrRound | prim.Div)
-            if immediate and each.data is not None and each.rank == 0 and each.dtype.kind != "f":
-                return [splat(each.data.item(), each.dtype, self.lanes)] * len(points)
-            return get(each)
+            rows, proof = zip(*map(get, node.inputs), strict=True), self.epilogue.proofs[node]
+            return [self._arithmetic.emit(node, list(row), proof) for row in rows]
 
         return list(get(value))
 
@@ -147,8 +124,17 @@ class Cursor:
             return [self._gather(leaf, point) for point in points]
         if isinstance(leaf, Pooled):
             return self._pool(leaf, points, value.dtype)
-        assert value.data is not None
-        return [self.frame.scalar(value.data, self.lanes)] * len(points)
+        return [self._scalar(value, self.lanes)] * len(points)
+
+    def _scalar(self, value: Value, lanes: int) -> Vec:
+        if value.data is not None:
+            return splat(value.data.item(), value.dtype, lanes)
+        return self.fn.load_splat(self.frame.pointer(self._extra(value)), value.dtype, lanes)
+
+    def _extra(self, value: Value) -> View:
+        leaf = self.epilogue.leaves[value]
+        assert isinstance(leaf, Scalar | Table)
+        return self.epilogue.extras[leaf.extra]
 
     def _place(self, index: int, point: Point) -> tuple[View, Pointer]:
         view = self.epilogue.views[index]
@@ -158,7 +144,7 @@ class Cursor:
         return access.load(self.fn, *self._place(index, point), point.valid, self.lanes)
 
     def _look_up_bytes(self, node: Node, indices: Sequence[Vec]) -> list[Vec] | None:
-        fn, isa, table = self.fn, self.frame.isa, self.epilogue.tables[node.inputs[1]]
+        fn, isa, table = self.fn, self.frame.isa, self._extra(node.inputs[1])
         fits = table.shape == (256,) and table.dtype in (INT8, UINT8) and table.has_dense_rows
         if not fits or not 1 < len(indices) <= 4 or indices[0][1:] != (INT32, isa.lanes):
             return None
@@ -170,7 +156,7 @@ class Cursor:
         return [fn.shuffle(found, range(start, start + self.lanes)) for start in starts]
 
     def _look_up(self, node: Node, index: Vec) -> Vec:
-        table = self.epilogue.tables[node.inputs[1]]
+        table = self._extra(node.inputs[1])
         (size,) = table.shape
         # Lanes that do not count may hold any index, so only the dtype can spare the clamp.
         last = min(size - 1, dtypes.qmax(index.dtype))
@@ -196,9 +182,9 @@ class Cursor:
         index = fn.resize(access.load(fn, indices, at, count, count), INT64)
         if leaf.error is not None:
             outside = fn.compare("uge", index, leaf.size)
-            self.frame.report(
-                fn.call_scalar("i1", f"llvm.vector.reduce.or.v{count}i1", outside), leaf.error
-            )
+            status, code = (self.epilogue.extras[extra] for extra in leaf.error)
+            with fn.when(fn.call_scalar("i1", f"llvm.vector.reduce.or.v{count}i1", outside)):
+                fn.store(self.frame.pointer(status), fn.load(self.frame.pointer(code), INT32, 1))
             index = fn.select(outside, like(index, 0), index)
         width = view.dtype.itemsize
         if uniform:

@@ -1,4 +1,4 @@
-"""One kernel under construction: its code, its arguments and its constants."""
+"""One kernel under construction: its code, and where it finds its data."""
 
 from __future__ import annotations
 
@@ -7,40 +7,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import attrs
-import numpy as np
 
-from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, splat
-from qnn.codegen.plan.views import Buffer, View
+from qnn.codegen.llvm.text import Function, Index, Pointer
+from qnn.codegen.plan.views import Slot, View, aligned, ceil_div
 from qnn.codegen.program import ALIGNMENT
 from qnn.codegen.target import Isa
-from qnn.dtypes import INT32, Array
+from qnn.dtypes import Array
 
 
-def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return ceil_div(size, alignment) * alignment
-
-
-def ceil_div(size: int, part: int) -> int:
-    return -(-size // part)
-
-
-@attrs.define(eq=False)
-class Kernel:
-    """Code that depends only on shapes, and the data that one call of it is given."""
+@attrs.frozen(eq=False)
+class Code:
+    """What a kernel plan emits."""
 
     body: str
     declarations: set[str]
-    #: The arguments after the first, which is the constants: each a buffer and a byte offset.
-    arguments: list[tuple[Buffer, int]]
-    #: Arrays by their byte offset.
-    constants: dict[int, Array]
-    constant_bytes: int
+    #: The operands whose addresses it takes, after that of the call's block of parameters.
+    arguments: list[int]
+    #: What lies at each byte offset of that block: an operand, or an array that the plan implies.
+    parameters: dict[int, int | Array]
+    parameter_bytes: int
     scratch_bytes: int
     items: int
-    algorithm: str
-    operations: int
-    #: A rough estimate, which decides whether threads are worth waking.
-    cycles: float
     #: Whether it must be called with float results rounding toward zero.
     toward_zero: bool
 
@@ -56,6 +43,9 @@ class Tiling:
     def count(self) -> int:
         return ceil_div(self.length, self.tile)
 
+    def __str__(self) -> str:
+        return f"{self.length} in tiles of {self.tile}"
+
     def start(self, fn: Function, index: Index) -> Index:
         start = fn.times(index, self.tile)
         return fn.at_most(start, self.length - self.tile) if self.length % self.tile else start
@@ -64,24 +54,15 @@ class Tiling:
         return [min(index * self.tile, self.length - self.tile) for index in range(self.count)]
 
 
-@attrs.define
-class Status:
-    """The word in which kernels report an error, and the messages that its values stand for."""
-
-    view: View = attrs.Factory(lambda: View.dense((), INT32))
-    messages: list[str] = attrs.Factory(list)
-
-
 class Frame:
-    def __init__(self, isa: Isa, status: Status) -> None:
+    def __init__(self, isa: Isa) -> None:
         self.isa = isa
         self.fn = Function()
         self.toward_zero = False
-        self._status = status
-        self._arguments: dict[tuple[Buffer, int], int] = {}
-        self._constants: dict[int, Array] = {}
-        self._placed: dict[object, Pointer] = {}
-        self._constant_bytes = 0
+        self._arguments: dict[int, int] = {}
+        self._parameters: dict[int, int | Array] = {}
+        self._placed: dict[int, Pointer] = {}
+        self._parameter_bytes = 0
         self._scratch_bytes = 0
         self._items = 1
 
@@ -89,38 +70,28 @@ class Frame:
         slot = self.fn.at_entry(f"getelementptr ptr, ptr %args, i32 {index}")
         return Pointer(self.fn.at_entry(f"load ptr, ptr {slot}"))
 
-    def constant(self, data: Array, alignment: int = ALIGNMENT) -> Pointer:
-        offset = aligned(self._constant_bytes, alignment)
-        self._constants[offset] = data
-        self._constant_bytes = offset + data.nbytes
+    def _parameter(self, content: int | Array, size: int, alignment: int) -> Pointer:
+        offset = aligned(self._parameter_bytes, alignment)
+        self._parameters[offset] = content
+        self._parameter_bytes = offset + size
         return self._argument(0).plus(offset)
 
-    def scalar(self, data: Array, lanes: int) -> Vec:
-        """A constant in every lane. Most are loaded, so that layers of one shape share code."""
-        number = data.item()
-        size = abs(number)
-        plain = (
-            size in (0, 0.5, 1)
-            if data.dtype.kind == "f"
-            else size & (size - 1) == 0 or size & (size + 1) == 0
-        )
-        if plain:
-            return splat(number, data.dtype, lanes)
-        key = (data.dtype, data.tobytes())
-        if key not in self._placed:
-            self._placed[key] = self.constant(data, data.itemsize)
-        return self.fn.load_splat(self._placed[key], data.dtype, lanes)
+    def constant(self, data: Array) -> Pointer:
+        """Constants that follow from the plan alone."""
+        return self._parameter(data, data.nbytes, ALIGNMENT if data.ndim else data.itemsize)
 
     def pointer(self, view: View, indices: Sequence[Index] = ()) -> Pointer:
         """The address of an element. Missing indices are 0."""
-        width, buffer = view.dtype.itemsize, view.buffer
-        if buffer.data is None:
-            key = (buffer, view.offset * width)
-            pointer = self._argument(self._arguments.setdefault(key, len(self._arguments) + 1))
+        width, slot = view.dtype.itemsize, view.buffer
+        assert isinstance(slot, Slot), "a plan holds a view where `Call.of` does not look"
+        if not slot.is_parameter:
+            base = self._argument(self._arguments.setdefault(slot.place, len(self._arguments) + 1))
+        elif slot.place in self._placed:
+            base = self._placed[slot.place]
         else:
-            if buffer not in self._placed:
-                self._placed[buffer] = self.constant(buffer.data)
-            pointer = self._placed[buffer].plus(view.offset * width)
+            alignment = ALIGNMENT if view.shape else width
+            base = self._placed[slot.place] = self._parameter(slot.place, slot.size, alignment)
+        pointer = base.plus(view.offset * width)
         for index, stride in zip(indices, view.strides, strict=False):
             pointer = self.fn.advance(pointer, index, stride * width)
         return pointer
@@ -130,15 +101,6 @@ class Frame:
         pointer = Pointer("%scratch", self._scratch_bytes)
         self._scratch_bytes += aligned(size)
         return pointer
-
-    def report(self, condition: str, message: str) -> None:
-        """Make the model's call fail with `message` if the i1 `condition` holds."""
-        messages = self._status.messages
-        if message not in messages:
-            messages.append(message)
-        with self.fn.when(condition):
-            code = self.scalar(np.array(messages.index(message) + 1, INT32), 1)
-            self.fn.store(self.pointer(self._status.view), code)
 
     @contextmanager
     def items(self, sizes: Sequence[int]) -> Iterator[list[Index]]:
@@ -151,18 +113,15 @@ class Frame:
         with self.fn.loop(end, start=begin) as loop:
             yield self.fn.unravel(loop.index, sizes)
 
-    def finish(self, algorithm: str, operations: int, cycles: float) -> Kernel:
+    def finish(self) -> Code:
         self.fn.do("ret void")
-        return Kernel(
+        return Code(
             self.fn.body(),
             self.fn.declarations,
             list(self._arguments),
-            self._constants,
-            self._constant_bytes,
+            self._parameters,
+            self._parameter_bytes,
             self._scratch_bytes,
             self._items,
-            algorithm,
-            operations,
-            cycles,
             self.toward_zero,
         )

@@ -10,8 +10,9 @@ import attrs
 import numpy as np
 
 from qnn.codegen.emit.blocks import accumulate, product_block
-from qnn.codegen.emit.frame import Tiling, ceil_div
+from qnn.codegen.emit.frame import Tiling
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
+from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.program import ALIGNMENT
 from qnn.codegen.target import DotStep, Operands
 from qnn.dtypes import Array, DType

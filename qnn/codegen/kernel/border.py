@@ -1,34 +1,57 @@
 """Fills the border of a padded buffer, whose inside its producer writes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+
+import attrs
 
 from qnn.codegen.emit import access
-from qnn.codegen.emit.frame import Frame, Kernel, Tiling
+from qnn.codegen.emit.frame import Frame, Tiling
 from qnn.codegen.llvm.text import Index, Pointer, Vec
+from qnn.codegen.plan.call import Call, Candidate, KernelPlan
+from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, merge_axes
 from qnn.dtypes import BOOL, UINT8
+from qnn.ir import dims
+from qnn.op import prim
 
 _UNROLLED = 4
 
 
-def emit_border(frame: Frame, whole: View, widths: Sequence[Sequence[int]], fill: View) -> Kernel:
-    lanes = frame.isa.target.vector_bytes // whole.dtype.itemsize
-    value = access.load(frame.fn, fill.broadcast((1,)), frame.pointer(fill), 1, lanes)
-    value = frame.fn.resize(value, UINT8) if value.dtype == BOOL else value
-    rest = whole
-    for axis, (before, after) in enumerate(widths):
-        size = whole.shape[axis]
-        for start, count in ((0, before), (size - after, after)):
-            if count:
-                slab = rest.along(axis, start, count)
-                (slab,) = merge_axes([slab], len(slab.shape))
-                if not slab.shape or not slab.has_dense_rows:
-                    slab = slab.split((*slab.shape, 1))
-                shift = (slab.offset - whole.offset) * whole.dtype.itemsize
-                _fill(frame, slab, 0, frame.pointer(whole).plus(shift), value)
-        rest = rest.along(axis, before, size - before - after)
-    return frame.finish("border", math.prod(whole.shape) - math.prod(rest.shape), 0)
+@attrs.frozen
+class Border(KernelPlan):
+    whole: View
+    widths: tuple[tuple[int, ...], ...]
+    fill: View
+
+    @classmethod
+    def candidates(cls, task: Task) -> Iterator[Candidate]:
+        if isinstance(task.op, prim.Pad):
+            (inside, fill), (whole,) = task.operands, task.results
+            plan = cls(whole, tuple(map(dims.static, task.op.widths)), fill)
+            yield Candidate.only(Call.of(plan, math.prod(whole.shape) - math.prod(inside.shape), 0))
+
+    @property
+    def algorithm(self) -> str:
+        return "border"
+
+    def emit(self, frame: Frame) -> None:
+        whole, fill = self.whole, self.fill
+        lanes = frame.isa.target.vector_bytes // whole.dtype.itemsize
+        value = access.load(frame.fn, fill.broadcast((1,)), frame.pointer(fill), 1, lanes)
+        value = frame.fn.resize(value, UINT8) if value.dtype == BOOL else value
+        rest = whole
+        for axis, (before, after) in enumerate(self.widths):
+            size = whole.shape[axis]
+            for start, count in ((0, before), (size - after, after)):
+                if count:
+                    slab = rest.along(axis, start, count)
+                    (slab,) = merge_axes([slab], len(slab.shape))
+                    if not slab.shape or not slab.has_dense_rows:
+                        slab = slab.split((*slab.shape, 1))
+                    shift = (slab.offset - whole.offset) * whole.dtype.itemsize
+                    _fill(frame, slab, 0, frame.pointer(whole).plus(shift), value)
+            rest = rest.along(axis, before, size - before - after)
 
 
 def _fill(frame: Frame, slab: View, axis: int, base: Pointer, value: Vec) -> None:

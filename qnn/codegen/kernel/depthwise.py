@@ -8,8 +8,10 @@ share the zipped rows where that saves work.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
@@ -17,12 +19,15 @@ import numpy as np
 from qnn.codegen.emit.access import Point, row_points
 from qnn.codegen.emit.blocks import accumulate, product_block
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Kernel, Tiling, aligned, ceil_div
-from qnn.codegen.kernel.product import Copy
+from qnn.codegen.emit.frame import Frame, Tiling
 from qnn.codegen.llvm.text import Index, Pointer, Vec
+from qnn.codegen.passes.legalize import is_depthwise
+from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue, fold_pixels
-from qnn.codegen.plan.views import View
-from qnn.codegen.target import DotStep
+from qnn.codegen.plan.packing import Packing
+from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.views import View, aligned, ceil_div
+from qnn.codegen.target import DotStep, Isa
 from qnn.dtypes import Array
 from qnn.op import prim
 
@@ -34,17 +39,18 @@ _ZIP_COST = 4
 
 
 @attrs.frozen
-class _Rows:
+class _Bands:
     """How `outputs` output rows read their input rows, in bands as deep as a dot step."""
 
     outputs: int
     #: For each band, its input rows.
-    bands: list[list[int]]
-    #: For each output row and band that meet, the filter's row at each depth, or -1.
-    uses: dict[tuple[int, int], list[int]]
+    bands: tuple[tuple[int, ...], ...]
+    #: Each output row and band that meet, and for those, the filter's row at each depth, or -1.
+    uses: tuple[tuple[int, int], ...]
+    taps: tuple[tuple[int, ...], ...]
 
 
-def _plan_rows(outputs: int, height: int, stride: int, dilation: int, depth: int) -> _Rows:
+def _bands(outputs: int, height: int, stride: int, dilation: int, depth: int) -> _Bands:
     taps = [{out * stride + tap * dilation: tap for tap in range(height)} for out in range(outputs)]
     needed = sorted({row for rows in taps for row in rows})
     bands = [needed[first : first + depth] for first in range(0, len(needed), depth)]
@@ -54,142 +60,151 @@ def _plan_rows(outputs: int, height: int, stride: int, dilation: int, depth: int
         for index, band in enumerate(bands)
         if any(row in taps[out] for row in band)
     }
-    return _Rows(outputs, bands, uses)
+    return _Bands(outputs, tuple(map(tuple, bands)), tuple(uses), tuple(map(tuple, uses.values())))
 
 
-def emit_depthwise(
-    frame: Frame,
-    epilogue: Epilogue,
-    op: prim.Conv,
-    x: View,
-    w: Array,
-    step: DotStep,
-    copy: Copy,
-) -> Kernel:
-    dense = x.has_dense_rows and (x.shape[2] == 1 or x.strides[2] == x.shape[3])
-    x = x if dense and x.may_overread else copy(x)
-    return _Depthwise(frame, epilogue, op, x, w[..., 0].transpose(1, 2, 0), step).emit()
+def _pack(w: Array, taps: tuple[tuple[int, ...], ...], blocks: Tiling, width: int) -> Array:
+    """Turn (channel, row, column, 1) into (block, column, use, channel of the block, depth)."""
+    w = np.tile(w[..., 0].transpose(1, 2, 0), blocks.length // len(w))
+    rows = np.concatenate([w, np.zeros_like(w[:1])])[np.array(taps)]
+    packed = np.zeros((blocks.count, w.shape[1], len(taps), width, len(taps[0])), w.dtype)
+    for block, start in enumerate(blocks.starts()):
+        part = rows[..., start : start + blocks.tile]
+        packed[block, :, :, : blocks.tile] = part.transpose(2, 0, 3, 1)
+    return packed
 
 
-class _Depthwise:
-    def __init__(
-        self, frame: Frame, epilogue: Epilogue, op: prim.Conv, x: View, w: Array, step: DotStep
-    ) -> None:
-        self.frame, self.fn, self.op, self.x, self.step = frame, frame.fn, op, x, step
-        self.lanes, self.word = frame.isa.lanes, step.word_bytes
-        self.zips = step.depth > 1 or x.dtype != step.x
-        #: Elements between the filter's columns, and between output pixels.
-        self.tap_stride, self.pixel_stride = (
-            n * x.shape[3] for n in (op.dilation[1], op.strides[1])
-        )
-        factor = self.lanes // math.gcd(self.lanes, x.shape[3])
-        if op.strides[1] == 1 and factor > 1 and (folded := fold_pixels(epilogue, factor)):
-            epilogue, w = folded, np.tile(w, factor)
-            self.pixel_stride *= factor
-        self.epilogue, self.w = epilogue, w
-        _, height, width, channels = epilogue.shape
-        plans = [
-            _plan_rows(outputs, len(w), op.strides[0], op.dilation[0], step.depth)
-            for outputs in range(1, min(height, 2) + 1)
-        ]
-        self.plan = min(plans, key=self._cost)
-        self.rows = Tiling(height, self.plan.outputs)
-        needed = ceil_div(channels, self.lanes)
-        totals = frame.isa.target.registers // 2
-        vectors = next(
-            n for n in (4, 2, 3, 1) if needed % n == 0 and n * self.plan.outputs <= totals
-        )
-        self.blocks = Tiling(channels, min(channels, vectors * self.lanes))
-        most = totals // (vectors * self.plan.outputs)
+@attrs.frozen
+class Depthwise(KernelPlan):
+    step: DotStep
+    #: The filter's rows, and the input rows between output rows.
+    height: int
+    row_stride: int
+    #: Elements between the filter's columns, and between output pixels.
+    tap_stride: int
+    pixel_stride: int
+    bands: _Bands
+    rows: Tiling
+    #: The parts of a row that are zipped at once, and the tiles of each.
+    segments: Tiling
+    columns: Tiling
+    blocks: Tiling
+    x: View
+    w: View
+    epilogue: Epilogue
+
+    @classmethod
+    def candidates(cls, task: Task) -> Iterator[Candidate]:
+        op, epilogue, lanes, copies = task.op, task.epilogue, task.isa.lanes, Copies()
+        if epilogue is None or not isinstance(op, prim.Conv):
+            return
+        x, w = task.operands[:2]
+        if w.buffer.data is None or not is_depthwise(op, w.shape, w.dtype):
+            return
+        dense = x.has_dense_rows and (x.shape[2] == 1 or x.strides[2] == x.shape[3])
+        x, step = x if dense and x.may_overread else copies.dense(x), task.isa.step_for(w.dtype)
+        factor = lanes // math.gcd(lanes, x.shape[3])
+        if op.strides[1] == 1 and factor > 1:
+            epilogue = fold_pixels(epilogue, factor) or epilogue
+        batch, height, width, channels = epilogue.shape
+        for outputs in range(1, min(height, 2) + 1):
+            bands = _bands(outputs, w.shape[1], op.strides[0], op.dilation[0], step.depth)
+            zipping = len(bands.bands) * op.strides[1] * (_ZIP_COST if step.depth > 1 else 0.5)
+            work = len(bands.uses) * w.shape[2] * step.cost + zipping + outputs * epilogue.cost
+            cycles = (
+                batch * width * ceil_div(channels, lanes) * ceil_div(height, outputs) * work / 2
+            )
+            build = functools.partial(cls._calls, task.isa, op, x, w, epilogue, bands, cycles)
+            yield Candidate(cycles, build, copies)
+
+    @classmethod
+    def _calls(
+        cls,
+        isa: Isa,
+        op: prim.Conv,
+        x: View,
+        w: View,
+        epilogue: Epilogue,
+        bands: _Bands,
+        cycles: float,
+    ) -> list[Call]:
+        step, (_, height, width, channels) = isa.step_for(w.dtype), epilogue.shape
+        tap_stride, pixel_stride = op.dilation[1] * x.shape[3], op.strides[1] * channels
+        needed, totals = ceil_div(channels, isa.lanes), isa.target.registers // 2
+        vectors = next(n for n in (4, 2, 3, 1) if needed % n == 0 and n * bands.outputs <= totals)
+        blocks = Tiling(channels, min(channels, vectors * isa.lanes))
+        most = totals // (vectors * bands.outputs)
         pixels = min(range(1, min(most, width) + 1), key=lambda n: ceil_div(width, n) * (n + 0.4))
-        per_pixel = len(self.plan.bands) * self.pixel_stride * self.word
+        per_pixel = len(bands.bands) * pixel_stride * step.word_bytes
         tiles = ceil_div(width, pixels)
         fit = max(
-            _SCRATCH_BYTES // (per_pixel * pixels),
-            ceil_div(4 * self.tap_stride, self.pixel_stride * pixels),
+            _SCRATCH_BYTES // (per_pixel * pixels), ceil_div(4 * tap_stride, pixel_stride * pixels)
         )
         segment = min(ceil_div(tiles, ceil_div(tiles, fit)) * pixels, width)
-        self.segments, self.columns = Tiling(width, segment), Tiling(segment, pixels)
+        tilings = (Tiling(height, bands.outputs), Tiling(width, segment), Tiling(segment, pixels))
+        shape = (blocks.count, w.shape[2], len(bands.uses), aligned(blocks.tile, isa.lanes))
+        packing = Packing(_pack, w, (bands.taps, blocks, shape[3]))
+        packed = packing.view((*shape, step.depth), w.dtype)
+        geometry = (w.shape[1], op.strides[0], tap_stride, pixel_stride, bands)
+        plan = cls(step, *geometry, *tilings, blocks, x, packed, epilogue)
+        return [Call.of(plan, 2 * math.prod((*epilogue.shape, *w.shape[1:])), cycles)]
 
-    def _cost(self, plan: _Rows) -> float:
-        """Instructions for one vector of every output row."""
-        zipping = len(plan.bands) * self.op.strides[1] * (_ZIP_COST if self.step.depth > 1 else 0.5)
-        work = len(plan.uses) * self.w.shape[1] * self.step.cost + zipping
-        work += plan.outputs * self.epilogue.cost
-        return float(work * ceil_div(self.epilogue.shape[1], plan.outputs))
+    @property
+    def algorithm(self) -> str:
+        return f"depthwise {self.step.w}"
 
-    def _packed(self) -> View:
-        """The weights as (block, column, use, channel, depth)."""
-        w, blocks = self.w, self.blocks
-        rows = np.concatenate([w, np.zeros_like(w[:1])])[list(self.plan.uses.values())]
-        shape = (w.shape[1], len(rows), aligned(blocks.tile, self.lanes), self.step.depth)
-        packed = np.zeros((blocks.count, *shape), w.dtype)
-        for block, start in enumerate(blocks.starts()):
-            part = rows[..., start : start + blocks.tile]
-            packed[block, :, :, : blocks.tile] = part.transpose(2, 0, 3, 1)
-        return View.of(packed)
+    @property
+    def _zips(self) -> bool:
+        return self.step.depth > 1 or self.x.dtype != self.step.x
 
-    def emit(self) -> Kernel:
-        fn, frame, shape = self.fn, self.frame, self.epilogue.shape
-        weights = self._packed()
-        with frame.items([shape[0], self.rows.count, self.segments.count]) as (image, row, segment):
+    def emit(self, frame: Frame) -> None:
+        fn, images = frame.fn, self.epilogue.shape[0]
+        with frame.items([images, self.rows.count, self.segments.count]) as (image, row, segment):
             top, left = self.rows.start(fn, row), self.segments.start(fn, segment)
-            source = frame.pointer(self.x, [image, fn.times(top, self.op.strides[0])])
-            bands = self._zip(fn.advance(source, left, self.pixel_stride * self.x.dtype.itemsize))
+            source = frame.pointer(self.x, [image, fn.times(top, self.row_stride)])
+            source = fn.advance(source, left, self.pixel_stride * self.x.dtype.itemsize)
+            bands = self._zip(frame, source)
             with fn.loop(self.blocks.count) as block, fn.loop(self.columns.count) as tile:
-                column, channel = (
-                    self.columns.start(fn, tile.index),
-                    self.blocks.start(fn, block.index),
-                )
+                column = self.columns.start(fn, tile.index)
+                channel = self.blocks.start(fn, block.index)
                 element = fn.add(fn.times(column, self.pixel_stride), channel)
                 cursor = Cursor(frame, self.epilogue, [image, top, fn.add(left, column), channel])
-                self._tile(
-                    cursor,
-                    [fn.advance(band, element, self.word) for band in bands],
-                    weights,
-                    block.index,
-                )
-        vectors = shape[0] * shape[2] * ceil_div(shape[3], self.lanes)
-        operations = 2 * math.prod(shape) * self.w.shape[0] * self.w.shape[1]
-        return frame.finish(
-            f"depthwise {self.step.w}", operations, vectors * self._cost(self.plan) / 2
-        )
+                starts = [fn.advance(band, element, self.step.word_bytes) for band in bands]
+                self._tile(cursor, starts, block.index)
 
-    def _zip(self, source: Pointer) -> list[Pointer]:
+    def _zip(self, frame: Frame, source: Pointer) -> list[Pointer]:
         """Return where each band starts, with one word for each element of a row."""
-        fn, step, x = self.fn, self.step, self.x
+        fn, step, x, lanes = frame.fn, self.step, self.x, frame.isa.lanes
         row_bytes = x.strides[1] * x.dtype.itemsize
-        if not self.zips:
-            return [source.plus(band[0] * row_bytes) for band in self.plan.bands]
-        length = (self.segments.tile - 1) * self.pixel_stride + (
-            self.w.shape[1] - 1
-        ) * self.tap_stride
-        length += self.blocks.length
-        chunk = self.lanes * max(step.depth, 2)
+        if not self._zips:
+            return [source.plus(band[0] * row_bytes) for band in self.bands.bands]
+        length = (self.segments.tile - 1) * self.pixel_stride + self.blocks.length
+        length += (self.w.shape[1] - 1) * self.tap_stride
+        chunk = lanes * max(step.depth, 2)
         bands = [
-            self.frame.scratch(self.word * (aligned(length, chunk) + self.lanes))
-            for _ in self.plan.bands
+            frame.scratch(step.word_bytes * (aligned(length, chunk) + lanes))
+            for _ in self.bands.bands
         ]
         with fn.loop(ceil_div(length, chunk)) as loop:
             at = fn.advance(source, loop.index, chunk * x.dtype.itemsize)
-            for band, rows in zip(bands, self.plan.bands, strict=True):
+            for band, rows in zip(bands, self.bands.bands, strict=True):
                 padded = (rows + rows[-1:] * step.depth)[: step.depth]
                 loaded = [fn.load(at.plus(row * row_bytes), x.dtype, chunk) for row in padded]
-                for index, words in enumerate(self.frame.isa.interleave(fn, loaded)):
-                    place = fn.advance(band, loop.index, self.word * chunk)
+                for index, words in enumerate(frame.isa.interleave(fn, loaded)):
+                    place = fn.advance(band, loop.index, step.word_bytes * chunk)
                     fn.store(place.plus(index * chunk * step.x.itemsize), fn.resize(words, step.x))
         return bands
 
-    def _tile(self, cursor: Cursor, bands: list[Pointer], weights: View, block: Index) -> None:
-        fn, step, plan, lanes = self.fn, self.step, self.plan, self.lanes
+    def _tile(self, cursor: Cursor, bands: list[Pointer], block: Index) -> None:
+        fn, step, plan, lanes, weights = cursor.fn, self.step, self.bands, cursor.lanes, self.w
         pieces = row_points(self.blocks.tile, lanes)
         places = list(itertools.product(range(plan.outputs), range(self.columns.tile), pieces))
         points = [Point((0, out, pixel, start), count) for out, pixel, (start, count) in places]
 
         def add_columns(first: Index, count: int, totals: list[Vec]) -> list[Vec]:
             totals = list(totals)
-            starts = [fn.advance(band, first, self.word * self.tap_stride) for band in bands]
-            filters = self.frame.pointer(weights, [block, first])
+            starts = [fn.advance(band, first, step.word_bytes * self.tap_stride) for band in bands]
+            filters = cursor.frame.pointer(weights, [block, first])
             loaded: dict[Pointer, Vec] = {}
             order = sorted(range(len(places)), key=lambda at: (places[at][2], places[at][1]))
             for at, column, (use, (out, band)) in itertools.product(
@@ -199,10 +214,10 @@ class _Depthwise:
                 if row != out:
                     continue
                 place = starts[band].plus(
-                    self.word * (pixel * self.pixel_stride + column * self.tap_stride + start)
+                    step.word_bytes * (pixel * self.pixel_stride + column * self.tap_stride + start)
                 )
                 if place not in loaded:
-                    loaded[place] = fn.load(place, step.x, lanes * step.depth, not self.zips)
+                    loaded[place] = fn.load(place, step.x, lanes * step.depth, not self._zips)
                 tap = filters.plus(Point((0, column, use, start, 0), 1).distance(weights))
                 totals[at] = step.emit(
                     fn, totals[at], loaded[place], fn.load(tap, step.w, lanes * step.depth)
@@ -213,6 +228,6 @@ class _Depthwise:
         if columns * len(plan.uses) <= _MAX_UNROLLED * plan.outputs:
             cursor.finish(points, add_columns(0, columns, totals))
             return
-        size = product_block(step.total, len(self.w) * columns, len(self.w))
+        size = product_block(step.total, self.height * columns, self.height)
         totals = accumulate(fn, columns, totals, lambda at, sums: add_columns(at, 1, sums), size)
         cursor.finish(points, totals)

@@ -1,12 +1,18 @@
 """The kernel for groups without a product or a row reduction, and for copies."""
 
 import math
+from collections.abc import Iterator
 
-from qnn.codegen.emit.access import BLOCK, MAX_SHUFFLED_STRIDE, Point, row_points
+import attrs
+
+from qnn.codegen.emit.access import BLOCK, Point, row_points
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Kernel, Tiling
-from qnn.codegen.plan.epilogue import Epilogue, Pooled
-from qnn.codegen.plan.views import merge_axes
+from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.plan.call import Call, Candidate, KernelPlan
+from qnn.codegen.plan.epilogue import Epilogue, Pooled, Table
+from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.views import MAX_SHUFFLED_STRIDE, merge_axes
+from qnn.codegen.target import Isa
 
 #: Elements in one work item.
 _CHUNK = 2048
@@ -16,13 +22,13 @@ _SHORT_AXIS = 4
 _LONG_EPILOGUE = 40
 
 
-def _lanes(frame: Frame, epilogue: Epilogue) -> int:
+def _lanes(isa: Isa, epilogue: Epilogue) -> int:
     """More lanes if nothing is wider than one or two bytes."""
     values = [epilogue.root, *(value for node in epilogue.nodes for value in node.inputs)]
     strided = any(view.strides[-1] not in (0, 1) for view in epilogue.views)
-    if strided or epilogue.tables:
-        return frame.isa.lanes
-    return frame.isa.lanes * max(4 // max(value.dtype.itemsize for value in values), 1)
+    if strided or epilogue.has(Table):
+        return isa.lanes
+    return isa.lanes * max(4 // max(value.dtype.itemsize for value in values), 1)
 
 
 def _in_output_order(epilogue: Epilogue) -> Epilogue:
@@ -44,21 +50,56 @@ def _transposed_axis(epilogue: Epilogue, lanes: int) -> int | None:
     return None
 
 
-def emit_elementwise(frame: Frame, epilogue: Epilogue) -> Kernel:
+@attrs.frozen
+class Elementwise(KernelPlan):
+    lanes: int
+    #: The last two axes, and the tiles of the last that make up one work item.
+    rows: Tiling
+    columns: Tiling
+    chunks: Tiling
+    epilogue: Epilogue
+
+    @classmethod
+    def candidates(cls, task: Task) -> Iterator[Candidate]:
+        if task.op is None and task.epilogue is not None and not task.epilogue.reduces_rows:
+            yield Candidate.only(_call(task.isa, task.epilogue))
+
+    @property
+    def algorithm(self) -> str:
+        if self.epilogue.has(Pooled):
+            return "pool"
+        return "map" if self.epilogue.cost > 1 or len(self.epilogue.views) > 2 else "copy"
+
+    def emit(self, frame: Frame) -> None:
+        fn, epilogue, columns, chunks = frame.fn, self.epilogue, self.columns, self.chunks
+        points = [
+            Point((*[0] * (len(epilogue.shape) - 2), row, start), count)
+            for row in range(self.rows.tile)
+            for start, count in row_points(columns.tile, self.lanes)
+        ]
+        with frame.items([*epilogue.shape[:-2], self.rows.count, chunks.count]) as (*outer, chunk):
+            outer[-1] = self.rows.start(fn, outer[-1])
+            first = fn.times(chunk, chunks.tile)
+            with fn.loop(fn.at_most(fn.add(first, chunks.tile), columns.count), start=first) as at:
+                indices = [*outer, columns.start(fn, at.index)]
+                Cursor(frame, epilogue, indices, self.lanes).store(points)
+
+
+def _call(isa: Isa, epilogue: Epilogue) -> Call:
     epilogue = _in_output_order(epilogue)
     rank = len(epilogue.shape)
     *_, rows, length = epilogue.shape
     unrolled = 1
-    if length <= _SHORT_AXIS and rows >= frame.isa.lanes:
+    if length <= _SHORT_AXIS and rows >= isa.lanes:
         swapped = (*range(rank - 2), rank - 1, rank - 2)
         epilogue = epilogue.map_views(lambda view: view.transpose(swapped))
         unrolled, rows, length = length, length, rows
-    elif (axis := _transposed_axis(epilogue, frame.isa.lanes)) is not None:
+    elif (axis := _transposed_axis(epilogue, isa.lanes)) is not None:
         order = (*(other for other in range(rank - 1) if other != axis), axis, rank - 1)
         epilogue = epilogue.map_views(lambda view: view.transpose(order))
         unrolled, rows = BLOCK, epilogue.shape[-2]
-    lanes = _lanes(frame, epilogue)
-    while lanes > frame.isa.lanes and lanes // 2 >= length:
+    lanes = _lanes(isa, epilogue)
+    while lanes > isa.lanes and lanes // 2 >= length:
         lanes //= 2
     long = len(epilogue.nodes) > _LONG_EPILOGUE
     strided = any(view.strides[-1] not in (0, 1) for view in epilogue.views)
@@ -66,22 +107,11 @@ def emit_elementwise(frame: Frame, epilogue: Epilogue) -> Kernel:
     width = vectors * lanes
     if length < width + lanes * (unrolled != BLOCK):
         width = length
-    points = [
-        Point((*[0] * (rank - 2), row, start), count)
-        for row in range(unrolled)
-        for start, count in row_points(width, lanes)
-    ]
-    slow = any(isinstance(leaf, Pooled) for leaf in epilogue.leaves.values())
-    steps = Tiling(length, width)
-    chunks = Tiling(steps.count, min(steps.count, 1 if slow else max(_CHUNK // width, 1)))
-    fn = frame.fn
-    bands = Tiling(rows, unrolled)
-    with frame.items([*epilogue.shape[:-2], bands.count, chunks.count]) as (*outer, chunk):
-        outer[-1] = bands.start(fn, outer[-1])
-        first = fn.times(chunk, chunks.tile)
-        with fn.loop(fn.at_most(fn.add(first, chunks.tile), steps.count), start=first) as loop:
-            Cursor(frame, epilogue, [*outer, steps.start(fn, loop.index)], lanes).store(points)
-    elements = math.prod(epilogue.shape)
-    name = "pool" if slow else "map" if epilogue.cost > 1 or len(epilogue.views) > 2 else "copy"
-    per_vector = epilogue.cost / 2 + (lanes if strided else 1)
-    return frame.finish(name, elements, elements / min(lanes, length) * per_vector)
+    columns, together = (
+        Tiling(length, width),
+        1 if epilogue.has(Pooled) else max(_CHUNK // width, 1),
+    )
+    chunks = Tiling(columns.count, min(columns.count, together))
+    plan = Elementwise(lanes, Tiling(rows, unrolled), columns, chunks, epilogue)
+    elements, per_vector = math.prod(epilogue.shape), epilogue.cost / 2 + (lanes if strided else 1)
+    return Call.of(plan, elements, elements / min(lanes, length) * per_vector)

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from qnn.codegen.emit.frame import ceil_div
+from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.target import DotStep, Isa
 
 FIRST_LEVEL_BYTES = 32 << 10
@@ -20,6 +20,8 @@ _LOADS_PER_CYCLE = 1.7
 _LATENCY = 5
 _TILE_OVERHEAD = 14
 _MAX_VECTORS = 12
+#: How many tiles are offered as candidates, for each dot step.
+_CANDIDATES = 4
 #: The instructions to replay excess weights: for each pixel of a step, each step, and each list.
 _EXCESS_PER_PIXEL, _EXCESS_PER_STEP, _EXCESS_PER_LIST = 3, 4, 5
 
@@ -46,12 +48,26 @@ class Problem(NamedTuple):
     excess: float = 0
 
 
+class Shape(NamedTuple):
+    """A product as pixels by filters, whose sums are each over `taps` runs of x."""
+
+    height: int
+    width: int
+    filters: int
+    taps: int
+    run: int
+
+    def tiles(self, isa: Isa, step: DotStep, tail: float, rate: float = 0) -> tuple[Tile, ...]:
+        steps = self.taps * ceil_div(self.run, step.depth)
+        return best_tiles(isa, step, Problem(*self[:3], steps, tail, excess=rate * steps))
+
+
 @functools.lru_cache(4096)
-def choose_tile(isa: Isa, step: DotStep, problem: Problem) -> Tile:
-    """The fastest tile, by estimate."""
+def best_tiles(isa: Isa, step: DotStep, problem: Problem) -> tuple[Tile, ...]:
+    """The fastest few tiles by estimate, in order."""
     height, width = problem.height, problem.width
     needed = ceil_div(problem.filters, isa.lanes)
-    best = None
+    tiles = []
     for vectors in range(1, min(needed, _MAX_VECTORS) + 1):
         for pixels in range(1, isa.target.registers):
             if step.registers(pixels, vectors) > isa.target.registers:
@@ -61,10 +77,8 @@ def choose_tile(isa: Isa, step: DotStep, problem: Problem) -> Tile:
                 columns, ragged = divmod(pixels, rows)
                 if not ragged and columns <= width:
                     cycles = each * ceil_div(height, rows) * ceil_div(width, columns)
-                    tile = Tile(cycles, rows, columns, vectors)
-                    best = tile if best is None else min(best, tile)
-    assert best is not None
-    return best
+                    tiles.append(Tile(cycles, rows, columns, vectors))
+    return tuple(sorted(tiles)[:_CANDIDATES])
 
 
 def _tile_cycles(isa: Isa, step: DotStep, problem: Problem, pixels: int, vectors: int) -> float:

@@ -6,19 +6,25 @@ memory to the vector registers, where the epilogue runs.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import attrs
 
 from qnn.codegen.emit.access import Point, row_points
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Kernel, Tiling, aligned, ceil_div
-from qnn.codegen.emit.summation import Level, pack_weights
+from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.emit.summation import Level
 from qnn.codegen.kernel import gemm_cost
-from qnn.codegen.kernel.gemm import Tiled
-from qnn.codegen.kernel.product import Product
+from qnn.codegen.kernel.grid import Grid
+from qnn.codegen.kernel.product import Product, product_of
 from qnn.codegen.llvm.text import Index, Pointer
-from qnn.codegen.plan.views import View
+from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
+from qnn.codegen.plan.epilogue import Epilogue
+from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.target import amx
 from qnn.dtypes import INT8, INT32
 
@@ -35,13 +41,12 @@ def _depth(run: int) -> int:
     return even if aligned(run, even) - run <= amx.ROW_BYTES else amx.ROW_BYTES
 
 
-def choose_tile(
-    height: int, width: int, filters: int, taps: int, run: int, tail: float
-) -> gemm_cost.Tile:
-    """The tile has two rows of one strip each, or one row of one strip or two."""
+def tiles(shape: gemm_cost.Shape, tail: float) -> list[gemm_cost.Tile]:
+    """A tile has two rows of one strip each, or one row of one strip or two."""
+    height, width, filters, taps, run = shape
     vectors = min(ceil_div(filters, amx.LANES), 2)
     steps, blocks = taps * ceil_div(run, _depth(run)), ceil_div(filters, vectors * amx.LANES)
-    tiles = []
+    found = []
     for rows, strips in ((1, 1), (1, 2), (2, 1)):
         length = min(ceil_div(width, ceil_div(width, strips * amx.ROWS) * strips), width // strips)
         if length and rows <= height:
@@ -50,52 +55,76 @@ def choose_tile(
             step = max(length, _LEAST_CYCLES) * max(registers, rows * strips + vectors)
             each = steps * step + registers * length * (tail + 3) / 2 + _TILE_OVERHEAD
             count = blocks * ceil_div(height, rows) * ceil_div(width, strips * length)
-            tiles.append(gemm_cost.Tile(each * count, rows, strips * length, vectors))
-    return min(tiles)
+            found.append(gemm_cost.Tile(each * count, rows, strips * length, vectors))
+    return sorted(found)
 
 
-def tile_for(product: Product) -> gemm_cost.Tile | None:
-    """The best tile, if the unit can take this product."""
-    w = product.constant_weights()
-    inside = product.x.may_overread or product.run % _depth(product.run) == 0
-    if w is None or w.dtype != INT8 or not inside:
-        return None
-    *_, height, width, filters = product.epilogue.shape
-    taps = product.terms // product.run
-    return choose_tile(height, width, filters, taps, product.run, product.epilogue.cost)
+@attrs.frozen
+class MatrixUnitGemm(KernelPlan):
+    grid: Grid
+    #: The bytes of a run that one product takes.
+    depth: int
+    levels: tuple[Level, ...]
+    x: View
+    w: View
+    epilogue: Epilogue
+
+    @classmethod
+    def candidates(cls, task: Task) -> Iterator[Candidate]:
+        copies = Copies()
+        if not task.isa.matrix_unit or (product := product_of(task, copies)) is None:
+            return
+        w = product.constant_weights()
+        inside = product.x.may_overread or product.run % _depth(product.run) == 0
+        if w is not None and w.dtype == product.step.w == INT8 and inside:
+            for tile in tiles(product.shape, product.epilogue.cost):
+                build = functools.partial(cls._calls, product, tile)
+                yield Candidate(product.cost(tile, task.isa), build, copies)
+
+    @classmethod
+    def _calls(cls, product: Product, tile: gemm_cost.Tile) -> list[Call]:
+        blocks, depth = product.blocks(tile, amx.LANES), _depth(product.run)
+        width, inner = aligned(blocks.tile, amx.LANES), slice(product.axes + 1, None)
+        packing, shape = product.packing(blocks, width, 4, aligned(product.run, depth) // 4, INT8)
+        w = product.over_pixels(packing.view(shape, INT8))
+        taps = [Level(*tap, at) for tap, at in zip(product.taps, w.strides[inner], strict=False)]
+        levels = (*taps, Level(ceil_div(product.run, depth), depth, depth * width))
+        grid = Grid.of(product, tile, blocks, math.prod(shape[inner]))
+        return [product.call(cls(grid, depth, levels, product.x, w, product.epilogue), tile)]
+
+    @property
+    def algorithm(self) -> str:
+        return f"gemm amx {self.grid.tile}"
+
+    def emit(self, frame: Frame) -> None:
+        _Emitter(frame, self).emit()
 
 
-class MatrixUnitGemm(Tiled):
-    def __init__(self, frame: Frame, product: Product, tile: gemm_cost.Tile) -> None:
-        super().__init__(frame, product, tile)
-        across = 1 if tile.columns <= amx.ROWS else 2
-        self.length, depth = tile.columns // across, _depth(product.run)
-        self.strips = [(r, c * self.length) for r in range(tile.rows) for c in range(across)]
+class _Emitter:
+    def __init__(self, frame: Frame, plan: MatrixUnitGemm) -> None:
+        self.frame, self.fn, self.plan = frame, frame.fn, plan
+        self.rows, self.columns = plan.grid.rows.tile, plan.grid.columns.tile
+        self.blocks, self.width = plan.grid.blocks, aligned(plan.grid.blocks.tile, amx.LANES)
+        across = 1 if self.columns <= amx.ROWS else 2
+        self.length = self.columns // across
+        self.strips = [(r, c * self.length) for r in range(self.rows) for c in range(across)]
         assert frame.isa.matrix_unit is not None
-        self.unit = frame.isa.matrix_unit(frame.fn, self.length, depth)
-        data = product.constant_weights()
-        assert data is not None
-        packed = pack_weights(data, self.blocks, self.width, 4, aligned(product.run, depth) // 4)
-        self.w: View = self.over_pixels(packed)
-        self.block_bytes = math.prod(self.w.shape[product.axes + 1 :])
-        strides = self.w.strides[product.axes + 1 :]
-        self.levels = [Level(*tap, w) for tap, w in zip(product.taps, strides, strict=False)]
-        self.levels.append(Level(ceil_div(product.run, depth), depth, depth * self.width))
-        self.sums = frame.scratch(tile.rows * tile.columns * self.width * 4)
+        self.unit = frame.isa.matrix_unit(frame.fn, self.length, plan.depth)
+        self.sums = frame.scratch(self.rows * self.columns * self.width * 4)
 
-    def emit(self) -> Kernel:
+    def emit(self) -> None:
         self.unit.begin(self.frame.constant(self.unit.configuration()))
-        self.each_tile(self.block_bytes, self._tile)
+        with self.plan.grid.each_tile(self.frame) as (pixel, block, _):
+            self._tile(pixel, block)
         self.unit.end()
-        return self.finish("amx")
 
-    def _tile(self, pixel: list[Index], block: Index, member: Index, share: int) -> None:
+    def _tile(self, pixel: list[Index], block: Index) -> None:
         frame, vectors = self.frame, self.width // amx.LANES
         registers = list(itertools.product(range(len(self.strips)), range(vectors)))
         for strip, vector in registers:
             self.unit.zero(amx.SUMS + 2 * strip + vector)
-        x, w = frame.pointer(self.product.x, pixel), frame.pointer(self.w, [*pixel, block])
-        self._sum(self.levels, x, w, registers)
+        x, w = frame.pointer(self.plan.x, pixel), frame.pointer(self.plan.w, [*pixel, block])
+        self._sum(self.plan.levels, x, w, registers)
         for strip, vector in registers:
             place = self.sums.plus(4 * (strip * self.length * self.width + vector * amx.LANES))
             self.unit.store(amx.SUMS + 2 * strip + vector, place, 4 * self.width)
@@ -113,7 +142,7 @@ class MatrixUnitGemm(Tiled):
                 )
                 self._sum(levels[1:], x, w, registers)
             return
-        down, across = self.product.x.strides[-3:-1]
+        down, across = self.plan.x.strides[-3:-1]
         for strip, vector in registers:
             row, column = self.strips[strip]
             if vector == 0:
@@ -123,17 +152,17 @@ class MatrixUnitGemm(Tiled):
             unit.multiply(amx.SUMS + 2 * strip + vector, amx.PIXELS + strip, amx.WEIGHTS + vector)
 
     def _epilogue(self, pixel: list[Index], block: Index) -> None:
-        fn, tile, (*outer, top, left) = self.fn, self.tile, pixel
-        groups = Tiling(tile.columns, min(tile.columns, _TOGETHER))
+        fn, (*outer, top, left) = self.fn, pixel
+        groups = Tiling(self.columns, min(self.columns, _TOGETHER))
         pieces = row_points(self.blocks.tile, amx.LANES)
         places = list(itertools.product(range(groups.tile), pieces))
         points = [Point((*[0] * (len(outer) + 1), c, start), count) for c, (start, count) in places]
-        with fn.loop(tile.rows) as row, fn.loop(groups.count) as group:
+        with fn.loop(self.rows) as row, fn.loop(groups.count) as group:
             column = groups.start(fn, group.index)
-            at = fn.advance(self.sums, row.index, 4 * tile.columns * self.width)
+            at = fn.advance(self.sums, row.index, 4 * self.columns * self.width)
             at = fn.advance(at, column, 4 * self.width)
             indices = [fn.add(top, row.index), fn.add(left, column), self.blocks.start(fn, block)]
             sums = [at.plus(4 * (c * self.width + start)) for c, (start, _) in places]
-            Cursor(self.frame, self.product.epilogue, [*outer, *indices]).finish_from_zero(
+            Cursor(self.frame, self.plan.epilogue, [*outer, *indices]).finish_from_zero(
                 points, [fn.load(place, INT32, amx.LANES, False) for place in sums]
             )

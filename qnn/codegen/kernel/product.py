@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import attrs
 import numpy as np
 
-from qnn.codegen.emit.frame import ceil_div
+from qnn.codegen.emit.frame import Tiling
+from qnn.codegen.emit.summation import pack_weights
+from qnn.codegen.kernel import gemm_cost
+from qnn.codegen.passes.legalize import is_depthwise
+from qnn.codegen.plan.call import Call, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue, fold_pixels
+from qnn.codegen.plan.packing import Packing
+from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, merge_axes
-from qnn.codegen.target import DotStep
-from qnn.dtypes import Array
+from qnn.codegen.target import DotStep, Isa
+from qnn.dtypes import Array, DType
 from qnn.op import prim
-
-#: Returns a dense copy of a view, in the arena.
-Copy = Callable[[View], View]
 
 
 @attrs.frozen
@@ -32,6 +34,8 @@ class Product:
     run: int
     #: Shaped (*pixel axes, *taps, run, filters). Groups and batches are pixel axes with a stride.
     w: View
+    #: The dot step that x and run-time weights are laid out for.
+    step: DotStep
 
     @property
     def axes(self) -> int:
@@ -41,35 +45,90 @@ class Product:
     def terms(self) -> int:
         return math.prod(count for count, _ in self.taps) * self.run
 
-    def constant_weights(self) -> Array | None:
+    @property
+    def shape(self) -> gemm_cost.Shape:
+        *_, height, width, filters = self.epilogue.shape
+        return gemm_cost.Shape(height, width, filters, self.terms // self.run, self.run)
+
+    def constant_weights(self) -> View | None:
         """The weights, if they are known, with a size of 1 along the pixel axes that share them."""
         w = self.w
         if w.buffer.data is None:
             return None
         pixels = [size if stride else 1 for size, stride in zip(w.shape, w.strides, strict=True)]
-        return w.restride((*pixels[: self.axes], *w.shape[self.axes :]), w.strides).array()
+        return w.restride((*pixels[: self.axes], *w.shape[self.axes :]), w.strides)
 
-    def steps(self, step: DotStep) -> int:
-        return math.prod(count for count, _ in self.taps) * ceil_div(self.run, step.depth)
+    def blocks(self, tile: gemm_cost.Tile, lanes: int) -> Tiling:
+        filters = self.epilogue.shape[-1]
+        return Tiling(filters, min(filters, tile.vectors * lanes))
+
+    def packing(
+        self, blocks: Tiling, width: int, depth: int, steps: int, dtype: DType
+    ) -> tuple[Packing, tuple[int, ...]]:
+        """The weights as (*pixel axes, block, *taps, step, filter, depth), and that shape."""
+        w, axes = self.constant_weights(), self.axes
+        assert w is not None
+        shape = (*w.shape[:axes], blocks.count, *w.shape[axes:-2], steps, width, depth)
+        # Axes of one element come and go with the number of pixels, which must not change the key.
+        w = w.split([*(size for size in w.shape[:axes] if size > 1), *w.shape[axes:]])
+        return Packing(_pack, w, (len(self.taps), blocks, width, depth, steps, dtype)), shape
+
+    def over_pixels(self, packed: View) -> View:
+        return packed.broadcast((*self.w.shape[: self.axes], *packed.shape[self.axes :]))
+
+    def cycles(self, tile: gemm_cost.Tile) -> float:
+        return tile.cycles * math.prod(self.epilogue.shape[:-3])
+
+    def cost(self, tile: gemm_cost.Tile, isa: Isa) -> float:
+        """The cycles with the wait for weights, and without what any kernel's epilogue takes."""
+        shared = math.prod(self.epilogue.shape) / isa.lanes * self.epilogue.cost / isa.ports
+        size = self.terms * self.shape.filters * self.step.w.itemsize
+        return gemm_cost.with_cold_weights(self.cycles(tile) - shared, size)
+
+    def call(self, plan: KernelPlan, tile: gemm_cost.Tile) -> Call:
+        return Call.of(plan, 2 * math.prod(self.epilogue.shape) * self.terms, self.cycles(tile))
 
 
-def _usable(x: View, run: int, step: DotStep, copy: Copy) -> View:
+def _pack(
+    w: Array, taps: int, blocks: Tiling, width: int, depth: int, steps: int, dtype: DType
+) -> Array:
+    packed = pack_weights(w.astype(dtype, copy=False), blocks, width, depth, steps)
+    return np.moveaxis(packed, 0, w.ndim - taps - 2)
+
+
+def product_of(task: Task, copies: Copies) -> Product | None:
+    """None if the task is no product, or one that is not for a matrix kernel."""
+    op, epilogue, isa = task.op, task.epilogue, task.isa
+    if epilogue is None or not isinstance(op, prim.Conv | prim.MatMul):
+        return None
+    x, w = task.operands[:2]
+    if w.buffer.data is not None and is_depthwise(op, w.shape, w.dtype):
+        return None
+    if x.dtype.itemsize == 1 and not isa.matrix_steps:
+        return None
+    step = isa.matrix_steps[-1] if x.dtype.itemsize == 1 else isa.step_for(w.dtype)
+    if isinstance(op, prim.Conv):
+        return _from_conv(epilogue, op, x, w, step, copies, isa.lanes)
+    return _from_matmul(epilogue, x, w, step, copies)
+
+
+def _usable(x: View, run: int, step: DotStep, copies: Copies) -> View:
     """A last step reads past a ragged run, into elements whose weights are zero."""
-    return x if x.has_dense_rows and (x.may_overread or run % step.depth == 0) else copy(x)
+    return x if x.has_dense_rows and (x.may_overread or run % step.depth == 0) else copies.dense(x)
 
 
-def from_matmul(epilogue: Epilogue, x: View, w: View, step: DotStep, copy: Copy) -> Product:
+def _from_matmul(epilogue: Epilogue, x: View, w: View, step: DotStep, copies: Copies) -> Product:
     shape, run = epilogue.shape, x.shape[-1]
-    x = _usable(x, run, step, copy).broadcast((*shape[:-1], run))
+    x = _usable(x, run, step, copies).broadcast((*shape[:-1], run))
     w = w.split((*w.shape[:-2], 1, *w.shape[-2:]))
-    return _finished(epilogue, x.restride(shape, (*x.strides[:-1], 0)), (), run, w, step, copy)
+    return _finished(epilogue, x.restride(shape, (*x.strides[:-1], 0)), (), run, w, step, copies)
 
 
-def from_conv(
-    epilogue: Epilogue, op: prim.Conv, x: View, w: View, step: DotStep, copy: Copy, lanes: int
+def _from_conv(
+    epilogue: Epilogue, op: prim.Conv, x: View, w: View, step: DotStep, copies: Copies, lanes: int
 ) -> Product:
     _, height, width, depth = w.shape
-    x = _usable(x, depth, step, copy)
+    x = _usable(x, depth, step, copies)
     batch, down, across, _ = x.strides
     stride = op.strides[1]
     constant = w.buffer.data is not None
@@ -90,7 +149,7 @@ def from_conv(
         lambda view: view.split((*pixels, op.groups, filters)).transpose((3, 0, 1, 2, 4))
     )
     x = x.restride(epilogue.shape, (depth, batch, down * op.strides[0], across * stride, 0))
-    return _finished(epilogue, x, taps, run, w, step, copy)
+    return _finished(epilogue, x, taps, run, w, step, copies)
 
 
 def _folded(epilogue: Epilogue, w: View, stride: int, most: int) -> tuple[Epilogue, View, int]:
@@ -115,12 +174,12 @@ def _finished(
     run: int,
     w: View,
     step: DotStep,
-    copy: Copy,
+    copies: Copies,
 ) -> Product:
     """Merge pixel axes, and end them with two along which the weights stay the same."""
     shape, inner = epilogue.shape, w.shape[-len(taps) - 2 :]
     if w.buffer.data is None:
-        w = _packed_at_run_time(w, step, copy)
+        w = _packed_at_run_time(w, step, copies)
     w = w.broadcast((*shape[:-1], *w.shape[-len(inner) - (w.buffer.data is None) :]))
     inner, inner_strides = w.shape[len(shape) - 1 :], w.strides[len(shape) - 1 :]
     starts = w.restride(shape, (*w.strides[: len(shape) - 1], 0))
@@ -132,14 +191,14 @@ def _finished(
     pixels[shared:shared] = [1] * max(2 - (len(pixels) - shared), 0)
     x, starts, *views = (view.split((*pixels, filters)) for view in (x, starts, *views))
     w = starts.restride((*pixels, *inner), (*starts.strides[:-1], *inner_strides))
-    return Product(epilogue.over(views), x, taps, run, w)
+    return Product(epilogue.over(views), x, taps, run, w, step)
 
 
-def _packed_at_run_time(w: View, step: DotStep, copy: Copy) -> View:
+def _packed_at_run_time(w: View, step: DotStep, copies: Copies) -> View:
     """Weights that are no constants become (..., steps, filters, depth), dense in the last two."""
     *outer, run, filters = w.shape
     rank = len(outer)
     w = w.split((*outer, run // step.depth, step.depth, filters))
     w = w.transpose((*range(rank + 1), rank + 2, rank + 1))
     rows = w.reshape((*w.shape[:-2], filters * step.depth))
-    return w if rows is not None and rows.has_dense_rows and w.may_overread else copy(w)
+    return w if rows is not None and rows.has_dense_rows and w.may_overread else copies.dense(w)

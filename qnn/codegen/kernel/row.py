@@ -5,18 +5,21 @@ memory, so the row is read from its tensor about once, and stays in the first-le
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import attrs
 
 from qnn.codegen.emit import access
 from qnn.codegen.emit.access import Point, row_points
 from qnn.codegen.emit.arithmetic import combine, widen
 from qnn.codegen.emit.blocks import accumulate, reduction_block
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Kernel, aligned, ceil_div
+from qnn.codegen.emit.frame import Frame
 from qnn.codegen.llvm.text import Index, Pointer, Vec, splat
+from qnn.codegen.plan.call import Call, Candidate, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
-from qnn.codegen.plan.fusion import is_row_reduction
-from qnn.codegen.plan.views import merge_axes
+from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.views import aligned, ceil_div, merge_axes
 from qnn.dtypes import BOOL
 from qnn.ir import Node, Value
 from qnn.op import prim
@@ -30,15 +33,29 @@ _MAX_KEPT = 1 << 16
 _LONG_SWEEP = 24
 
 
-def emit_rows(frame: Frame, epilogue: Epilogue) -> Kernel:
-    epilogue = epilogue.over(merge_axes(epilogue.views, len(epilogue.shape) - 1))
-    with frame.items(epilogue.shape[:-1]) as indices:
-        _Row(frame, epilogue, indices).emit()
-    elements = math.prod(epilogue.shape)
-    rows = elements // epilogue.shape[-1]
-    return frame.finish(
-        "rows", elements, elements / frame.isa.lanes * epilogue.cost / 2 + 30 * rows
-    )
+@attrs.frozen
+class Rows(KernelPlan):
+    epilogue: Epilogue
+
+    @classmethod
+    def candidates(cls, task: Task) -> Iterator[Candidate]:
+        if (epilogue := task.epilogue) is not None and epilogue.reduces_rows:
+            plan = cls(epilogue.over(merge_axes(epilogue.views, len(epilogue.shape) - 1)))
+            elements, rows = math.prod(epilogue.shape), math.prod(epilogue.shape[:-1])
+            cycles = elements / task.isa.lanes * epilogue.cost / 2 + 30 * rows
+            yield Candidate.only(Call.of(plan, elements, cycles))
+
+    @property
+    def algorithm(self) -> str:
+        return "rows"
+
+    def emit(self, frame: Frame) -> None:
+        with frame.items(self.epilogue.shape[:-1]) as indices:
+            _Row(frame, self.epilogue, indices).emit()
+
+
+def _reduces(node: Node) -> bool:
+    return isinstance(node.op, prim.Reduce)
 
 
 class _Row:
@@ -52,7 +69,7 @@ class _Row:
 
     def emit(self) -> None:
         root, nodes = self.epilogue.root, self.epilogue.nodes
-        reductions = [node for node in nodes if is_row_reduction(node)]
+        reductions = [node for node in nodes if _reduces(node)]
         sweeps = [*(node.inputs[0] for node in reductions), root]
         first = [Point((0,) * len(self.epilogue.shape), 1)]
         start = Cursor(self.frame, self.epilogue, self.indices)
@@ -98,7 +115,7 @@ class _Row:
             value = pending.pop()
             if value in now:
                 wanted.add(value)
-            elif value not in seen and value.node is not None and not is_row_reduction(value.node):
+            elif value not in seen and value.node is not None and not _reduces(value.node):
                 seen.add(value)
                 pending.extend(value.node.inputs)
         worthwhile = [

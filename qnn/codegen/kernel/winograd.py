@@ -8,8 +8,9 @@ large to stream for every few tiles, a first kernel transforms the whole input.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -17,17 +18,20 @@ import numpy as np
 from qnn.codegen.emit.access import Point, row_points
 from qnn.codegen.emit.arithmetic import widen
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Kernel, Tiling, aligned, ceil_div
+from qnn.codegen.emit.frame import Frame, Tiling
 from qnn.codegen.emit.summation import Level, Prefetch, Summation, pack_weights
 from qnn.codegen.kernel import gemm_cost
-from qnn.codegen.kernel.product import Copy
-from qnn.codegen.kernel.winograd_cost import Plan
-from qnn.codegen.kernel.winograd_forms import Transform
+from qnn.codegen.kernel.winograd_cost import Scheme, schemes
+from qnn.codegen.kernel.winograd_forms import Form, Transform
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, splat
+from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
-from qnn.codegen.plan.views import View
+from qnn.codegen.plan.packing import Packing
+from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.program import ALIGNMENT
 from qnn.dtypes import INT32, UINT8, Array, DType
+from qnn.op import prim
 
 #: The transformed input that meets one block of filters before the next block has its turn.
 _CHUNK_BYTES = gemm_cost.SECOND_LEVEL_BYTES * 5 // 16
@@ -70,94 +74,129 @@ def _unaliased(size: int) -> int:
     return (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
 
 
-def emit_winograd(
-    new_frame: Callable[[], Frame],
-    epilogue: Epilogue,
-    plan: Plan,
-    x: View,
-    w: Array,
-    copy: Copy,
-) -> list[Kernel]:
-    x = x if x.has_dense_rows and x.may_overread else copy(x)
-    frame = new_frame()
-    layer = _Winograd(frame, epilogue, plan, x, w)
-    if not plan.staged:
-        return [layer.emit(None)]
-    spread = View.dense((plan.positions * layer.position_bytes,), UINT8)
-    first = new_frame()
-    with first.items([plan.tiles]) as (tile,):
-        layer.spread(first, tile, first.fn.advance(first.pointer(spread), tile, layer.tile_bytes))
-    return [
-        first.finish("winograd input", 0, spread.shape[0] / layer.vector_bytes * 2),
-        layer.emit(spread),
-    ]
+def _pack(
+    w: Array, down: Form, across: Form, dtype: DType, blocks: Tiling, width: int, depth: int
+) -> Array:
+    """Turn OHWI weights into (block, position, step, filter of the block, depth)."""
+    taps = np.ascontiguousarray(w.transpose(1, 2, 3, 0), dtype)
+    for form in (across, down):
+        taps = taps.swapaxes(0, 1)
+        result = np.zeros((form.size, *taps.shape[1:]), dtype)
+        for position, row in zip(result, form.weights, strict=True):
+            for factor, tap in zip(row, taps, strict=True):
+                if factor:
+                    position += tap if factor == 1 else factor * tap
+        taps = result
+    if dtype.kind == "f":
+        taps /= down.scale * across.scale
+    return pack_weights(taps.reshape(-1, *taps.shape[2:]), blocks, width, depth)
 
 
-class _Winograd:
-    def __init__(self, frame: Frame, epilogue: Epilogue, plan: Plan, x: View, w: Array) -> None:
-        self.frame, self.fn, self.epilogue, self.plan = frame, frame.fn, epilogue, plan
-        self.x, self.w, self.lanes = x, w, frame.isa.lanes
-        self.step = step = plan.step
-        batch, height, width, filters = epilogue.shape
-        self.rows = Tiling(height, plan.down.outputs)
-        self.columns = Tiling(width, plan.across.outputs)
+@attrs.frozen
+class WinogradInput(KernelPlan):
+    """The first kernel of a staged scheme."""
+
+    scheme: Scheme
+    result: tuple[int, ...]
+    x: View
+    spread: View
+
+    @property
+    def algorithm(self) -> str:
+        return "winograd input"
+
+    def emit(self, frame: Frame) -> None:
+        layout = _Layout(self.scheme, self.x.shape[3], self.result, frame.isa.lanes)
+        with frame.items([self.scheme.tiles]) as (tile,):
+            place = frame.fn.advance(frame.pointer(self.spread), tile, layout.tile_bytes)
+            layout.spread(frame, self.x, tile, place)
+
+
+@attrs.frozen
+class Winograd(KernelPlan):
+    scheme: Scheme
+    blocks: Tiling
+    channels: int
+    #: The input, which is already transformed if the scheme is staged.
+    x: View
+    w: View
+    epilogue: Epilogue
+
+    @classmethod
+    def candidates(cls, task: Task) -> Iterator[Candidate]:
+        op, epilogue, copies = task.op, task.epilogue, Copies()
+        if epilogue is None or not isinstance(op, prim.Conv):
+            return
+        x, w = task.operands[:2]
+        if w.buffer.data is None:
+            return
+        x = x if x.has_dense_rows and x.may_overread else copies.dense(x)
+        for scheme in schemes(op, x.dtype, w.array(), epilogue.shape, task.isa):
+            build = functools.partial(cls._calls, scheme, x, w, epilogue, task.isa.lanes)
+            yield Candidate(scheme.cost, build, copies)
+
+    @classmethod
+    def _calls(cls, scheme: Scheme, x: View, w: View, epilogue: Epilogue, lanes: int) -> list[Call]:
+        layout, step = _Layout(scheme, w.shape[3], epilogue.shape, lanes), scheme.step
+        blocks, inner = layout.blocks, (layout.block_width, step.depth)
+        packing = Packing(_pack, w, (scheme.down, scheme.across, step.w, blocks, *inner))
+        shape = (blocks.count, scheme.positions, ceil_div(x.shape[3], step.depth), *inner)
+        calls = []
+        if scheme.staged:
+            spread = View.dense((scheme.positions * layout.position_bytes,), UINT8)
+            first = WinogradInput(scheme, epilogue.shape, x, spread)
+            calls.append(Call.of(first, 0, spread.shape[0] / layout.vector_bytes * 2))
+            x = spread
+        plan = cls(scheme, blocks, w.shape[3], x, packing.view(shape, step.w), epilogue)
+        return [
+            *calls,
+            Call.of(plan, 2 * math.prod((*epilogue.shape, *w.shape[1:])), scheme.cycles),
+        ]
+
+    @property
+    def algorithm(self) -> str:
+        forms = f"F({self.scheme.down.outputs}x{self.scheme.across.outputs})"
+        return f"winograd {forms} {self.scheme.tile.columns}x{self.blocks.tile}"
+
+    def emit(self, frame: Frame) -> None:
+        _Emitter(frame, self).emit()
+
+
+class _Layout:
+    """The tiles of a layer, and where their transforms lie."""
+
+    def __init__(self, scheme: Scheme, channels: int, result: tuple[int, ...], lanes: int) -> None:
+        self.scheme, self.lanes = scheme, lanes
+        self.step = step = scheme.step
+        batch, height, width, filters = result
+        self.rows = Tiling(height, scheme.down.outputs)
+        self.columns = Tiling(width, scheme.across.outputs)
         self.grid = [batch, self.rows.count, self.columns.count]
-        self.blocks = Tiling(filters, min(filters, plan.tile.vectors * self.lanes))
+        self.blocks = Tiling(filters, min(filters, scheme.tile.vectors * self.lanes))
         self.block_width = aligned(self.blocks.tile, self.lanes)
         #: The lanes of the input's transform.
-        self.words = self.lanes * (4 // step.x.itemsize if x.shape[3] > self.lanes else 1)
+        self.words = self.lanes * (4 // step.x.itemsize if channels > self.lanes else 1)
         self.vector_bytes = self.words * step.x.itemsize
-        self.tile_bytes = ceil_div(x.shape[3], self.words) * self.vector_bytes
-        group = plan.tile.columns
-        groups = ceil_div(plan.tiles, group)
-        fit = max(_CHUNK_BYTES // (plan.positions * self.tile_bytes * group), 2)
-        together = ceil_div(groups, ceil_div(groups, fit)) if plan.staged else 1
-        self.chunks = Tiling(plan.tiles, min(together * group, plan.tiles))
+        self.tile_bytes = ceil_div(channels, self.words) * self.vector_bytes
+        group = scheme.tile.columns
+        groups = ceil_div(scheme.tiles, group)
+        fit = max(_CHUNK_BYTES // (scheme.positions * self.tile_bytes * group), 2)
+        together = ceil_div(groups, ceil_div(groups, fit)) if scheme.staged else 1
+        self.chunks = Tiling(scheme.tiles, min(together * group, scheme.tiles))
         self.groups = Tiling(self.chunks.tile, group)
         #: From one position to the next, in the transformed input and in the sums.
-        held = plan.tiles if plan.staged else self.chunks.tile
-        self.position_bytes = _unaliased(held * self.tile_bytes)
+        kept = scheme.tiles if scheme.staged else self.chunks.tile
+        self.position_bytes = _unaliased(kept * self.tile_bytes)
         self.sum_bytes = _unaliased(self.chunks.tile * self.block_width * 4)
-
-    def emit(self, spread: View | None) -> Kernel:
-        fn, frame, plan = self.fn, self.frame, self.plan
-        packed = pack_weights(
-            plan.transformed(self.w), self.blocks, self.block_width, self.step.depth
-        )
-        weights, sums = View.packed(packed), frame.scratch(plan.positions * self.sum_bytes)
-
-        def finish_block(first: Index, block: Index, source: Pointer) -> None:
-            self._multiply(source, weights, block, sums)
-            self._collect(first, block, sums)
-
-        if spread is not None:
-            with frame.items([self.chunks.count, self.blocks.count]) as (chunk, block):
-                first = self.chunks.start(fn, chunk)
-                finish_block(
-                    first, block, fn.advance(frame.pointer(spread), first, self.tile_bytes)
-                )
-        else:
-            source = frame.scratch(plan.positions * self.position_bytes)
-            with frame.items([self.chunks.count]) as (chunk,):
-                first = self.chunks.start(fn, chunk)
-                with fn.loop(self.chunks.tile) as tile:
-                    place = fn.advance(source, tile.index, self.tile_bytes)
-                    self.spread(frame, fn.add(first, tile.index), place)
-                with fn.loop(self.blocks.count) as loop:
-                    finish_block(first, loop.index, source)
-        name = f"winograd F({plan.down.outputs}x{plan.across.outputs})"
-        name += f" {self.groups.tile}x{self.blocks.tile}"
-        operations = 2 * math.prod(self.epilogue.shape) * self.w[0].size
-        return frame.finish(name, operations, plan.cycles)
 
     def _corner(self, fn: Function, tile: Index) -> tuple[Index, Index, Index]:
         """The image, row and column of a tile's first output."""
         image, row, column = fn.unravel(tile, self.grid)
         return image, self.rows.start(fn, row), self.columns.start(fn, column)
 
-    def spread(self, frame: Frame, tile: Index, result: Pointer) -> None:
+    def spread(self, frame: Frame, x: View, tile: Index, result: Pointer) -> None:
         """Transform one tile of the input: down its columns, then along its rows in place."""
-        fn, x, down, across = frame.fn, self.x, self.plan.down, self.plan.across
+        fn, down, across = frame.fn, self.scheme.down, self.scheme.across
         image, top, left = self._corner(fn, tile)
         corner = frame.pointer(
             x, [image, fn.times(top, down.stride), fn.times(left, across.stride)]
@@ -180,17 +219,51 @@ class _Winograd:
             loaded = _load_column(fn, at, step, across.size, self.step.x, self.words)
             _store_column(fn, at, step, _apply(fn, across.spread, loaded))
 
+
+class _Emitter(_Layout):
+    def __init__(self, frame: Frame, kernel: Winograd) -> None:
+        super().__init__(kernel.scheme, kernel.channels, kernel.epilogue.shape, frame.isa.lanes)
+        self.frame, self.fn, self.kernel = frame, frame.fn, kernel
+
+    @functools.cached_property
+    def _inverse(self) -> Pointer:
+        """What undoes the odd part of the scale."""
+        odd = self.scheme.scale >> self.scheme.lost_bits
+        return self.frame.constant(np.array(pow(odd, -1, 2**32)).astype(INT32))
+
+    def emit(self) -> None:
+        fn, frame, scheme, x = self.fn, self.frame, self.scheme, self.kernel.x
+        weights, sums = self.kernel.w, frame.scratch(scheme.positions * self.sum_bytes)
+
+        def finish_block(first: Index, block: Index, source: Pointer) -> None:
+            self._multiply(source, weights, block, sums)
+            self._collect(first, block, sums)
+
+        if scheme.staged:
+            with frame.items([self.chunks.count, self.blocks.count]) as (chunk, block):
+                first = self.chunks.start(fn, chunk)
+                finish_block(first, block, fn.advance(frame.pointer(x), first, self.tile_bytes))
+        else:
+            source = frame.scratch(scheme.positions * self.position_bytes)
+            with frame.items([self.chunks.count]) as (chunk,):
+                first = self.chunks.start(fn, chunk)
+                with fn.loop(self.chunks.tile) as tile:
+                    place = fn.advance(source, tile.index, self.tile_bytes)
+                    self.spread(frame, x, fn.add(first, tile.index), place)
+                with fn.loop(self.blocks.count) as loop:
+                    finish_block(first, loop.index, source)
+
     def _multiply(self, source: Pointer, weights: View, block: Index, sums: Pointer) -> None:
         fn, step, groups = self.fn, self.step, self.groups
         level = Level(weights.shape[2], step.word_bytes, step.w.itemsize * weights.strides[2])
         distances = [tile * self.tile_bytes for tile in range(groups.tile)]
-        summation = Summation(fn, step, distances, [level], step.w, self.plan.staged)
+        summation = Summation(fn, step, distances, [level], step.w, self.scheme.staged)
         zeros = [splat(0, step.total, self.lanes)] * (groups.tile * self.block_width // self.lanes)
-        with fn.loop(self.plan.positions) as position, fn.loop(groups.count) as group:
+        with fn.loop(self.scheme.positions) as position, fn.loop(groups.count) as group:
             first = groups.start(fn, group.index)
             x = fn.advance(source, position.index, self.position_bytes)
             w, prefetch = self.frame.pointer(weights, [block, position.index]), None
-            if weights.buffer.size > gemm_cost.SECOND_LEVEL_BYTES // 2:
+            if math.prod(weights.shape) * step.w.itemsize > gemm_cost.SECOND_LEVEL_BYTES // 2:
                 prefetch = Prefetch.of(fn, w, level.trips * level.w, group.index, groups.count)
             totals = summation.run(fn.advance(x, first, self.tile_bytes), w, zeros, prefetch)
             result = fn.advance(sums, position.index, self.sum_bytes)
@@ -200,7 +273,7 @@ class _Winograd:
 
     def _collect(self, first: Index, block: Index, sums: Pointer) -> None:
         """Transform the sums down their columns in place, then along each row into outputs."""
-        fn, lanes, down, across = self.fn, self.lanes, self.plan.down, self.plan.across
+        fn, lanes, down, across = self.fn, self.lanes, self.scheme.down, self.scheme.across
         row_bytes = across.size * self.sum_bytes
         if down.size > 1:
             vectors = self.chunks.tile * self.block_width // lanes
@@ -225,7 +298,7 @@ class _Winograd:
                 columns = [self._row(at.plus(4 * start)) for start, _ in pieces]
                 channel = fn.add(self.blocks.start(fn, block), channel)
                 cursor = Cursor(
-                    self.frame, self.epilogue, [image, fn.add(top, row.index), left, channel]
+                    self.frame, self.kernel.epilogue, [image, fn.add(top, row.index), left, channel]
                 )
                 cursor.finish_from_zero(
                     points, [each[pixel] for pixel in pixels for each in columns]
@@ -233,12 +306,14 @@ class _Winograd:
 
     def _row(self, at: Pointer) -> list[Vec]:
         """The true sums of one row of a tile."""
-        fn, plan = self.fn, self.plan
-        loaded = _load_column(fn, at, self.sum_bytes, plan.across.size, self.step.total, self.lanes)
-        totals = _apply(fn, plan.across.collect, loaded)
+        fn, scheme = self.fn, self.scheme
+        loaded = _load_column(
+            fn, at, self.sum_bytes, scheme.across.size, self.step.total, self.lanes
+        )
+        totals = _apply(fn, scheme.across.collect, loaded)
         if self.step.total != INT32:
             return totals
-        if (odd := plan.scale >> plan.lost_bits) > 1:
-            inverse = np.array(pow(odd, -1, 2**32)).astype(INT32)
-            totals = [fn.binary("mul", x, self.frame.scalar(inverse, self.lanes)) for x in totals]
-        return [fn.binary("ashr", x, plan.lost_bits) for x in totals]
+        if scheme.scale >> scheme.lost_bits > 1:
+            factor = fn.load_splat(self._inverse, INT32, self.lanes)
+            totals = [fn.binary("mul", x, factor) for x in totals]
+        return [fn.binary("ashr", x, scheme.lost_bits) for x in totals]

@@ -30,8 +30,8 @@ class Form:
     stride: int
     #: One row for each product, one column for each tap.
     weights: tuple[tuple[int, ...], ...]
-    spread: Transform
-    collect: Transform
+    spread: Transform = attrs.field(repr=False)
+    collect: Transform = attrs.field(repr=False)
     scale: int = 1
 
     @property

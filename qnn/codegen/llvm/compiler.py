@@ -8,12 +8,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import llvmlite
 from llvmlite import binding
 
-from qnn.codegen.target.machine import Machine
 from qnn.errors import QnnError, TargetError
 
 VERSION: str = llvmlite.__version__
@@ -25,6 +24,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+class Machine(Protocol):
+    """The processor to compile for, as LLVM spells it."""
+
+    @property
+    def triple(self) -> str: ...
+    @property
+    def cpu(self) -> str: ...
+    @property
+    def features(self) -> str: ...
+    @property
+    def bare_metal(self) -> bool: ...
+    @property
+    def scattered(self) -> bool: ...
 
 
 @contextlib.contextmanager

@@ -1,23 +1,22 @@
 """Rewrites anchors into the forms that the kernels take.
 
-Afterwards a convolution or matmul has no padding and no zero points, and the dtypes of its operands
-name its dot step. A reduction is along the last axis alone, or leaves that axis be.
+Afterwards a convolution or matmul has no padding and no zero points, and its operands have dtypes
+that a dot step takes. A reduction is along the last axis alone, or leaves that axis be.
 """
 
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.codegen.kernel import selection
-from qnn.codegen.kernel.winograd_cost import Plan
 from qnn.codegen.passes.ranges import Bounds, sum_bounds
 from qnn.codegen.passes.signs import flip
 from qnn.codegen.target import Isa
-from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
+from qnn.dtypes import FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
 from qnn.ir import Graph, Node, Value, const, dims
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
@@ -27,11 +26,15 @@ from qnn.transform.simplification import shared_const
 
 _b = Builder()
 
+#: Whether 8-bit x is better left so than widened to 16 bits. It takes the op, the dtype that x
+#: would have, the weights less their zero point, and the result's shape.
+KeepsBytes = Callable[[prim.Conv | prim.MatMul, DType, Array, tuple[int, ...], Isa], bool]
 
-def legalize(graph: Graph, isa: Isa) -> Graph:
+
+def legalize(graph: Graph, isa: Isa, keeps_bytes: KeepsBytes) -> Graph:
     def rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
         if isinstance(node.op, prim.Conv | prim.MatMul):
-            return _Product(node.op, isa).legalize(*operands)
+            return _Product(node.op, isa, keeps_bytes).legalize(*operands)
         if isinstance(node.op, prim.Reduce):
             return _reduce(node.op, operands[0])
         return None
@@ -39,10 +42,10 @@ def legalize(graph: Graph, isa: Isa) -> Graph:
     return rewrite(graph, rule)
 
 
-def is_depthwise(op: object, w: Value) -> bool:
-    """Whether a legalized anchor runs on the depthwise kernel."""
-    grouped = isinstance(op, prim.Conv) and op.groups > 1 and op.groups == w.shape[0]
-    return grouped and w.shape[3] == 1 and w.data is not None and w.dtype.itemsize <= 4
+def is_depthwise(op: object, w: tuple[int, ...], dtype: DType) -> bool:
+    """Whether a product with constant weights of this shape runs on the depthwise kernel."""
+    grouped = isinstance(op, prim.Conv) and op.groups > 1 and op.groups == w[0]
+    return grouped and w[3] == 1 and dtype.itemsize <= 4
 
 
 def _reduce(op: prim.Reduce, x: Value) -> Value:
@@ -72,6 +75,7 @@ def _fits(values: Array, dtype: DType) -> bool:
 class _Product:
     op: prim.Conv | prim.MatMul
     isa: Isa
+    keeps_bytes: KeepsBytes
 
     def legalize(self, x: Value, w: Value, x_zero: Value, w_zero: Value) -> Value:
         op = self.op
@@ -101,11 +105,7 @@ class _Product:
         depth = x.shape[-1] // getattr(op, "groups", 1)
         if bytes_only and depth % self.isa.word_step.depth:
             x, w = self._with_even_depth(x, w, dims.static([depth])[0])
-        total = self._plain(x, const(0, dtype), w, op.dtype)
-        if isinstance(op, prim.Conv) and dtype == FLOAT32 and w.data is not None:
-            plan = selection.float_winograd(op, w.data, dims.static(total.shape), self.isa)
-            return selection.WinogradConv.in_place_of(total, plan)
-        return total
+        return self._plain(x, const(0, dtype), w, op.dtype)
 
     def _without_multiplier(
         self, op: prim.Conv, x: Value, w: Value, x_zero: Value, w_zero: Value
@@ -114,7 +114,9 @@ class _Product:
         (filters,) = dims.static(w.shape[:1])
         repeated = _b.broadcast(_b.reshape(x, (*x.shape, 1)), (*x.shape, filters // op.groups))
         x = _b.reshape(repeated, (*x.shape[:3], filters))
-        return _Product(attrs.evolve(op, groups=filters), self.isa).legalize(x, w, x_zero, w_zero)
+        return attrs.evolve(self, op=attrs.evolve(op, groups=filters)).legalize(
+            x, w, x_zero, w_zero
+        )
 
     def _with_even_depth(self, x: Value, w: Value, depth: int) -> tuple[Value, Value]:
         """Add a zero term, since weights that are packed at run time come in whole pairs."""
@@ -172,23 +174,19 @@ class _Product:
         stored = (x, x_zero)
         if x.dtype.itemsize == 1 and isa.stored_bytes not in (None, x.dtype):
             stored = (flip(x), flip(x_zero))
-        if is_depthwise(op, shared_const(narrow)):
+        if is_depthwise(op, narrow.shape, narrow.dtype):
             by_bytes = isa.byte_step is not None and x.dtype.itemsize == 1
             return self._corrected(*stored, narrow if by_bytes else weights.astype(INT16))
         if x.dtype.itemsize == 1:
             shape = dims.static(self._plain(*stored, shared_const(narrow), INT32).shape)
-            choice = selection.choose(op, stored[0].dtype, narrow, shape, isa)
-            if choice.bytes:
-                return self._corrected(*stored, narrow, choice.winograd)
+            if self.keeps_bytes(op, stored[0].dtype, narrow, shape, isa):
+                return self._corrected(*stored, narrow)
         x, x_zero = (_b.cast(value, INT16) for value in stored)
         return self._corrected(x, x_zero, weights.astype(INT16, copy=False))
 
-    def _corrected(
-        self, x: Value, x_zero: Value, weights: Array, winograd: Plan | None = None
-    ) -> Value:
+    def _corrected(self, x: Value, x_zero: Value, weights: Array) -> Value:
         """Sum x * w, then take off x_zero times the sum of the weights."""
         total = self._plain(x, x_zero, shared_const(weights), INT32)
-        total = selection.WinogradConv.in_place_of(total, winograd)
         if x_zero.data is not None and not x_zero.data.any():
             return total
         if isinstance(self.op, prim.Conv):

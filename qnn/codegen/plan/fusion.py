@@ -9,13 +9,13 @@ import math
 
 import attrs
 
-from qnn.codegen.emit.access import MAX_SHUFFLED_STRIDE
 from qnn.codegen.passes.ops import Flip
+from qnn.codegen.plan.views import MAX_SHUFFLED_STRIDE
 from qnn.ir import Graph, Node, Shape, Value, dims
 from qnn.op import prim
 
 _PRODUCTS = (prim.Conv, prim.MatMul)
-_FUSABLE = (prim.Elementwise, prim.Gather, prim.Reduce, prim.ReduceWindow, *_PRODUCTS)
+FUSABLE = (prim.Elementwise, prim.Gather, prim.Reduce, prim.ReduceWindow, *_PRODUCTS)
 #: The most cheap steps that are repeated in several groups, to spare storing a wider tensor.
 _MAX_REPEATED = 4
 #: Keeps a kernel's compile time, and the depth of any recursion over it, bounded.
@@ -60,19 +60,21 @@ def _reads_in_registers(user: Node, value: Value) -> bool:
 
 def _group(graph: Graph, users: dict[Value, list[Node]], stored: set[Value]) -> dict[Value, Group]:
     groups: dict[Value, Group] = {}
-    homes: dict[Node, list[Group]] = {}
+    memberships: dict[Node, list[Group]] = {}
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, _FUSABLE):
+        if not isinstance(node.op, FUSABLE):
             continue
         value = node.outputs[0]
         joined: list[Group] = []
         if value not in stored and all(_reads_in_registers(user, value) for user in users[value]):
-            joined = list(dict.fromkeys(group for user in users[value] for group in homes[user]))
+            joined = list(
+                dict.fromkeys(group for user in users[value] for group in memberships[user])
+            )
         welcome = all(_may_join(node, group) for group in joined)
         if not joined or not welcome or (len(joined) > 1 and not _is_cheap_widening(value)):
             shape = node.inputs[0].shape if is_row_reduction(node) else value.shape
             joined = [groups.setdefault(value, Group(value, shape))]
-        homes[node] = joined
+        memberships[node] = joined
         for group in joined:
             group.nodes.append(node)
             if isinstance(node.op, _PRODUCTS):

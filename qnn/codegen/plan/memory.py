@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from qnn.codegen.emit.frame import aligned
-from qnn.codegen.plan.schedule import Call, Repeat
-from qnn.codegen.plan.views import Buffer, Space
+from qnn.codegen.plan.call import Call
+from qnn.codegen.plan.task import Repeat
+from qnn.codegen.plan.views import Buffer, Space, aligned
 
 
-def lifetimes(steps: Sequence[Call | Repeat], always: Buffer) -> dict[Buffer, range]:
+def lifetimes(steps: Sequence[Call | Repeat[Call]], always: Buffer) -> dict[Buffer, range]:
     """The moments, counted in steps, at which each arena buffer holds something."""
     spans: dict[Buffer, range] = {}
     now = 0
@@ -19,10 +19,10 @@ def lifetimes(steps: Sequence[Call | Repeat], always: Buffer) -> dict[Buffer, ra
                 spans[buffer] = range(spans[buffer].start if buffer in spans else now, now + 1)
         now += 1
 
-    def walk(steps: Sequence[Call | Repeat]) -> None:
+    def walk(steps: Sequence[Call | Repeat[Call]]) -> None:
         for step in steps:
             if isinstance(step, Call):
-                touch([buffer.root for buffer, _ in step.kernel.arguments])
+                touch([buffer.root for buffer, _ in step.operands])
             else:
                 touch(step.lasting)
                 walk(step.steps)

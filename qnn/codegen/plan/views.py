@@ -9,17 +9,38 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from qnn.codegen.program import ALIGNMENT
 from qnn.dtypes import Array, DType
 
 #: Kernels may read, and ignore, this many bytes past any buffer that is not the caller's.
 OVERREAD = 256
+#: Up to this stride, one wide load and a shuffle beat a load per lane.
+MAX_SHUFFLED_STRIDE = 4
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return ceil_div(size, alignment) * alignment
+
+
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
 
 
 class Space(enum.Enum):
+    """Where a buffer lies."""
+
     ARENA = enum.auto()
     CONSTANT = enum.auto()
     CALLER = enum.auto()
     STATE = enum.auto()
+
+
+@attrs.frozen(eq=False)
+class Counter:
+    """The index of one loop."""
+
+    length: int
+    reverse: bool
 
 
 @attrs.define(eq=False)
@@ -31,12 +52,25 @@ class Buffer:
     data: Array | None = None
     #: Inside a loop, a buffer may be another one, moved by `stride` bytes at each step.
     parent: Buffer | None = None
-    loop: object = None
+    counter: Counter | None = None
     stride: int = 0
 
     @property
     def root(self) -> Buffer:
         return self if self.parent is None else self.parent.root
+
+
+@attrs.define(unsafe_hash=True, on_setattr=attrs.setters.frozen)
+class Slot(Buffer):
+    """In a kernel plan, stands for each call's operand number `place`.
+
+    A parameter is a small constant, which lies in the call's own block. Any other operand comes
+    as an address, and its space says only whether it may be overread.
+    """
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.space is Space.CONSTANT
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -68,11 +102,9 @@ class View:
         view = View(buffer, data.dtype, compact.shape, dense_strides(compact.shape))
         return view.broadcast(data.shape)
 
-    @staticmethod
-    def packed(data: Array) -> View:
-        """Constants with the strides of a dense array, even along axes of one element."""
-        view = View.of(np.ascontiguousarray(data))
-        return view.restride(data.shape, dense_strides(data.shape))
+    def __str__(self) -> str:
+        where = f"${self.buffer.place}" + f"+{self.offset}" * bool(self.offset)
+        return f"{where} {self.dtype}{list(self.shape)} by {list(self.strides)}"
 
     def array(self) -> Array:
         """The elements of a view of constants."""

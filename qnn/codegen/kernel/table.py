@@ -1,0 +1,20 @@
+"""Every kernel. Selection asks each for its candidates, and takes the cheapest."""
+
+from qnn.codegen.kernel.border import Border
+from qnn.codegen.kernel.depthwise import Depthwise
+from qnn.codegen.kernel.elementwise import Elementwise
+from qnn.codegen.kernel.gemm import Gemm
+from qnn.codegen.kernel.matrix_unit import MatrixUnitGemm
+from qnn.codegen.kernel.row import Rows
+from qnn.codegen.kernel.winograd import Winograd
+from qnn.codegen.plan.call import KernelPlan
+
+KERNELS: tuple[type[KernelPlan], ...] = (
+    Gemm,
+    MatrixUnitGemm,
+    Winograd,
+    Depthwise,
+    Rows,
+    Elementwise,
+    Border,
+)

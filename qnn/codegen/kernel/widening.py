@@ -1,0 +1,50 @@
+"""Whether a layer's 8-bit input is worth widening to 16 bits.
+
+That must be known before fusion, so that the producer does the widening. It is estimated from the
+graph's shapes, with the cost models that selection uses afterwards.
+"""
+
+import math
+
+import numpy as np
+
+from qnn.codegen.kernel import excess, gemm_cost, matrix_unit, winograd_cost
+from qnn.codegen.target import Isa
+from qnn.dtypes import INT8, Array, DType
+from qnn.op import prim
+
+
+def keeps_bytes(
+    op: prim.Conv | prim.MatMul, x: DType, w: Array, result: tuple[int, ...], isa: Isa
+) -> bool:
+    runs = _runs(op, w)
+    shape = _shape(runs, result)
+    pixels, channels = shape.height * shape.width, w.shape[-1 if isinstance(op, prim.Conv) else -2]
+    few = pixels <= gemm_cost.FEW_PIXELS
+    wide = shape.tiles(isa, isa.word_step, few * shape.taps * shape.run / 2 / pixels)[0].cycles
+    wide += pixels * channels / isa.lanes / isa.ports
+    wide = gemm_cost.with_cold_weights(wide, w.size * (2 - few))
+    rates = excess.rates(runs, isa.matrix_steps, isa.lanes)
+    tiles = [shape.tiles(isa, step, 0, rate)[0] for step, rate in rates]
+    if isa.matrix_unit and w.dtype == INT8:
+        tiles += matrix_unit.tiles(shape, 0)
+    if any(gemm_cost.with_cold_weights(tile.cycles, w.size) <= wide for tile in tiles):
+        return True
+    schemes = winograd_cost.schemes(op, x, w, result, isa) if isinstance(op, prim.Conv) else []
+    return any(scheme.cost < wide for scheme in schemes)
+
+
+def _runs(op: prim.Conv | prim.MatMul, w: Array) -> Array:
+    """One group's weights as (..., run, filters), much as the kernel will see them."""
+    if isinstance(op, prim.MatMul):
+        return np.asarray(w[(0,) * (w.ndim - 2)])
+    runs = w[: len(w) // op.groups].transpose(1, 2, 3, 0)
+    joined = op.groups == 1 and op.dilation[1] == 1
+    return runs.reshape(w.shape[1], -1, runs.shape[-1]) if joined else runs
+
+
+def _shape(runs: Array, result: tuple[int, ...]) -> gemm_cost.Shape:
+    *taps, run, filters = runs.shape
+    pixels = math.prod(result) // filters
+    width = result[-2] if math.prod(taps) > 1 else pixels
+    return gemm_cost.Shape(pixels // width, width, filters, math.prod(taps), run)

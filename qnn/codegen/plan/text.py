@@ -1,0 +1,65 @@
+"""A model's plan as readable text: each distinct kernel plan, then the calls in order."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from qnn.codegen.plan.call import Call, KernelPlan, Operand
+from qnn.codegen.plan.epilogue import Epilogue
+from qnn.codegen.plan.model import ModelPlan
+from qnn.codegen.plan.packing import Weights
+from qnn.codegen.plan.task import Repeat
+from qnn.codegen.plan.views import Space
+from qnn.codegen.target import DotStep
+
+
+def format_model(model: ModelPlan) -> str:
+    calls = model.calls
+    numbers = {plan: at for at, plan in enumerate(dict.fromkeys(call.plan for call in calls))}
+    head = f"{len(calls)} calls of {len(numbers)} plans, {model.tensor_bytes} bytes of tensors"
+    plans = [f"plan {number}: {format_plan(plan)}" for plan, number in numbers.items()]
+    return "\n\n".join([head, *plans, "\n".join(_lines(model.steps, numbers))])
+
+
+def format_plan(plan: KernelPlan) -> str:
+    fields = attrs.asdict(plan, recurse=False)  # type: ignore[arg-type]
+    return plan.algorithm + _block([f"{name}: {_field(value)}" for name, value in fields.items()])
+
+
+def _block(lines: Sequence[str]) -> str:
+    return "\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _field(value: object) -> str:
+    if isinstance(value, Epilogue):
+        views = [f"view {at}: {view}" for at, view in enumerate(value.views)]
+        extras = [f"extra {at}: {view}" for at, view in enumerate(value.extras)]
+        return f"{len(value.nodes)} ops" + _block([*views, *extras, value.listing])
+    if isinstance(value, DotStep):
+        return f"{value.x} by {value.name} into {value.total}, {value.depth} deep"
+    return f"({', '.join(map(_field, value))})" if type(value) is tuple else str(value)
+
+
+def _lines(steps: Sequence[Call | Repeat[Call]], numbers: dict[KernelPlan, int]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Repeat):
+            head = f"repeat {step.counter.length}{' backward' * step.counter.reverse}:"
+            yield head + _block(list(_lines(step.steps, numbers)))
+        else:
+            given = ", ".join(f"${at}={_operand(each)}" for at, each in enumerate(step.operands))
+            yield f"plan {numbers[step.plan]}({given})" + f"  # {step.name}" * bool(step.name)
+
+
+def _operand(operand: Operand) -> str:
+    buffer, offset = operand
+    root, moving = buffer.root, f"+{buffer.stride}*i" if buffer.parent else ""
+    if isinstance(root, Weights):
+        return f"weights:{root.packing.key[:8]}" + f"+{offset}" * bool(offset)
+    if root.data is not None:
+        return (
+            str(root.data) if root.data.ndim == 0 else f"{root.data.dtype}{list(root.data.shape)}"
+        )
+    if root.space is Space.CALLER:
+        return f"io[{root.place}]+{offset}{moving}"
+    return f"{root.space.name.lower()}+{root.place + offset}{moving}"
