@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
+from qnn import plugins
 from qnn.cli import bench, build, compare, demo, inspect, profile, quantize, run
 from qnn.cli.output import printable
 from qnn.errors import QnnError
-from qnn.op.lowering import load_plugins
 
 COMMANDS = (demo, run, bench, inspect, profile, quantize, compare, build)
 
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            load_plugins()
+            plugins.load()
             args.command(args)
         sys.stdout.flush()
     except KeyboardInterrupt:

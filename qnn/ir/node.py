@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qnn import dtypes
+from qnn import dtypes, plugins
 from qnn.dtypes import Array, DType
 from qnn.errors import GraphError, UnsupportedError
 from qnn.ir.dims import Shape
@@ -86,6 +86,7 @@ class Node:
         self.inputs = tuple(inputs)
         self.outputs = tuple(Value(type_, node=self) for type_ in types)
         self.serial = next_serial()
+        plugins.meet(type(op))
 
     @property
     def name(self) -> str:

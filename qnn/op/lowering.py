@@ -1,18 +1,15 @@
 """The registry of rules that rewrite an op into simpler ops."""
 
-import functools
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any, TypeVar
 
 import attrs
 
-from qnn.errors import GraphError, QnnError
+from qnn import plugins
+from qnn.errors import GraphError
 from qnn.ir import Op
 from qnn.ir.registry import registered_ops
 from qnn.target import find_target
-
-PLUGIN_GROUP = "qnn.plugins"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,6 +45,7 @@ def lowering(op: type[Op] | str, *, target: str | None = None) -> Callable[[Func
 
     def register(function: Function) -> Function:
         _RULES.setdefault(cls, []).insert(0, Lowering(function, target))
+        plugins.declare(cls, function)
         return function
 
     return register
@@ -74,11 +72,4 @@ def has_third_party_code() -> bool:
     return any(not str(each.__module__).startswith("qnn.") for each in everything)
 
 
-@functools.cache
-def load_plugins() -> None:
-    """Import every module that an installed package lists under the `qnn.plugins` entry point."""
-    for entry in metadata.entry_points(group=PLUGIN_GROUP):
-        try:
-            entry.load()
-        except Exception as error:
-            raise QnnError(f"the plug-in {entry.value!r} failed to load: {error}") from error
+load_plugins = plugins.load

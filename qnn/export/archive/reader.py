@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from qnn import dtypes
+from qnn import dtypes, plugins
 from qnn.dtypes import BOOL, Array, DType
 from qnn.errors import GraphError, UnsupportedError
 from qnn.export.archive import schema
 from qnn.ir import Dim, Graph, Op, QType, Size, State, Tensor, Value, dims
 from qnn.ir.registry import registered_ops
-from qnn.op.lowering import load_plugins
 
 T = TypeVar("T")
 
@@ -111,7 +110,7 @@ class Reader:
 
 
 def _require_ops(body: dict[str, Any]) -> None:
-    load_plugins()
+    plugins.load()
     names = {_typed(entry["op"], str) for entry in body["nodes"]}
     if missing := sorted(names - registered_ops().keys()):
         raise UnsupportedError(
