@@ -1,6 +1,6 @@
 """A compiler for quantized neural networks: exact, fast and open."""
 
-from qnn import dtypes, op, ptq, transform
+from qnn import dtypes, op, ptq, rewrite, transform
 from qnn.api import cache
 from qnn.api import engines as _engines
 from qnn.api.building import build
@@ -23,6 +23,7 @@ from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.rounding import Rounding
 from qnn.resources import limits
+from qnn.rewrite import rule
 
 _engines.install()
 
@@ -56,6 +57,8 @@ __all__ = [
     "lowering",
     "op",
     "ptq",
+    "rewrite",
+    "rule",
     "save",
     "targets",
     "transform",

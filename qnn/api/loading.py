@@ -16,6 +16,8 @@ from qnn.errors import InputError, ModelError, QnnError
 from qnn.ir import Graph
 from qnn.ir.measure import check_limits
 from qnn.resources import limits, refusing_when_memory_ends
+from qnn.rewrite.pipeline import run
+from qnn.transform.pipelines import AFTER_TFLITE
 from qnn.transform.specialization import pin_shapes
 
 Source: TypeAlias = files.PathLike | bytes | bytearray | memoryview
@@ -116,7 +118,8 @@ class ModelFile:
         if kind == "TFLite":
             from qnn.frontend.tflite import import_tflite
 
-            return import_tflite(data, shapes=shapes, reference=reference or "litert")
+            graph = import_tflite(data, shapes=shapes, reference=reference or "litert")
+            return run(AFTER_TFLITE, graph)
         if reference is not None:
             raise InputError(f"reference={reference!r} is for TFLite models, and this is {kind}")
         if kind == "ONNX":

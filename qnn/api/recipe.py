@@ -19,8 +19,9 @@ from qnn.ir.measure import check_limits
 from qnn.ir.ownership import snapshot
 from qnn.op.lowering import has_third_party_code
 from qnn.resources import limits, refusing_when_memory_ends
+from qnn.rewrite.pipeline import added_rules, run
 from qnn.target import Target
-from qnn.transform.canonicalization import canonicalize
+from qnn.transform.pipelines import TO_PRIMITIVES
 from qnn.transform.specialization import specialize
 
 
@@ -82,7 +83,7 @@ class Recipe:
         return binary
 
     def _interface(self) -> Interface:
-        if isinstance(self.source, Graph) or self._digest is None or has_third_party_code():
+        if isinstance(self.source, Graph) or self._digest is None or _is_extended():
             return Interface.of(self.graph())
         key = cache.key_of("interface", self._digest, _limits())
         entry = cache.read(key)
@@ -95,11 +96,11 @@ class Recipe:
         if self._digest is None:
             return None
         lowered: str | None = ""
-        if has_third_party_code():
+        if _is_extended():
             # A rule may depend on anything, so only what it emits can tell that it has changed.
             graph = specialize(self.graph(), sizes)
             check_limits(graph)
-            lowered = fingerprint(canonicalize(graph, target=self.target.name))
+            lowered = fingerprint(run(TO_PRIMITIVES, graph, self.target))
         if lowered is None:
             return None
         code_for = (self.target, host.machine_for(self.target))
@@ -123,6 +124,10 @@ def compile_binary(graph: Graph, target: Target, *, timed: bool = False) -> Bina
         tuple(value.type for value in graph.inputs),
         tuple(value.type for value in graph.outputs),
     )
+
+
+def _is_extended() -> bool:
+    return has_third_party_code() or bool(added_rules())
 
 
 def _digest_of(source: Graph | ModelFile) -> str | None:

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.stage is not None:
-        text = stages.text_of(args.stage, arguments.load_model(args), args.target)
+        text = stages.text_of(args.stage, lambda: arguments.load_model(args), args.target)
         if args.json:
             output.show_json({"model": args.model, "stage": args.stage, "text": text})
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
@@ -10,7 +11,7 @@ from qnn.dtypes import Array
 from qnn.errors import GraphError, InputError
 from qnn.ir import dims, text
 from qnn.ir.flat import FlatGraph
-from qnn.ir.node import Node, Value
+from qnn.ir.node import Node, Op, Value
 
 
 @attrs.frozen(eq=False)
@@ -48,8 +49,10 @@ class Graph:
         aliases: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.inputs = _values("inputs", inputs)
-        self.outputs = _named_outputs(_values("outputs", outputs), self.inputs)
+        self.outputs, unnamed = _named_outputs(_values("outputs", outputs), self.inputs)
         self.states = tuple(states)
+        if unnamed:
+            self._name_copies(unnamed)
         #: The nodes that each of the source file's names stands for. Passes and saving drop them.
         self.aliases = dict(aliases or {})
         self.nodes = tuple(nodes_behind(self.results))
@@ -99,6 +102,25 @@ class Graph:
                 users[value].append(node)
         return users
 
+    def _name_copies(self, names: Mapping[Value, str]) -> None:
+        """The values are the caller's, so they are copied, with all that depends on them."""
+        copies = {value: copy.copy(value) for value in names if value.node is None}
+        for node in nodes_behind(self.results, min((x.node or x).serial for x in names) - 1):
+            if any(x in names for x in node.outputs) or any(x in copies for x in node.inputs):
+                twin = copy.copy(node)  # with the same serial, and so the same place in the order
+                twin.inputs = tuple(copies.get(x, x) for x in node.inputs)
+                twin.outputs = tuple(map(copy.copy, node.outputs))
+                for old, new in zip(node.outputs, twin.outputs, strict=True):
+                    copies[old], new.node = new, twin
+        for value, name in names.items():
+            copies[value].name = name
+        self.inputs = tuple(copies.get(x, x) for x in self.inputs)
+        self.outputs = tuple(copies.get(x, x) for x in self.outputs)
+        self.states = tuple(
+            State(copies.get(s.value, s.value), copies.get(s.update, s.update), s.initial)
+            for s in self.states
+        )
+
     def _check(self) -> None:
         if not self.outputs:
             raise GraphError("Graph: there are no outputs")
@@ -128,6 +150,26 @@ class Graph:
         return f"<Graph {list(self.inputs)} -> {list(self.outputs)}, {len(self.nodes)} nodes>"
 
 
+_BODY_FIELDS: dict[type[Op], list[attrs.Attribute[object]]] = {}
+
+
+def body_fields(op: type[Op]) -> list[attrs.Attribute[object]]:
+    """The attrs of an op class that may hold a graph or a tuple of graphs, by their annotations."""
+    if op not in _BODY_FIELDS:
+        fields = attrs.fields(op)  # type: ignore[arg-type]
+        _BODY_FIELDS[op] = [f for f in fields if f.type is None or "Graph" in str(f.type)]
+    return _BODY_FIELDS[op]
+
+
+def bodies(op: Op) -> list[Graph]:
+    """The graphs among an op's attrs, such as the body of a loop."""
+    found = []
+    for field in body_fields(type(op)):
+        attr = getattr(op, field.name)
+        found += [x for x in (attr if type(attr) is tuple else [attr]) if isinstance(x, Graph)]
+    return found
+
+
 def require_graph(role: str, graph: object) -> None:
     if not isinstance(graph, Graph):
         raise InputError(f"{role} is a {type(graph).__name__}; expected a Graph, as from qnn.load")
@@ -152,16 +194,24 @@ def _values(role: str, values: Sequence[Value]) -> tuple[Value, ...]:
     return listed
 
 
-def _named_outputs(outputs: tuple[Value, ...], inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-    """Give each output a name that no different output has, since `run` returns them by name."""
+def _named_outputs(
+    outputs: tuple[Value, ...], inputs: tuple[Value, ...]
+) -> tuple[tuple[Value, ...], dict[Value, str]]:
+    """Give each output a name that no different output has, since `run` returns them by name.
+
+    Those that have no name are left alone, and returned with the names that they are due.
+    """
     taken = {value.name for value in (*inputs, *outputs)}
     owners: dict[str, Value] = {}
+    due: dict[Value, str] = {}
     named = []
     for index, value in enumerate(outputs):
-        if not value.name or owners.setdefault(value.name, value) is not value:
-            name = f"output_{index}"
-            while name in taken:
-                name += "_"
+        name = f"output_{index}"
+        while name in taken:
+            name += "_"
+        if not value.name:
+            due.setdefault(value, name)
+        elif owners.setdefault(value.name, value) is not value:
             value = value.named(name)
         named.append(value)
-    return tuple(named)
+    return tuple(named), due

@@ -1,13 +1,9 @@
 """Holds a graph to `qnn.limits`."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
-import attrs
-
-from qnn.ir.graph import Graph
-from qnn.ir.node import Op, Value
+from qnn.ir.graph import Graph, bodies
+from qnn.ir.node import Value
 from qnn.resources import limits
 
 #: Small tensors are not worth reading the limit for.
@@ -29,7 +25,7 @@ def check_limits(graph: Graph) -> None:
         highest, largest = max(values, key=lambda value: value.rank), max(values, key=_bytes)
         limits.check("rank", highest.rank, f"the tensor {highest}")
         limits.check("arena_bytes", _bytes(largest), f"the tensor {largest}")
-        pending.extend((body, depth + 1) for node in graph.nodes for body in _bodies(node.op))
+        pending.extend((body, depth + 1) for node in graph.nodes for body in bodies(node.op))
 
 
 def check_elements(value: Value) -> None:
@@ -42,10 +38,3 @@ def _bytes(value: Value) -> int:
     """Open and empty axes count as 1, so that neither hides a huge axis beside it."""
     sizes = (size for size in value.shape if isinstance(size, int) and size)
     return math.prod(sizes) * value.dtype.itemsize
-
-
-def _bodies(op: Op) -> Iterator[Graph]:
-    cls: Any = type(op)
-    for field in attrs.fields(cls):
-        if isinstance(attr := getattr(op, field.name), Graph):
-            yield attr

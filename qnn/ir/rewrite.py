@@ -1,13 +1,15 @@
-"""The one way to change a graph: rebuild it once, node by node."""
+"""Rebuilds a graph once, node by node. The drivers in `qnn.rewrite` stand on this."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import attrs
 
 from qnn.errors import GraphError
-from qnn.ir.graph import Graph
-from qnn.ir.node import Node, Value, next_serial, retype
+from qnn.ir.graph import Graph, body_fields
+from qnn.ir.node import Node, Op, Value, next_serial, retype
 
 Results: TypeAlias = Value | Sequence[Value]
 #: Takes an old node and its new operands. Returns its replacement, or None to keep the op.
@@ -24,6 +26,22 @@ def rebuild(node: Node, operands: Sequence[Value]) -> tuple[Value, ...]:
     if all(old.type is new.type for old, new in pairs):
         return Node(node.op, operands, [value.type for value in node.outputs]).outputs
     return node.op.apply(*operands)
+
+
+def map_bodies(op: Op, change: Callable[[Graph], Graph]) -> Op:
+    """The op with `change` applied to each of its bodies, or the op itself if none changes."""
+
+    def changed(attr: object) -> object:
+        if type(attr) is tuple:
+            return tuple(map(changed, attr))
+        return change(attr) if isinstance(attr, Graph) else attr
+
+    changes: dict[Any, object] = {}
+    for field in body_fields(type(op)):
+        old = getattr(op, field.name)
+        if (new := changed(old)) is not old and new != old:
+            changes[field.alias] = new
+    return attrs.evolve(op, **changes) if changes else op  # type: ignore[misc]
 
 
 def replay(nodes: Iterable[Node], memo: dict[Value, Value], rule: Rule | None = None) -> None:

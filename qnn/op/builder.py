@@ -27,7 +27,7 @@ def qtype_of(x: Value) -> QType:
     return x.qtype
 
 
-@attrs.frozen
+@attrs.define(unsafe_hash=True)
 class Builder(PrimitiveBuilder):
     """Builds the replacement of one node."""
 

@@ -1,37 +1,21 @@
-"""Recognises layer normalization and GELU where an exporter has spelled them out in float ops."""
+"""Recognises layer normalization and GELU where an exporter has spelled them out in float ops.
+
+Results change only by float rounding.
+"""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 from qnn.dtypes import FLOAT32
-from qnn.ir import Graph, Node, Op, Value, dims
-from qnn.ir.rewrite import rewrite
+from qnn.ir import Op, Value
 from qnn.op import nn
+from qnn.rewrite import Pattern, constant, either, match, once, where
+from qnn.rewrite.driver import Pass, Rewriter
+from qnn.rewrite.outcome import Answer
+from qnn.rewrite.pattern import Captures, PatternLike, as_pattern, bind_all, names_in
 
-
-def recognize_idioms(graph: Graph) -> Graph:
-    """Return `graph` with each idiom as one op. Results change only by float rounding."""
-    users, results = graph.users(), set(graph.results)
-
-    def rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
-        if not isinstance(node.op, nn.Mul | nn.Div | nn.Add) or operands[0].dtype != FLOAT32:
-            return None
-        private = [len(users[value]) == 1 and value not in results for value in node.inputs]
-        found = _affine_norm(node.op, operands, private)
-        if found is None and not isinstance(node.op, nn.Add):
-            value = node.op(*operands)
-            found = _normalized(value) or _gelu(value)
-        return found if found and found.shape == node.outputs[0].shape else None
-
-    return rewrite(graph, rule)
-
-
-def _operands(value: Value | None, op: type[Op]) -> tuple[Value, ...]:
-    """The operands of the node that makes `value`, if it applies this op."""
-    return value.node.inputs if value and value.node and isinstance(value.node.op, op) else ()
-
-
-def _operand(value: Value | None, op: type[Op]) -> Value | None:
-    return next(iter(_operands(value, op)), None)
+IDIOMS = Pass("idioms", is_open=True)
 
 
 def _number(value: Value) -> float:
@@ -39,92 +23,81 @@ def _number(value: Value) -> float:
     return float(value.data.item()) if value.data is not None and value.data.size == 1 else math.nan
 
 
-def _near(number: float, wanted: float) -> bool:
-    return math.isclose(number, wanted, rel_tol=2e-7)
-
-
-def _with_number(value: Value | None, op: type[Op]) -> tuple[Value | None, float]:
-    """The other operand of a commutative op on a scalar constant, and that constant."""
-    operands = _operands(value, op)
-    for other, constant in (operands, operands[::-1]) if operands else ():
-        if not math.isnan(_number(constant)):
-            return other, _number(constant)
-    return None, math.nan
-
-
-def _factors(value: Value | None, depth: int = 4) -> tuple[list[Value], float]:
+def _factors(value: Value, depth: int = 4) -> tuple[list[Value], float]:
     """Write a value as a product of values and a number."""
-    if value is None or not math.isnan(_number(value)):
-        return [], math.nan if value is None else _number(value)
-    if depth and (pair := _operands(value, nn.Mul)):
-        (left, m), (right, n) = (_factors(each, depth - 1) for each in pair)
+    if value.node is None:
+        return ([value], 1) if math.isnan(_number(value)) else ([], _number(value))
+    op, operands = value.node.op, value.node.inputs
+    if depth and isinstance(op, nn.Mul):
+        (left, m), (right, n) = (_factors(each, depth - 1) for each in operands)
         return left + right, m * n
-    if depth and (pair := _operands(value, nn.Div)) and abs(_number(pair[1])) > 0:
-        factors, number = _factors(pair[0], depth - 1)
-        return factors, number / _number(pair[1])
-    if (pair := _operands(value, nn.Pow)) and _number(pair[1]) in (2, 3):
-        return [pair[0]] * int(_number(pair[1])), 1
-    return ([x, x] if (x := _operand(value, nn.Square)) else [value]), 1
+    if depth and isinstance(op, nn.Div) and abs(_number(operands[1])) > 0:
+        factors, number = _factors(operands[0], depth - 1)
+        return factors, number / _number(operands[1])
+    if isinstance(op, nn.Pow) and _number(operands[1]) in (2, 3):
+        return [operands[0]] * int(_number(operands[1])), 1
+    return [operands[0]] * 2 if isinstance(op, nn.Square) else [value], 1
 
 
-def _is_monomial(value: Value | None, x: Value, degree: int, coefficient: float) -> bool:
-    """Whether `value` is `coefficient * x ** degree`, where x is not itself a product."""
-    factors, number = _factors(value)
-    return factors == [x] * degree and _near(number, coefficient)
+def _product(coefficient: float, *factors: PatternLike) -> Pattern:
+    """The factors times the coefficient, however that is bracketed or spelled."""
+    parts = [as_pattern(factor) for factor in factors]
+
+    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
+        found, number = _factors(value)
+        if len(found) == len(parts) and math.isclose(number, coefficient, rel_tol=2e-7):
+            yield from bind_all(parts, found, captures)
+            yield from bind_all(parts, found[::-1], captures)
+
+    return Pattern(bind, names_in(parts), (nn.Mul, nn.Div))
 
 
-def _gelu(value: Value) -> Value | None:
-    factors, number = _factors(value)
-    for x, gate in (factors, factors[::-1]) if len(factors) == 2 and number == 0.5 else ():
-        curve, one = _with_number(gate, nn.Add)
-        if one == 1 and _is_monomial(_operand(curve, nn.Erf), x, 1, math.sqrt(0.5)):
-            return nn.Gelu()(x)
-        inner, slope = _factors(_operand(curve, nn.Tanh))
-        if one == 1 and len(inner) == 1 and _near(slope, math.sqrt(2 / math.pi)):
-            terms = _operands(inner[0], nn.Add)
-            if x in terms and any(_is_monomial(term, x, 3, 0.044715) for term in terms):
-                return nn.Gelu(approximate=True)(x)
-    return None
+def _sum(left: PatternLike, right: PatternLike) -> Pattern:
+    return match(nn.Add, left, right, any_order=True)
 
 
-def _under_inverse_root(value: Value) -> Value | None:
-    """v, if `value` is 1 / sqrt(v)."""
-    pair = _operands(value, nn.Div)
-    root = pair[1] if pair and _number(pair[0]) == 1 else _operand(value, nn.Reciprocal)
-    return _operand(root, nn.Sqrt)
+def _in_place(b: Rewriter, op: Op, *operands: Value) -> Answer:
+    if operands[0].dtype != FLOAT32:
+        return b.decline("the data is not float32")
+    if operands[0].shape != b.node.outputs[0].shape:
+        return b.decline("a constant changes the shape")
+    return op(*operands)
 
 
-def _mean_axes(value: Value | None) -> tuple[int, ...] | None:
-    op = value.node.op if value and value.node else None
-    return op.axes if isinstance(op, nn.Mean) and op.keepdims else None
+@IDIOMS.rule(_product(0.5, "x", _sum(1, match(nn.Erf, _product(math.sqrt(0.5), "x")))))
+def gelu_by_erf(b: Rewriter, op: Op, x: Value) -> Answer:
+    return _in_place(b, nn.Gelu(), x)
 
 
-def _normalized(value: Value) -> Value | None:
-    """Match `d / sqrt(mean(d * d) + epsilon)`, where d is commonly `x - mean(x)`."""
-    if pair := _operands(value, nn.Div):
-        candidates = [(pair[0], _operand(pair[1], nn.Sqrt))]
-    else:
-        pair = _operands(value, nn.Mul)
-        candidates = [(d, _under_inverse_root(other)) for d, other in (pair, pair[::-1])]
-    for d, padded in candidates:
-        variance, epsilon = _with_number(padded, nn.Add)
-        axes = _mean_axes(variance)
-        if axes is None or not _is_monomial(_operand(variance, nn.Mean), d, 2, 1):
-            continue
-        x, mean = _operands(d, nn.Sub) or (d, None)
-        center = _mean_axes(mean) == axes and _operand(mean, nn.Mean) is x
-        return nn.LayerNorm(axes, epsilon, center)(x if center else d)
-    return None
+_CUBIC = _product(math.sqrt(2 / math.pi), _sum("x", _product(0.044715, "x", "x", "x")))
 
 
-def _affine_norm(op: Op, operands: tuple[Value, ...], private: list[bool]) -> Value | None:
+@IDIOMS.rule(_product(0.5, "x", _sum(1, match(nn.Tanh, _CUBIC))))
+def gelu_by_tanh(b: Rewriter, op: Op, x: Value) -> Answer:
+    return _in_place(b, nn.Gelu(approximate=True), x)
+
+
+_VARIANCE = match(nn.Mean, _product(1, "d", "d"), keepdims=True, name="variance")
+_DEVIATION = match(nn.Sqrt, _sum(_VARIANCE, where("epsilon", lambda x: math.isfinite(_number(x)))))
+_INVERSE = either(match(nn.Div, 1, _DEVIATION), match(nn.Reciprocal, _DEVIATION))
+
+
+@IDIOMS.rule(either(match(nn.Div, "d", _DEVIATION), match(nn.Mul, "d", _INVERSE, any_order=True)))
+def layer_norm(b: Rewriter, op: Op, d: Value, variance: Value, epsilon: Value) -> Answer:
+    """It is RMS normalization unless d is x less its mean."""
+    mean: Any = variance.node and variance.node.op
+    centered = match(nn.Sub, "x", match(nn.Mean, "x", axes=mean.axes, keepdims=True)).find(d)
+    norm = nn.LayerNorm(mean.axes, _number(epsilon), centered is not None)
+    return _in_place(b, norm, centered["x"] if centered else d)
+
+
+_BARE = once(match(nn.LayerNorm, "x", name="norm"))
+_SCALED = once(match(nn.LayerNorm, "x", "scale", name="norm"))
+
+
+@IDIOMS.rule(match(nn.Mul, _BARE, constant("c"), any_order=True))
+@IDIOMS.rule(match(nn.Add, _SCALED, constant("c"), any_order=True))
+def affine_layer_norm(b: Rewriter, op: Op, norm: Value, c: Value) -> Answer:
     """Take a constant scale, and then a bias, into the layer norm before them."""
-    for index, (norm, constant) in enumerate((operands, operands[::-1])):
-        given = _operands(norm, nn.LayerNorm)
-        follows = isinstance(op, nn.Mul if len(given) == 1 else nn.Add) and 0 < len(given) < 3
-        fits = (
-            constant.data is not None and dims.broadcast(norm.shape, constant.shape) == norm.shape
-        )
-        if follows and fits and private[index] and norm.node:
-            return norm.node.op(*given, constant)
-    return None
+    assert norm.node is not None
+    return _in_place(b, norm.node.op, *norm.node.inputs, c)

@@ -7,11 +7,12 @@ then stands directly between pairs gets an 8-bit kernel, whose ties differ from 
 import attrs
 
 from qnn.dtypes import INT8
-from qnn.ir import Graph, Node, QType, Value, dims
+from qnn.ir import Node, QType, Value, dims
 from qnn.op import nn, prim
 from qnn.op.compat.onnxruntime.steps import EVEN
 from qnn.op.quantized.linear import NARROW
 from qnn.op.quantized.quantization import Dequantize, Quantize
+from qnn.rewrite.driver import Rewriter
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.integer_forms import Site, integer_clip, stored
 
@@ -23,7 +24,7 @@ _SEVEN_BITS = 64
 
 @attrs.frozen
 class Moved(prim.Identity):
-    """Marks the result of an ONNX operator that only moves floats, until `recognize_qdq`.
+    """Marks the result of an ONNX operator that only moves floats, until the pass `qdq`.
 
     The ops do not tell a Flatten from a Reshape, nor the file's Transposes from the importer's.
     """
@@ -52,17 +53,12 @@ class _Goal:
 
 
 class Pairing:
-    def __init__(self, graph: Graph) -> None:
-        self.users = graph.users()
-        self.results = set(graph.results)
+    def __init__(self, sweep: Rewriter) -> None:
+        self.users, self.results, self.sole_user = sweep.users, sweep.results, sweep.sole_user
         self.goals: dict[Value, _Goal] = {}
-        for node in reversed(graph.nodes):
+        for node in reversed(sweep.nodes):
             if node.inputs and self.sole_user(node.inputs[0]) and (goal := self._goal_before(node)):
                 self.goals[node.inputs[0]] = goal
-
-    def sole_user(self, value: Value) -> Node | None:
-        users = self.users[value]
-        return users[0] if len(users) == 1 and value not in self.results else None
 
     def _goal_before(self, node: Node) -> _Goal | None:
         op, result = node.op, node.outputs[0]

@@ -7,12 +7,15 @@ import attrs
 from qnn.errors import GraphError
 from qnn.ir import Graph, Node, QType, Value, const
 from qnn.ir.graph import require_graph
-from qnn.ir.rewrite import rebuild, rewrite
+from qnn.ir.rewrite import rebuild
 from qnn.op import prim
 from qnn.op.builder import qtype_of
 from qnn.op.quantized.clipping import confine
 from qnn.op.quantized.quantization import Requantize
 from qnn.op.rounding import Rounding
+from qnn.rewrite.driver import Options, Pass, Rewriter
+from qnn.rewrite.outcome import Answer
+from qnn.rewrite.pipeline import run
 
 
 def merge_rescales(graph: Graph) -> Graph:
@@ -23,12 +26,12 @@ def merge_rescales(graph: Graph) -> Graph:
     requantize of an accumulator is its layer's own last step, and stays.
     """
     require_graph("graph", graph)
-    return rewrite(graph, _Merger(graph).rebuild)
+    return run([MERGE_RESCALES], graph, lossy=True)
 
 
 def free_standing_rescales(graph: Graph) -> dict[Node, str]:
     """Each requantize that is no layer's last step, and why it is there."""
-    merger = _Merger(graph)
+    merger = _Merger(MERGE_RESCALES, Options(), graph.nodes, graph.results)
     notes = dict.fromkeys(merger.merged, "merge_rescales would merge it") | merger.obstacles
     return {node: notes[node] for node in graph.nodes if node in notes}
 
@@ -38,17 +41,17 @@ def _is_accumulator(value: Value) -> bool:
     return op is not None and op.free_output and getattr(op, "out", None) is None
 
 
-class _Merger:
+class _Merger(Rewriter):
     """Decides, from the outputs back, which values take another type."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.users = graph.users()
-        self.results = set(graph.results)
+    keeps_types = False
+
+    def analyze(self) -> None:
         self.types: dict[Value, QType] = {}
         self.roundings: dict[Value, Rounding] = {}
         self.merged: set[Node] = set()
         self.obstacles: dict[Node, str] = {}
-        for node in reversed(graph.nodes):
+        for node in reversed(self.nodes):
             if isinstance(node.op, Requantize) and not _is_accumulator(node.inputs[0]):
                 self._plan(node, self.types.get(node.outputs[0], node.op.out), node.op.rounding)
 
@@ -96,25 +99,37 @@ class _Merger:
             return f"comes from {op.name}, whose border has no single real value"
         return None
 
-    def rebuild(self, node: Node, operands: tuple[Value, ...]) -> Value | None:
-        old = node.outputs[0]
-        if node not in self.merged and old not in self.types:
-            return None
-        wanted = self.types.get(old, qtype_of(old))
-        op: Any = node.op
-        if node in self.merged:
-            new = _converted(operands[0], wanted)
-            if node.inputs[0] in self.types and old.name:
-                new.name = old.name
+    def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
+        old, op = node.outputs[0], node.op
+        results = self.fire(node, operands)
+        if old not in self.types:
+            return results or rebuild(node, operands)
+        wanted = self.types[old]
+        if results:
+            (new,) = results
         elif _is_accumulator(old):
-            return Requantize(wanted, self.roundings[old])(*rebuild(node, operands))
+            return Requantize(wanted, self.roundings[old]).apply(*rebuild(node, operands))
         elif op.free_output:
-            new = attrs.evolve(op, out=wanted)(*operands)
+            new = attrs.evolve(op, out=wanted)(*operands)  # type: ignore[misc]
         else:
             new = _moved(node, operands, wanted)
             if not hasattr(op, "out"):
-                return new
-        return confine(new, *qtype_of(old).real_range) if old in self.types else new
+                return (new,)
+        return (confine(new, *qtype_of(old).real_range),)
+
+
+MERGE_RESCALES = Pass("merge_rescales", _Merger)
+
+
+@MERGE_RESCALES.rule(Requantize, exact=False)
+def merge_into_producer(b: _Merger, op: Requantize, x: Value) -> Answer:
+    old = b.node.outputs[0]
+    if b.node not in b.merged:
+        return b.decline(b.obstacles.get(b.node, "it is its layer's last step"))
+    new = _converted(x, b.types.get(old, op.out))
+    if b.node.inputs[0] in b.types and old.name:
+        new.name = old.name
+    return new
 
 
 def _converted(value: Value, wanted: QType) -> Value:

@@ -1,44 +1,30 @@
 """Exact clean-ups of a graph of primitives: constants, common subexpressions, no-ops."""
 
 from collections.abc import Hashable
+from typing import Any
 
-import attrs
 import numpy as np
 
 from qnn import interpreter
 from qnn.dtypes import Array
-from qnn.ir import Graph, Node, Op, Value, broadcast, const, dims, retype
-from qnn.ir.rewrite import rebuild, rewrite
+from qnn.ir import Node, Op, Value, broadcast, const, dims, retype
+from qnn.ir.ownership import adopt
+from qnn.ir.rewrite import rebuild
 from qnn.op import prim
 from qnn.resources import limits
+from qnn.rewrite import either, match, where
+from qnn.rewrite.driver import Pass, Rewriter
+from qnn.rewrite.outcome import Answer
 
 #: Constants up to this size are compared by value.
 _SMALL = 64
 _NEGLIGIBLE_BYTES = 2**16
-_NEUTRAL_ON_THE_RIGHT: dict[type[Op], int] = {
-    prim.Add: 0,
-    prim.Sub: 0,
-    prim.Or: 0,
-    prim.Xor: 0,
-    prim.Shl: 0,
-    prim.Shr: 0,
-    prim.ShrRound: 0,
-    prim.Mul: 1,
-    prim.Div: 1,
-}
 _COMMUTATIVE = (prim.Add, prim.Mul, prim.And, prim.Or, prim.Xor, prim.MulhRound)
-
-
-def simplify(graph: Graph) -> Graph:
-    """Return an equal graph without QTypes inside, repeated work or constant subgraphs."""
-    return rewrite(graph, _Simplifier(graph.users()).visit)
 
 
 def shared_const(data: Array) -> Value:
     """A constant that takes over `data` without a copy."""
-    view = np.asarray(data).view()
-    view.flags.writeable = False
-    return const(view)
+    return const(adopt(np.asarray(data)))
 
 
 def producer(value: Value, kind: type[Op] | tuple[type[Op], ...]) -> Node | None:
@@ -46,23 +32,27 @@ def producer(value: Value, kind: type[Op] | tuple[type[Op], ...]) -> Node | None
     return value.node if value.node is not None and isinstance(value.node.op, kind) else None
 
 
-@attrs.define
-class _Simplifier:
-    users: dict[Value, list[Node]]
-    seen: dict[Hashable, tuple[Value, ...]] = attrs.Factory(dict)
-    constants: dict[Hashable, Value] = attrs.Factory(dict)
-    #: By how many bytes folding has outgrown the constants that it started from.
-    growth: int = 0
+class _Simplifier(Rewriter):
+    """Leaves no QType, repeated work or constant subgraph. The rules see what remains."""
+
+    visits_all = True
+    keeps_types = False
+
+    def analyze(self) -> None:
+        self.seen: dict[Hashable, tuple[Value, ...]] = {}
+        self.constants: dict[Hashable, Value] = {}
+        #: By how many bytes folding has outgrown the constants that it started from.
+        self.growth = 0
+
+    def step(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
+        return super().step(node, tuple(map(self._plain, operands)))
 
     def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         op = node.op
-        operands = tuple(map(self._plain, operands))
         if isinstance(op, prim.Identity):
             if operands[0].node and not operands[0].name:
                 operands[0].name = node.name  # which per-layer reports show
             return operands
-        if isinstance(op, prim.Scan):
-            return attrs.evolve(op, body=simplify(op.body)).apply(*operands)
         folded = _fold(node, operands)
         if folded is not None:
             self._count_growth(folded, operands)
@@ -71,8 +61,8 @@ class _Simplifier:
             operands = tuple(map(self._plain, _tidy_operands(op, operands)))
         key = (op, operands)
         if key not in self.seen:
-            shortcut = _shortcut(node, operands) or self._before_reshape(node, operands)
-            self.seen[key] = (shortcut,) if shortcut else _apply(node, operands)
+            kept = _apply(node, operands)
+            self.seen[key] = self.fire(node, operands, kept[0]) or kept
         return self.seen[key]
 
     def _count_growth(self, folded: Value, operands: tuple[Value, ...]) -> None:
@@ -93,23 +83,6 @@ class _Simplifier:
         if key not in self.constants:
             self.constants[key] = value if value.qtype is None else retype(value, None)
         return self.constants[key]
-
-    def _before_reshape(self, node: Node, operands: tuple[Value, ...]) -> Value | None:
-        """Run an elementwise op before a reshape, so that it can fuse with what came earlier."""
-        if not isinstance(node.op, prim.Elementwise) or isinstance(node.op, prim.Lut):
-            return None
-        variable = [value for value in operands if value.data is None]
-        reshape = producer(variable[0], prim.Reshape) if len(variable) == 1 else None
-        if reshape is None or any(len(self.users[v]) > 1 for v in node.inputs if v.data is None):
-            return None
-        source, shape = reshape.inputs[0], node.outputs[0].shape
-        fusable = producer(source, (prim.Elementwise, prim.Conv, prim.MatMul))
-        if not fusable or source.dtype.itemsize < 4 or variable[0].shape != shape:
-            return None
-        same_rows = source.shape[-1:] == shape[-1:]
-        if any(value.rank > same_rows for value in operands if value.data is not None):
-            return None
-        return prim.Reshape(shape)(node.op(*(source if v.data is None else v for v in operands)))
 
 
 def _apply(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -159,27 +132,64 @@ def _shrunk(value: Value, data: Array) -> Value:
     return shared_const(data.reshape(data.shape[leading:])) if leading else value
 
 
-def _shortcut(node: Node, operands: tuple[Value, ...]) -> Value | None:
-    op, result = node.op, node.outputs[0]
-    x = operands[0] if operands else result
-    unchanged = x is not result and (x.shape, x.dtype) == (result.shape, result.dtype)
-    if isinstance(op, prim.Reshape):
-        earlier = producer(x, prim.Reshape)
-        source = earlier.inputs[0] if earlier else x
-        return source if source.shape == result.shape else prim.Reshape(result.shape)(source)
+SIMPLIFY = Pass("simplify", _Simplifier)
+
+
+@SIMPLIFY.rule(match(prim.Reshape, match(prim.Reshape, "x")))
+def merge_reshapes(b: Rewriter, op: prim.Reshape, x: Value) -> Answer:
+    shape = b.node.outputs[0].shape
+    return x if x.shape == shape else prim.Reshape(shape)(x)
+
+
+@SIMPLIFY.rule(match(prim.Transpose, match(prim.Transpose, "x", name="first")))
+def merge_transposes(b: Rewriter, op: prim.Transpose, x: Value, first: Any) -> Answer:
+    axes = tuple(first.node.op.axes[axis] for axis in op.axes)
+    return x if list(axes) == sorted(axes) else prim.Transpose(axes)(x)
+
+
+def _is_idle(result: Value) -> bool:
+    """Whether a move or a conversion gives its first operand back."""
+    assert result.node is not None
+    op, x = result.node.op, result.node.inputs[0]
     if isinstance(op, prim.Transpose):
-        axes = op.axes
-        if x.node is not None and isinstance(first := x.node.op, prim.Transpose):
-            x, axes = x.node.inputs[0], tuple(first.axes[axis] for axis in axes)
-        return x if list(axes) == sorted(axes) else prim.Transpose(axes)(x)
-    if not unchanged:
-        return None
-    if isinstance(op, prim.Slice):
-        return x if set(op.steps) <= {1} else None
-    if isinstance(op, prim.Cast | prim.Bitcast | prim.Broadcast | prim.Pad | prim.Concat):
-        return x
-    neutral = _NEUTRAL_ON_THE_RIGHT.get(type(op))
-    if neutral is None or operands[1].data is None or operands[1].rank:
-        return None
-    # Adding 0.0 is no identity: it turns -0.0 into 0.0.
-    return x if operands[1].data == neutral and (neutral or x.dtype.kind != "f") else None
+        return list(op.axes) == sorted(op.axes)
+    in_order = not isinstance(op, prim.Slice) or set(op.steps) <= {1}
+    return in_order and (x.shape, x.dtype) == (result.shape, result.dtype)
+
+
+_MOVES = (prim.Reshape, prim.Transpose, prim.Slice, prim.Broadcast, prim.Pad, prim.Concat)
+
+
+@SIMPLIFY.rule(where(match((*_MOVES, prim.Cast, prim.Bitcast), "x", "*rest"), _is_idle))
+def drop_idle_op(b: Rewriter, op: Op, x: Value) -> Answer:
+    return x
+
+
+_LIKE_ADD = (prim.Add, prim.Sub, prim.Or, prim.Xor, prim.Shl, prim.Shr, prim.ShrRound)
+
+
+@SIMPLIFY.rule(either(match(_LIKE_ADD, "x", 0), match((prim.Mul, prim.Div), "x", 1)))
+def drop_neutral_operand(b: Rewriter, op: Op, x: Value) -> Answer:
+    if x.dtype.kind == "f" and isinstance(op, _LIKE_ADD):
+        return b.decline("adding 0.0 turns -0.0 into 0.0")
+    return x if x.shape == b.node.outputs[0].shape else b.decline("the constant changes the shape")
+
+
+_FUSABLE = match((prim.Elementwise, prim.Conv, prim.MatMul), "*operands", name="source")
+_RESHAPED = match(prim.Reshape, _FUSABLE, name="x")
+
+
+@SIMPLIFY.rule(match(prim.Elementwise, _RESHAPED, "*rest", any_order=True, name="result"))
+def compute_before_reshape(b: Rewriter, op: Op, source: Value, x: Value, result: Any) -> Answer:
+    """Run an elementwise op before a reshape, so that it can fuse with what came earlier."""
+    constants = [value for value in result.node.inputs if value.data is not None]
+    if isinstance(op, prim.Lut) or source.dtype.itemsize < 4:
+        return b.decline("fusion would cut here anyway")
+    if len(result.node.inputs) - len(constants) > 1:
+        return b.decline("another operand is no constant")
+    if any(len(b.users[value]) > 1 for value in b.node.inputs if value.data is None):
+        return b.decline("the reshape has other users")
+    same_rows = source.shape[-1:] == x.shape[-1:]
+    if x.shape != result.shape or any(value.rank > same_rows for value in constants):
+        return b.decline("a constant varies along an axis that is reshaped")
+    return prim.Reshape(x.shape)(op(*(source if v is x else v for v in result.node.inputs)))

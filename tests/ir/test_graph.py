@@ -47,6 +47,18 @@ def test_outputs_get_distinct_names():
     assert [value.name for value in graph.outputs] == ["output_0_", "y", "output_2"]
 
 
+def test_building_a_graph_leaves_the_callers_values_unnamed():
+    x = floats()
+    first = x + 1
+    second, other, constant = first * 2, x - 1, qnn.const(3.0)
+    graph = qnn.Graph([x], [second, first, (other * 2).named("y"), first, constant])
+    assert [v.name for v in graph.outputs] == ["output_0", "output_1", "y", "output_1", "output_4"]
+    assert names(graph) == ["prim.add", "prim.mul", "prim.sub", "prim.mul"]
+    assert (first.name, second.name, constant.name) == ("", "", "")
+    assert qnn.Graph([x], [first]).outputs[0].name == "output_0"
+    assert qnn.interpret(graph, np.float32([1, 2]))[0].tolist() == [4, 6]
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -3,103 +3,115 @@
 They run after fusion because they remove the narrow values at which fusion cuts.
 """
 
-import attrs
+from typing import Any
+
 import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.passes.ops import Flip
 from qnn.codegen.passes.ranges import Bounds, Ranges
-from qnn.codegen.passes.rescale import cheaper_form, match_rescale
+from qnn.codegen.passes.rescale import cheaper_form, match_rescale, of_dtype, with_constant
 from qnn.codegen.target import Isa, TowardZero
-from qnn.dtypes import INT32, INT64, Array, DType
+from qnn.dtypes import INT32, INT64
 from qnn.ir import Node, Op, Value, const
 from qnn.ir.graph import nodes_behind
 from qnn.ir.rewrite import replay
 from qnn.op import prim
-from qnn.transform.simplification import producer
+from qnn.rewrite import Pattern, constant, either, match, where
+from qnn.rewrite.driver import Options, Pass, Rewriter
+from qnn.rewrite.outcome import Answer
+
+
+class _Refiner(Rewriter):
+    ranges: Ranges
+    rounding: TowardZero
+
+    def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
+        return (self.apply(node.op, *operands),)
+
+    def apply(self, op: Op, *operands: Value) -> Value:
+        """Build a node through the rules."""
+        kept = op(*operands)
+        assert kept.node is not None
+        (result,) = self.fire(kept.node, operands, kept) or (kept,)
+        self.ranges[result]  # now, while those of its operands are known, so that none recurses
+        return result
+
+
+class _Rescaler(_Refiner):
+    def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
+        kept = node.op(*operands)
+        self.ranges[kept] = self.ranges[node.outputs[0]]
+        return self.fire(node, operands, kept) or (kept,)
+
+
+#: Brings integer arithmetic to a normal form: narrow(min(max(x + offset, low), high)).
+NORMALIZE = Pass("normalize_integers", _Refiner)
+CHEAPEN_RESCALES = Pass("cheapen_rescales", _Rescaler)
+_SHIFTS = (prim.Shr, prim.ShrRound)
 
 
 def refine(root: Value, ranges: Ranges, isa: Isa) -> Value:
     """Return a cheaper value that equals `root`."""
-    algebra = _Algebra(ranges)
-    memo: dict[Value, Value] = {}
-    replay(nodes_behind([root]), memo, lambda node, operands: algebra.apply(node.op, *operands))
-    root = memo.get(root, root)
-    return root if isa.rounds_integers else _with_cheaper_rescales(root, ranges, isa.toward_zero)
+    for stage in (NORMALIZE,) if isa.rounds_integers else (NORMALIZE, CHEAPEN_RESCALES):
+        root = sweep(stage, root, ranges, isa.toward_zero, Options())
+    return root
 
 
-def _with_cheaper_rescales(root: Value, ranges: Ranges, rounding: TowardZero) -> Value:
+def sweep(
+    stage: Pass, root: Value, ranges: Ranges, rounding: TowardZero, options: Options
+) -> Value:
     nodes = nodes_behind([root])
+    if stage is CHEAPEN_RESCALES and not any(isinstance(n.op, _SHIFTS) for n in nodes):
+        return root
     has_floats = any(v.dtype.kind == "f" for node in nodes for v in (*node.inputs, *node.outputs))
     if has_floats and rounding is TowardZero.BY_MODE:
         rounding = TowardZero.UNAVAILABLE
-    readers: dict[Value, list[Node]] = {}
-    for node in nodes:
-        for value in node.inputs:
-            readers.setdefault(value, []).append(node)
-
-    def rescales(node: Node, operands: tuple[Value, ...]) -> Value:
-        # Wait for the end of a chain of offset and clamps, which says what must be exact.
-        following = readers.get(node.outputs[0], [])
-        value = node.op(*operands)
-        ranges[value] = ranges[node.outputs[0]]
-        if len(following) == 1 and _scalar_operand(following[0].outputs[0], _CHAIN) is not None:
-            return value
-        return _with_cheaper_rescale(value, ranges, rounding) or value
-
+    refiner: Any = stage.rewriter(stage, options, nodes, [root])
+    refiner.ranges, refiner.rounding = ranges, rounding
     memo: dict[Value, Value] = {}
-    replay(nodes, memo, rescales)
+    replay(nodes, memo, refiner.visit)
     return memo.get(root, root)
 
 
-_CHAIN = (prim.Add, prim.Min, prim.Max)
-
-
-def _constant_operand(value: Value, kind: type[Op] | tuple[type[Op], ...]) -> Array | None:
-    node = producer(value, kind)
-    if node is None or value.dtype.kind == "f" or node.inputs[0].shape != value.shape:
-        return None
-    return node.inputs[1].data
-
-
-def _scalar_operand(value: Value, kind: type[Op] | tuple[type[Op], ...]) -> int | None:
-    data = _constant_operand(value, kind)
-    return None if data is None or data.ndim else int(data)
-
-
-def _inner(value: Value) -> Value:
-    assert value.node is not None
-    return value.node.inputs[0]
+_LIMITS = (prim.Min, prim.Max)
+_OFFSET, _FLOOR, _CEILING = (
+    with_constant(op, "x", "c", 0) for op in (prim.Add, prim.Max, prim.Min)
+)
+_LINK = either(_OFFSET, _FLOOR, _CEILING)
 
 
 def split_clamp(value: Value) -> tuple[Value, int, int]:
     """Write an integer value as min(max(x, low), high)."""
     low, high = dtypes.int_range(value.dtype)
-    if (limit := _scalar_operand(value, prim.Min)) is not None:
-        value, high = _inner(value), limit
-    if (limit := _scalar_operand(value, prim.Max)) is not None and limit <= high:
-        value, low = _inner(value), limit
+    if found := _CEILING.find(value):
+        value, high = found["x"], int(found["c"].data)
+    if (found := _FLOOR.find(value)) and found["c"].data <= high:
+        value, low = found["x"], int(found["c"].data)
     return value, low, high
 
 
-def _with_cheaper_rescale(value: Value, ranges: Ranges, rounding: TowardZero) -> Value | None:
-    if value.dtype != INT32:
-        return None
+_CHAIN_ENDS = (prim.Add, *_LIMITS, prim.ShrRound, prim.Cast)
+
+
+@CHEAPEN_RESCALES.rule(of_dtype(match(_CHAIN_ENDS, "*operands", name="value"), INT32))
+def cheapen_rescale(b: _Refiner, op: Op, value: Value) -> Answer:
+    ranges, following = b.ranges, b.sole_user(b.node.outputs[0])
+    if following and _LINK.find(following.outputs[0]):
+        return b.decline("the last offset or clamp after it says what must be exact")
     inner, low, high = split_clamp(value)
-    unclamped = ranges[inner]
-    offset = _scalar_operand(inner, prim.Add)
-    scaled = inner if offset is None else _inner(inner)
-    rescale = match_rescale(scaled)
-    if rescale is None or not ranges[scaled].within(-(2**30) - 1, 2**30 + 1):
-        return None
-    if abs(offset or 0) >= 2**20:
-        return None
+    unclamped, found = ranges[inner], _OFFSET.find(inner)
+    scaled, offset = (found["x"], int(found["c"].data)) if found else (inner, 0)
+    if (rescale := match_rescale(scaled)) is None:
+        return b.decline("it is no fixed-point rescale")
+    if abs(offset) >= 2**20 or not ranges[scaled].within(-(2**30) - 1, 2**30 + 1):
+        return b.decline("it may overflow")
     # Where no clamp is needed, one just outside the range changes nothing.
     least = int(np.clip(unclamped.low.min() - 1, low, high))
     most = int(np.clip(unclamped.high.max() + 1, low, high))
-    form = cheaper_form(rescale, offset or 0, least, most, ranges, rounding)
+    form = cheaper_form(rescale, offset, least, most, ranges, b.rounding)
     if form is None:
-        return None
+        return b.decline("no cheaper form is exact")
     ranges[form] = Bounds(np.array(-(2.0**31)), np.array(2.0**31 - 1))
     if low > dtypes.qmin(INT32):
         form = prim.Max()(form, const(low, INT32))
@@ -109,148 +121,138 @@ def _with_cheaper_rescale(value: Value, ranges: Ranges, rounding: TowardZero) ->
     return form
 
 
-@attrs.frozen
-class _Algebra:
-    """Builds integer arithmetic in a normal form: narrow(min(max(x + offset, low), high))."""
+def _is_narrowed(x: Any) -> bool:
+    wide = x.node.inputs[0].dtype
+    return bool(x.dtype.kind in "iu" and wide.kind == "i" and wide.itemsize > x.dtype.itemsize)
 
-    ranges: Ranges
 
-    def apply(self, op: Op, *operands: Value) -> Value:
-        x, y = operands[0], operands[-1]
-        better = None
-        if isinstance(op, prim.Cast):
-            better = self._cast(x, op.dtype)
-        elif isinstance(op, Flip) and (wide := self._before_narrowing(x)):
-            offset = const(128 if x.dtype.kind == "i" else -128, wide.dtype)
-            better = self.apply(prim.Cast(op(x).dtype), self.apply(prim.Add(), wide, offset))
-        elif x.dtype.kind in "iu" and len(operands) == 2 and not isinstance(op, prim.Lut):
-            better = self._in_32_bits(op, x, y)
-            if better is None and y.data is not None and op(x, y).shape == x.shape:
-                better = self._with_constant(op, x, y.data)
-        result = better or op(*operands)
-        self.ranges[result]
-        return result
+_NARROWED = where(match(prim.Cast, "wide", name="x"), _is_narrowed)
+_LOSES_BITS = "the narrowing may lose bits"
 
-    def _before_narrowing(self, x: Value) -> Value | None:
-        """The wider signed integer that `x` holds without loss."""
-        node = producer(x, prim.Cast)
-        if node is None or x.dtype.kind not in "iu":
-            return None
-        wide = node.inputs[0]
-        wider = wide.dtype.kind == "i" and wide.dtype.itemsize > x.dtype.itemsize
-        return wide if wider and self.ranges[wide].fit(x.dtype) else None
 
-    def _cast(self, x: Value, dtype: DType) -> Value | None:
-        if x.dtype == dtype:
-            return x
-        if dtype == INT32 and producer(x, prim.Round):
-            return self._clamped_as_integers(x)
-        node = producer(x, prim.Cast)
-        if node is None or x.dtype.kind not in "iu":
-            return None
-        source = node.inputs[0]
-        if source.dtype.kind == "f":
-            narrows = x.dtype == INT64 and dtype == INT32 and self.ranges[source].fit(INT32)
-            return prim.Cast(INT32)(source) if narrows else None
-        # int32 is the one step that every conversion to float is fast from.
-        to_float = dtype.kind == "f" and source.dtype != INT32
-        if source.dtype.kind == "b" or to_float or not self.ranges[source].fit(x.dtype):
-            return None
-        return self.apply(prim.Cast(dtype), source)
+@NORMALIZE.rule(prim.Cast)
+def drop_cast(b: _Refiner, op: prim.Cast, x: Value) -> Answer:
+    return x if x.dtype == op.dtype else b.decline("it converts")
 
-    def _clamped_as_integers(self, rounded: Value) -> Value | None:
-        """Move a clamp past a conversion to int32, where narrowing may do it for free."""
-        assert rounded.node is not None
-        limited = producer(_inner(rounded), (prim.Min, prim.Max))
-        if limited is None or (limit := limited.inputs[1].data) is None or limit.ndim:
-            return None
-        x = limited.inputs[0]
-        if not self.ranges[x].within(-(2**30), 2**30) or abs(limit) > 2**30 or limit % 1:
-            return None
-        whole = self.apply(prim.Cast(INT32), self.apply(rounded.node.op, x))
-        return self.apply(limited.op, whole, const(int(limit), INT32))
 
-    def _in_32_bits(self, op: Op, x: Value, y: Value) -> Value | None:
-        """Do a 64-bit step in 32 bits when its operands and result fit."""
-        if x.dtype != INT64 or not isinstance(op, _CHAIN + (prim.Sub,)):
-            return None
-        if (
-            isinstance(op, prim.Min | prim.Max)
-            and y.data is not None
-            and self._is_idle(op, x, y.data)
-        ):
-            return None
-        if not all(v.data is not None or producer(v, (prim.Cast, prim.Shr)) for v in (x, y)):
-            return None
-        if not all(self.ranges[value].fit(INT32) for value in (x, y, op(x, y))):
-            return None
-        x, y = (
-            self.apply(prim.Cast(INT32), v) if v.data is None else const(v.data, INT32)
-            for v in (x, y)
-        )
-        return prim.Cast(INT64)(self.apply(op, x, y))
+_FLOAT_LIMIT = match(_LIMITS, "x", constant("c", max_rank=0), name="limited")
 
-    def _is_idle(self, op: Op, x: Value, limit: Array) -> bool:
-        if limit.ndim > 1:
-            return False
-        bounds = self.ranges[x]
-        if x.dtype.itemsize == 8 and not bounds.within(-(2.0**53), 2.0**53):
-            return False
-        return bool(
-            (bounds.high <= limit if isinstance(op, prim.Min) else bounds.low >= limit).all()
-        )
 
-    def _with_constant(self, op: Op, x: Value, y: Array) -> Value | None:
-        if isinstance(op, prim.Sub):
-            return self.apply(prim.Add(), x, const(np.negative(y)))
-        if isinstance(op, prim.Add):
-            return self._add(x, y)
-        if isinstance(op, prim.Min | prim.Max):
-            return self._limit(op, x, y)
-        if isinstance(op, prim.MulhRound) and x.dtype == INT32 and (y == 2**30).all():
-            return self._halved(x)
-        return None
+@NORMALIZE.rule(match(prim.Cast, match(prim.Round, _FLOAT_LIMIT, name="rounded"), dtype=INT32))
+def clamp_as_integers(b: _Refiner, op: Op, x: Value, c: Any, limited: Any, rounded: Any) -> Answer:
+    """Move a clamp past a conversion to int32, where narrowing may do it for free."""
+    if not b.ranges[x].within(-(2**30), 2**30) or abs(c.data) > 2**30 or c.data % 1:
+        return b.decline("the data or the limit may be no int32")
+    whole = b.apply(op, b.apply(rounded.node.op, x))
+    return b.apply(limited.node.op, whole, const(int(c.data), INT32))
 
-    def _halved(self, x: Value) -> Value | None:
-        """Half of a left shift needs no rounding."""
-        count = _scalar_operand(x, prim.Shl) or 0
-        if not 0 < count < 31:
-            return None
-        limit = 2 ** (31 - count)
-        fits = self.ranges[_inner(x)].within(-limit, limit - 1)
-        return prim.Shl()(_inner(x), const(count - 1, INT32)) if fits else None
 
-    def _add(self, x: Value, y: Array) -> Value | None:
-        if not y.any():
-            return x
-        if (earlier := _constant_operand(x, prim.Add)) is not None:
-            return self.apply(prim.Add(), _inner(x), const(np.add(earlier, y)))
-        limit = _scalar_operand(x, (prim.Min, prim.Max))
-        if limit is not None and y.ndim == 0 and x.node is not None:
-            low, high = self.ranges[split_clamp(x)[0]].overall()
-            ends = np.array([low, high, limit], np.float64) + int(y)
-            shifted = self.ranges[prim.Add()(_inner(x), const(y))]
-            if Bounds(ends, ends).fit(x.dtype) and shifted.fit(x.dtype):
-                moved = self.apply(prim.Add(), _inner(x), const(y))
-                return self.apply(x.node.op, moved, const(limit + int(y), x.dtype))
-        node = producer(x, prim.Add)
-        if node and y.ndim <= 1 and node.inputs[0].shape == x.shape and node.inputs[1].data is None:
-            # Toward the accumulator, which starts from a constant for free.
-            return prim.Add()(self.apply(prim.Add(), node.inputs[0], const(y)), node.inputs[1])
-        return None
+@NORMALIZE.rule(match(prim.Cast, match(prim.Cast, "source", name="x")))
+def merge_casts(b: _Refiner, op: prim.Cast, source: Value, x: Value) -> Answer:
+    if x.dtype.kind not in "iu" or source.dtype.kind == "b":
+        return b.decline("the first cast is not from numbers to integers")
+    if source.dtype.kind == "f":
+        narrows = x.dtype == INT64 and op.dtype == INT32 and b.ranges[source].fit(INT32)
+        return op(source) if narrows else b.decline("the first cast rounds")
+    if op.dtype.kind == "f" and source.dtype != INT32:
+        return b.decline("only int32 converts to float quickly")
+    return b.apply(op, source) if b.ranges[source].fit(x.dtype) else b.decline(_LOSES_BITS)
 
-    def _limit(self, op: Op, x: Value, y: Array) -> Value | None:
-        if self._is_idle(op, x, y):
-            return x
-        if x.dtype.itemsize < 4 and (wide := self._before_narrowing(x)):
-            return prim.Cast(x.dtype)(self.apply(op, wide, const(y, wide.dtype)))
-        if y.ndim:
-            return None
-        if _scalar_operand(x, type(op)) is not None and x.node is not None:
-            assert isinstance(op, prim.Elementwise) and x.node.inputs[1].data is not None
-            return self.apply(op, _inner(x), const(op.evaluate(x.node.inputs[1].data, y)))
-        high = _scalar_operand(x, prim.Min)
-        if high is not None and high >= y:
-            raised = self.apply(op, _inner(x), const(y))
-            return self.apply(prim.Min(), raised, const(high, x.dtype))
-        return None
+
+@NORMALIZE.rule(match(Flip, _NARROWED, name="flipped"))
+def flip_before_narrowing(b: _Refiner, op: Op, wide: Value, x: Value, flipped: Value) -> Answer:
+    if not b.ranges[wide].fit(x.dtype):
+        return b.decline(_LOSES_BITS)
+    offset = const(128 if x.dtype.kind == "i" else -128, wide.dtype)
+    return b.apply(prim.Cast(flipped.dtype), b.apply(prim.Add(), wide, offset))
+
+
+@NORMALIZE.rule(with_constant(_LIMITS, "x", "c", 1))
+def drop_idle_limit(b: _Refiner, op: Op, x: Value, c: Value) -> Answer:
+    bounds = b.ranges[x]
+    if x.dtype.itemsize == 8 and not bounds.within(-(2.0**53), 2.0**53):
+        return b.decline("the range is not known exactly")
+    limit = np.asarray(c.data)
+    idle = bounds.high <= limit if isinstance(op, prim.Min) else bounds.low >= limit
+    return x if idle.all() else b.decline("the limit may be reached")
+
+
+def _from_32_bits(name: str) -> Pattern:
+    return either(constant(name), match((prim.Cast, prim.Shr), "*operands", name=name))
+
+
+_STEP = match((prim.Add, prim.Sub, *_LIMITS), _from_32_bits("x"), _from_32_bits("y"), name="result")
+
+
+@NORMALIZE.rule(of_dtype(_STEP, INT64))
+def compute_in_32_bits(b: _Refiner, op: Op, x: Value, y: Value, result: Value) -> Answer:
+    if not all(b.ranges[value].fit(INT32) for value in (x, y, result)):
+        return b.decline("it needs 64 bits")
+    x, y = (
+        b.apply(prim.Cast(INT32), v) if v.data is None else const(v.data, INT32) for v in (x, y)
+    )
+    return prim.Cast(INT64)(b.apply(op, x, y))
+
+
+@NORMALIZE.rule(with_constant(prim.Sub, "x", "c"))
+def subtract_by_adding(b: _Refiner, op: Op, x: Value, c: Any) -> Answer:
+    return b.apply(prim.Add(), x, const(np.negative(c.data)))
+
+
+@NORMALIZE.rule(with_constant(prim.Add, "x", "c"))
+def drop_zero(b: _Refiner, op: Op, x: Value, c: Any) -> Answer:
+    return b.decline("the constant is not zero") if c.data.any() else x
+
+
+@NORMALIZE.rule(with_constant(prim.Add, with_constant(prim.Add, "x", "first"), "c"))
+def merge_offsets(b: _Refiner, op: Op, x: Value, first: Any, c: Any) -> Answer:
+    return b.apply(op, x, const(np.add(first.data, c.data)))
+
+
+@NORMALIZE.rule(with_constant(prim.Add, with_constant(_LIMITS, "x", "limit", 0, "limited"), "c", 0))
+def add_before_limit(b: _Refiner, op: Op, x: Value, limit: Any, limited: Any, c: Any) -> Answer:
+    low, high = b.ranges[split_clamp(limited)[0]].overall()
+    ends = np.array([low, high, int(limit.data)], np.float64) + int(c.data)
+    if not (Bounds(ends, ends).fit(x.dtype) and b.ranges[op(x, c)].fit(x.dtype)):
+        return b.decline("the sum may wrap")
+    moved = const(int(limit.data) + int(c.data), x.dtype)
+    return b.apply(limited.node.op, b.apply(op, x, c), moved)
+
+
+@NORMALIZE.rule(with_constant(prim.Add, match(prim.Add, "x", "y", name="total"), "c", 1))
+def add_to_accumulator(b: _Refiner, op: Op, x: Value, y: Value, total: Value, c: Value) -> Answer:
+    """An accumulator starts from a constant for free."""
+    if x.shape != total.shape:
+        return b.decline("the first term is broadcast")
+    return op(b.apply(op, x, c), y)
+
+
+@NORMALIZE.rule(with_constant(_LIMITS, where(_NARROWED, lambda x: x.dtype.itemsize < 4), "c"))
+def limit_before_narrowing(b: _Refiner, op: Op, wide: Value, x: Value, c: Any) -> Answer:
+    if not b.ranges[wide].fit(x.dtype):
+        return b.decline(_LOSES_BITS)
+    return prim.Cast(x.dtype)(b.apply(op, wide, const(c.data, wide.dtype)))
+
+
+@NORMALIZE.rule(with_constant(prim.Min, _CEILING, "limit", 0))
+@NORMALIZE.rule(with_constant(prim.Max, _FLOOR, "limit", 0))
+def merge_limits(b: _Refiner, op: prim.Elementwise, x: Value, c: Any, limit: Any) -> Answer:
+    return b.apply(op, x, const(op.evaluate(c.data, limit.data)))
+
+
+@NORMALIZE.rule(with_constant(prim.Max, _CEILING, "low", 0))
+def floor_before_ceiling(b: _Refiner, op: Op, x: Value, c: Any, low: Any) -> Answer:
+    if c.data < low.data:
+        return b.decline("the limits cross")
+    return b.apply(prim.Min(), b.apply(op, x, low), c)
+
+
+@NORMALIZE.rule(with_constant(prim.MulhRound, with_constant(prim.Shl, "x", "count", 0), "c"))
+def halve_shift(b: _Refiner, op: Op, x: Value, count: Any, c: Any) -> Answer:
+    """Half of a left shift needs no rounding."""
+    bits = int(count.data)
+    if x.dtype != INT32 or not 0 < bits < 31 or (c.data != 2**30).any():
+        return b.decline("it does not halve a shifted int32")
+    if not b.ranges[x].within(-(2 ** (31 - bits)), 2 ** (31 - bits) - 1):
+        return b.decline("the shift may wrap")
+    return prim.Shl()(x, const(bits - 1, INT32))

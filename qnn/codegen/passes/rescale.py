@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import attrs
 import numpy as np
 
@@ -11,7 +13,8 @@ from qnn.codegen.target import TowardZero
 from qnn.dtypes import FLOAT32, INT32, INT64, Array, DType
 from qnn.ir import Value, const
 from qnn.op import prim
-from qnn.transform.simplification import producer
+from qnn.rewrite import Pattern, constant, either, match, where
+from qnn.rewrite.pattern import Kind, PatternLike
 
 #: Proving a float form takes time in proportion to the number of distinct results.
 _MAX_LEVELS = 256
@@ -34,38 +37,45 @@ class Rescale:
         return np.asarray(total >> self.shift)
 
 
-def _by_channel(value: Value, kind: type[prim.Elementwise]) -> tuple[Value, Array] | None:
-    """Match `kind(x, constant)`, where the constant varies along the last axis at most."""
-    node = producer(value, kind)
-    if node is None or node.inputs[0].shape != value.shape:
-        return None
-    data = node.inputs[1].data
-    return None if data is None or data.ndim > 1 else (node.inputs[0], data.astype(INT64))
+def with_constant(
+    kind: Kind, x: PatternLike, c: str, max_rank: int | None = None, name: str = ""
+) -> Pattern:
+    """Integer `kind(x, constant)`, of the shape of x."""
+
+    def keeps_shape(value: Any) -> bool:
+        return bool(value.dtype.kind in "iu" and value.node.inputs[0].shape == value.shape)
+
+    return where(match(kind, x, constant(c, max_rank=max_rank), name=name), keeps_shape)
+
+
+def of_dtype(pattern: PatternLike, dtype: DType) -> Pattern:
+    return where(pattern, lambda value: value.dtype == dtype)
+
+
+# Their constants vary along the last axis at most.
+_HIGH_PRODUCT = with_constant(prim.MulhRound, of_dtype("x", INT32), "multiplier", 1)
+_DOUBLE_ROUNDING = with_constant(prim.ShrRound, _HIGH_PRODUCT, "shift", 1)
+_WIDENED = of_dtype(match(prim.Cast, of_dtype("x", INT32)), INT64)
+_BIASED = with_constant(prim.Add, with_constant(prim.Mul, _WIDENED, "multiplier", 1), "addend", 1)
+_SINGLE_ROUNDING = match(prim.Cast, with_constant(prim.Shr, _BIASED, "shift", 1), dtype=INT32)
+_RESCALE = either(_DOUBLE_ROUNDING, _SINGLE_ROUNDING)
 
 
 def match_rescale(value: Value) -> Rescale | None:
     """Recognise TFLite's double rounding, or a single rounding in 64 bits, of an int32."""
-    if (shifted := _by_channel(value, prim.ShrRound)) and value.dtype == INT32:
-        product = _by_channel(shifted[0], prim.MulhRound)
-        if product is None or (product[1] < 0).any():
-            return None
-        count = np.where(product[1] == 0, 2, shifted[1])
-        if not ((count >= 1) & (count <= 31)).all():
-            return None
-        return Rescale(product[0], product[1], 2**30 + (1 << (30 + count)), 31 + count, True)
-    narrowed = producer(value, prim.Cast) if value.dtype == INT32 else None
-    shifted = _by_channel(narrowed.inputs[0], prim.Shr) if narrowed else None
-    biased = shifted and _by_channel(shifted[0], prim.Add)
-    product = biased and _by_channel(biased[0], prim.Mul)
-    widened = product and producer(product[0], prim.Cast)
-    if not (shifted and biased and product and widened) or widened.inputs[0].dtype != INT32:
+    if (found := _RESCALE.find(value)) is None:
         return None
-    multiplier, addend, shift = product[1], biased[1], shifted[1]
-    lift = np.clip(32 - shift, 0, 31)
+    multiplier, shift = (found[name].data.astype(INT64) for name in ("multiplier", "shift"))
+    if "addend" not in found:
+        count = np.where(multiplier == 0, 2, shift)
+        if not ((multiplier >= 0) & (count >= 1) & (count <= 31)).all():
+            return None
+        return Rescale(found["x"], multiplier, 2**30 + (1 << (30 + count)), 31 + count, True)
+    addend, lift = found["addend"].data, np.clip(32 - shift, 0, 31)
     usable = (multiplier >= 0) & (multiplier < 2**31 >> lift) & (shift > 0) & (shift < 63)
-    if product[0].dtype != INT64 or not (usable & (addend >= 0) & (addend < 1 << shift)).all():
+    if not (usable & (addend >= 0) & (addend < 1 << shift)).all():
         return None
-    return Rescale(widened.inputs[0], multiplier << lift, addend << lift, shift + lift, False)
+    return Rescale(found["x"], multiplier << lift, addend << lift, shift + lift, False)
 
 
 def cheaper_form(

@@ -6,20 +6,18 @@ An op without an emitter is written through its lowering, so that any op can be 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
-
-import attrs
 
 from qnn.errors import GraphError, UnsupportedError
 from qnn.export.onnx.writer import Held, Writer
-from qnn.ir import Graph, Node, Op, Value, const, dims, retype
-from qnn.ir.graph import nodes_behind
+from qnn.ir import Graph, Node, Op, Value, const, dims
 from qnn.ir.node import next_serial
-from qnn.ir.rewrite import as_tuple, rebuild, replay
+from qnn.ir.rewrite import rebuild, replay
 from qnn.op import prim
-from qnn.op.builder import Builder, Declined
-from qnn.op.lowering import Lowering, rules_for
+from qnn.op.builder import Builder
+from qnn.rewrite.lowering import Lowerer
+from qnn.rewrite.outcome import checked
 from qnn.transform.canonicalization import constant_value
 
 #: The tensors that were written; or values, built from other ops, to write instead; or None, to
@@ -29,7 +27,6 @@ Emitter = TypeVar("Emitter", bound=Callable[[Writer, Any, Node], Answer])
 
 b = Builder()
 _EMITTERS: dict[type[Op], Callable[[Writer, Any, Node], Answer]] = {}
-_MAX_NESTING = 40
 
 
 def emits(*ops: type[Op]) -> Callable[[Emitter], Emitter]:
@@ -45,22 +42,21 @@ def emits(*ops: type[Op]) -> Callable[[Emitter], Emitter]:
 def write_graph(w: Writer, graph: Graph, sources: Sequence[Value]) -> list[Value]:
     """Write the graph's nodes over values that `w` holds, and return those of its results."""
     memo = dict(zip(graph.sources, sources, strict=True))
-    return _Walk(w).write(graph.nodes, graph.results, memo)
+    replay(graph.nodes, memo, _Walk(w).visit)
+    return [memo.get(value, value) for value in graph.results]
 
 
-@attrs.define
-class _Walk:
-    w: Writer
-    #: The lowerings being written. They sit out, so that a rule may emit its own op.
-    active: list[Lowering] = attrs.Factory(list)
+class _Walk(Lowerer):
+    """Lowers until an emitter takes the node. Only writing it tells whether one does."""
 
-    def write(
-        self, nodes: Iterable[Node], results: Sequence[Value], memo: dict[Value, Value]
-    ) -> list[Value]:
-        replay(nodes, memo, self._rule)
-        return [memo.get(value, value) for value in results]
+    def __init__(self, w: Writer) -> None:
+        super().__init__()
+        self.w = w
 
-    def _rule(self, old: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
+    def stays(self, node: Node) -> bool:
+        return False
+
+    def visit(self, old: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
         node = rebuild(old, operands)[0].node
         assert node is not None
         for source, result in zip(old.outputs, node.outputs, strict=True):
@@ -71,36 +67,26 @@ class _Walk:
         mark, emitter = next_serial(), _EMITTERS.get(type(node.op))
         answer = emitter(self.w, node.op, node) if emitter else None
         if answer is None:
-            return self._lower(node, mark)
+            try:
+                return self.expand(node, node.inputs)
+            except GraphError as error:
+                raise UnsupportedError(f"cannot export {node.label} to ONNX: {error}") from None
         results = [answer] if isinstance(answer, Held | Value) else answer
         if values := [result for result in results if isinstance(result, Value)]:
-            return self._replace(node, values, mark)
+            return self.resume(node, checked(node, "its emitter", values), mark)
         tensors = [result for result in results if isinstance(result, Held)]
         self.w.held.update(zip(node.outputs, tensors, strict=True))
         return node.outputs
 
-    def _lower(self, node: Node, mark: int) -> Sequence[Value]:
-        rules = rules_for(node.op, None) if len(self.active) < _MAX_NESTING else []
-        for rule in sorted(rules, key=lambda rule: rule in self.active):
-            try:
-                answer = rule.function(b, node.op, *node.inputs)
-            except GraphError as error:
-                raise UnsupportedError(f"cannot export {node.label} to ONNX: {error}") from None
-            if not isinstance(answer, Declined):
-                self.active.append(rule)
-                results = self._replace(node, as_tuple(answer), mark)
-                self.active.pop()
-                return results
-        operands = ", ".join(str(x.type) for x in node.inputs)
-        raise UnsupportedError(f"ONNX cannot express {node.label} of {operands}")
-
-    def _replace(self, node: Node, values: Sequence[Value], mark: int) -> list[Value]:
-        results = []
-        for old, new in zip(node.outputs, values, strict=True):
+    def resume(self, node: Node, results: tuple[Value, ...], mark: int) -> tuple[Value, ...]:
+        for old, new in zip(node.outputs, results, strict=True):
             if new.serial > mark and not new.name:
-                new.name = old.name
-            results.append(new if new.qtype == old.qtype else retype(new, old.qtype))
-        return self.write(nodes_behind(results, since=mark), results, {})
+                new.name = old.name  # now, since the file takes the name as it is written
+        return super().resume(node, results, mark)
+
+    def refusal(self, node: Node, reasons: str) -> UnsupportedError:
+        operands = ", ".join(str(x.type) for x in node.inputs)
+        return UnsupportedError(f"ONNX cannot express {node.label} of {operands}")
 
 
 def _folded(node: Node) -> Value | None:

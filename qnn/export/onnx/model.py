@@ -9,11 +9,12 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from qnn.errors import InputError, LimitError
 from qnn.export.onnx.emission import write_graph
-from qnn.export.onnx.preparation import prepare
+from qnn.export.onnx.preparation import GUARD_FLOATS, JOIN_LAYERS
 from qnn.export.onnx.scope import MICROSOFT, Names, Scope, declaration
 from qnn.export.onnx.writer import Held, Job, Writer, plain
 from qnn.ir import Dim, Graph, Value
-from qnn.op import prim
+from qnn.ir.graph import bodies
+from qnn.rewrite.pipeline import run
 
 _FORMS = ("qdq", "qoperator")
 
@@ -26,7 +27,7 @@ def export_onnx(graph: Graph, form: str = "qdq", exact: bool = True) -> bytes:
     """Serialize a graph, and warn of each reason why ONNX Runtime's results may differ."""
     if form not in _FORMS:
         raise InputError(f"form is {form!r}; expected {' or '.join(map(repr, _FORMS))}")
-    graph = prepare(graph, exact)
+    graph = run([GUARD_FLOATS, JOIN_LAYERS] if exact else [JOIN_LAYERS], graph)
     opset = _OPSET_WITH_16_BITS if _has_16_bits(graph) else _OPSET
     qoperator = form == "qoperator"
     job = Job(qoperator, exact, opset, unsigned=exact and qoperator)
@@ -49,9 +50,8 @@ def export_onnx(graph: Graph, form: str = "qdq", exact: bool = True) -> bytes:
 
 
 def _has_16_bits(graph: Graph) -> bool:
-    bodies = (node.op.body for node in graph.nodes if isinstance(node.op, prim.Scan))
     wide = any(x.qtype and x.dtype.itemsize == 2 for x in graph.values())
-    return wide or any(map(_has_16_bits, bodies))
+    return wide or any(_has_16_bits(body) for node in graph.nodes for body in bodies(node.op))
 
 
 def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

@@ -1,22 +1,24 @@
 """What is done to a graph before it is written."""
 
 import math
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, ClassVar
 
 import attrs
 
 from qnn.export.onnx.tables import survives_float_error, table_of
 from qnn.export.onnx.writer import is_activation
-from qnn.ir import Graph, Node, Op, Tensor, Value, const
-from qnn.ir.rewrite import rebuild, rewrite
-from qnn.op import nn, prim
+from qnn.ir import Node, Op, Tensor, Value, const
+from qnn.ir.rewrite import rebuild
+from qnn.op import nn
 from qnn.op.builder import qtype_of
 from qnn.op.nn.base import Unary
 from qnn.op.quantized.linear import Linear
 from qnn.op.quantized.matmul import BatchMatmul
 from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
 from qnn.op.quantized.table import lookup
-from qnn.transform.integer_forms import stored
+from qnn.rewrite import match, once
+from qnn.rewrite.driver import Pass, Rewriter
+from qnn.rewrite.outcome import Answer
 
 #: ONNX Runtime swaps these for 8-bit kernels when it finds them between dequantize and quantize,
 #: and quantizes a layer's float weights to do so.
@@ -47,55 +49,53 @@ class DequantizedLayer(Op):
         return Dequantize().infer(layer.infer(*operands))
 
 
-def prepare(graph: Graph, exact: bool) -> Graph:
-    """Join each layer with what scales its sums. With `exact`, keep float ops from being fused."""
-    users, results = graph.users(), set(graph.results)
-    exposed = _between_pairs(graph) if exact else set()
-
-    def rule(node: Node, operands: tuple[Value, ...]) -> Value | tuple[Value, ...] | None:
-        op = node.op
-        if isinstance(op, prim.Scan):
-            return attrs.evolve(op, body=prepare(op.body, exact)).apply(*operands)
-        if exact and isinstance(op, Quantize) and (safer := _reproducible(op, *operands)):
-            return safer
-        result = None
-        if isinstance(op, Requantize | Dequantize) and _accumulates(operands[0].node):
-            (total,) = node.inputs
-            if len(users[total]) == 1 and total not in results:
-                result = _joined(op, operands[0].node)
-        return _barrier(result or rebuild(node, operands)[0]) if node in exposed else result
-
-    return rewrite(graph, rule)
+class _Guard(Rewriter):
+    def analyze(self) -> None:
+        quantized = (node.inputs[0] for node in self.nodes if isinstance(node.op, Quantize))
+        #: The nodes that ONNX Runtime would find between a dequantize and a quantize.
+        self.exposed = {node for node in map(_origin, quantized) if node and _would_fuse(node)}
 
 
-def _reproducible(quantize: Quantize, x: Value) -> Value | None:
+#: Keeps a runtime from computing float ops in a way of its own.
+GUARD_FLOATS = Pass("guard_floats", _Guard)
+#: Joins each layer with what scales its sums.
+JOIN_LAYERS = Pass("join_layers")
+
+
+@GUARD_FLOATS.rule(match(Quantize, match(Unary, match(Dequantize, "x"), name="y")))
+def tabulate_function(b: Rewriter, op: Quantize, x: Value, y: Any) -> Answer:
     """A table for a function between integers, if a runtime's own could round another way."""
-    node = x.node
-    source = stored(node.inputs[0]) if node and node.inputs else None
-    if not (node and source and is_activation(source.qtype) and is_activation(quantize.out)):
-        return None
-    op, domain = node.op, qtype_of(source)
-    if not isinstance(op, Unary) or isinstance(op, _ROUNDED_ONCE):
-        return None
-    table = table_of(lambda integers: quantize(op(Dequantize()(integers))), domain)
-    return None if survives_float_error(op, domain, table) else lookup(source, table)
+    function, domain = y.node.op, qtype_of(x)
+    if not (is_activation(domain) and is_activation(op.out)):
+        return b.decline("it is not between 8- or 16-bit types with one scale")
+    if not isinstance(function, _ROUNDED_ONCE):
+        table = table_of(lambda integers: op(function(Dequantize()(integers))), domain)
+        if not survives_float_error(function, domain, table):
+            return lookup(x, table)
+    return b.decline("every runtime gives the same integers")
 
 
-def _barrier(x: Value) -> Value:
-    """x, behind an operator that changes nothing and that no optimizer looks through."""
-    return nn.Maximum()(x, const(-math.inf, x.dtype))
+@GUARD_FLOATS.rule((*_FUSED, Dequantize))
+def bar_fusion(b: _Guard, op: Op, *operands: Value) -> Answer:
+    """Put an operator after it that changes nothing, and that no optimizer looks through."""
+    if b.node not in b.exposed:
+        return b.decline("no runtime would fuse it")
+    (result,) = rebuild(b.node, operands)
+    return nn.Maximum()(result, const(-math.inf, result.dtype))
 
 
-def _accumulates(node: Node | None) -> TypeGuard[Node]:
-    return node is not None and isinstance(node.op, Linear | BatchMatmul) and node.op.out is None
+_SUMS = match((Linear, BatchMatmul), "*operands", out=None, name="sums")
 
 
-def _joined(op: Requantize | Dequantize, layer: Node) -> Value:
-    first: Any = layer.op
-    if isinstance(op, Dequantize):
-        return DequantizedLayer(first)(*layer.inputs)
-    fused: Op = attrs.evolve(first, out=op.out, rounding=op.rounding)
-    return fused(*layer.inputs)
+@JOIN_LAYERS.rule(match(Requantize, once(_SUMS)))
+def join_requantize(b: Rewriter, op: Requantize, sums: Any, operands: tuple[Value, ...]) -> Answer:
+    layer: Op = attrs.evolve(sums.node.op, out=op.out, rounding=op.rounding)
+    return layer(*operands)
+
+
+@JOIN_LAYERS.rule(match(Dequantize, once(_SUMS)))
+def join_dequantize(b: Rewriter, op: Op, sums: Any, operands: tuple[Value, ...]) -> Answer:
+    return DequantizedLayer(sums.node.op)(*operands)
 
 
 def _origin(value: Value) -> Node | None:
@@ -106,17 +106,10 @@ def _origin(value: Value) -> Node | None:
     return node
 
 
-def _between_pairs(graph: Graph) -> set[Node]:
-    def is_dequantized(value: Value) -> bool:
-        node = _origin(value)
-        if node and isinstance(node.op, nn.Dense | nn.MatMul):  # It merges with a bias after it.
-            node = _origin(node.inputs[0])
-        return node is not None and isinstance(node.op, Dequantize)
-
-    def would_fuse(node: Node) -> bool:
-        if isinstance(node.op, Dequantize):
-            return _accumulates(node.inputs[0].node)
-        return isinstance(node.op, _FUSED) and is_dequantized(node.inputs[0])
-
-    origins = (_origin(node.inputs[0]) for node in graph.nodes if isinstance(node.op, Quantize))
-    return {node for node in origins if node and would_fuse(node)}
+def _would_fuse(node: Node) -> bool:
+    if isinstance(node.op, Dequantize):
+        return _SUMS.find(node.inputs[0]) is not None
+    source = _origin(node.inputs[0]) if isinstance(node.op, _FUSED) else None
+    if source and isinstance(source.op, nn.Dense | nn.MatMul):  # It merges with a bias after it.
+        source = _origin(source.inputs[0])
+    return source is not None and isinstance(source.op, Dequantize)

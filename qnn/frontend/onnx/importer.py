@@ -12,12 +12,13 @@ from qnn.frontend.onnx.batching import check_independent
 from qnn.frontend.onnx.external import DataFiles
 from qnn.frontend.onnx.inputs import BATCH, Shapes, declare_inputs
 from qnn.frontend.onnx.layout import Laid
-from qnn.frontend.onnx.passes import PASSES
 from qnn.frontend.onnx.registry import converters
 from qnn.frontend.onnx.repeats import Repeats, Tied
 from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
 from qnn.resources import limits
+from qnn.rewrite.pipeline import run
+from qnn.transform.pipelines import AFTER_ONNX
 from qnn.transform.specialization import specialize
 
 _MAX_ATTEMPTS = 3
@@ -102,7 +103,4 @@ def _convert(
         if not isinstance(result, Laid):
             raise UnsupportedError(f"the output {name!r} is not a tensor")
         outputs[name] = result.plain.named(name)
-    graph = Graph(inputs, [outputs[name] for name in names])
-    for run in PASSES:
-        graph = run(graph)
-    return graph
+    return run(AFTER_ONNX, Graph(inputs, [outputs[name] for name in names]))

@@ -30,9 +30,13 @@ from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.decomposition import Recurrence
 from qnn.ptq.source.layers import input_key, is_embedding, is_layer
 from qnn.ptq.source.naming import is_activation
+from qnn.rewrite.driver import Pass
+from qnn.rewrite.pipeline import run
 from qnn.transform import integer_forms
 from qnn.transform.integer_forms import Site, stored
-from qnn.transform.rescales import merge_rescales
+from qnn.transform.rescales import MERGE_RESCALES
+
+_AFTER_CONVERSION = (MERGE_RESCALES, Pass("quantized", is_open=True))
 
 
 class Converter:
@@ -45,7 +49,7 @@ class Converter:
         self._converted: dict[tuple[Value, QType], Value] = {}
 
     def convert(self) -> Graph:
-        return merge_rescales(rewrite(self.parts.graph, self.rule))
+        return run(_AFTER_CONVERSION, rewrite(self.parts.graph, self.rule), lossy=True)
 
     def rule(self, node: Node, operands: Sequence[Value]) -> list[Value] | None:
         if node not in self.placed:

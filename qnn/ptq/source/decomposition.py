@@ -11,14 +11,14 @@ import attrs
 from qnn.ir import Graph, Node, Value
 from qnn.ir.graph import nodes_behind
 from qnn.ir.node import next_serial
-from qnn.ir.rewrite import as_tuple, replay, rewrite
+from qnn.ir.rewrite import replay, rewrite
 from qnn.op import nn, prim
 from qnn.op.builder import Builder, Declined
-from qnn.op.lowering import rules_for
 from qnn.op.nn.linear import Convolution
 from qnn.op.nn.recurrent import Recurrent
 from qnn.ptq.source.naming import is_activation, kind_of, name_tensors, tensor_keys
-from qnn.ptq.source.preparation import fold_constants
+from qnn.ptq.source.preparation import FOLD_CONSTANTS
+from qnn.rewrite.lowering import Lowerer
 
 
 @attrs.frozen
@@ -46,7 +46,7 @@ def decompose(graph: Graph, chosen: Callable[[Node], bool], nested: Collection[s
             return None
         return _split(node, operands, keys[node.outputs[0]], nested)
 
-    return name_tensors(fold_constants(rewrite(graph, rule)))[0]
+    return name_tensors(FOLD_CONSTANTS(rewrite(graph, rule)))[0]
 
 
 def _split(
@@ -86,11 +86,8 @@ def _lowered(node: Node, operands: Sequence[Value]) -> tuple[Value, ...]:
         if not bias and op.groups == 1:
             return ()
         return (nn.Add()(op(x, w).named("conv"), *bias or [Builder().const(0, x.dtype)]),)
-    for rule in [] if isinstance(op, prim.Primitive) else rules_for(op, None):
-        answer = rule.function(Builder(), op, *operands)
-        if not isinstance(answer, Declined):
-            return as_tuple(answer)
-    return ()
+    outcome = Lowerer().step(node, operands)
+    return () if isinstance(outcome, Declined) else outcome[1]
 
 
 def _recurrence(op: prim.Scan, key: str, nested: Collection[str]) -> Recurrence:
@@ -99,7 +96,7 @@ def _recurrence(op: prim.Scan, key: str, nested: Collection[str]) -> Recurrence:
         for value in node.outputs:
             value.name = f"{key}/{value.name}" if value.name else ""
     # Naming comes first, so that no name depends on what else is split.
-    body, _ = name_tensors(fold_constants(body))
+    body, _ = name_tensors(FOLD_CONSTANTS(body))
     body = decompose(body, lambda node: kind_of(node.op) in nested, nested)
     for value in body.inputs:
         value.name = ""  # a step's inputs are measured where they are made

@@ -1,16 +1,17 @@
 """Turns layers with integer weights and float data back into float layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from qnn.dtypes import FLOAT32
-from qnn.ir import Graph, Node, Op, Value, const
-from qnn.ir.rewrite import rewrite
+from qnn.ir import Op, Value, const
 from qnn.op import nn
 from qnn.op.compat.tflite import hybrid
 from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.rewrite.driver import Pass, Rewriter
+from qnn.rewrite.outcome import Answer
 from qnn.transform.float_forms import float_form
 
 _FLOAT_OPS: dict[type[Op], Callable[[Any], Op]] = {
@@ -24,13 +25,14 @@ _FLOAT_OPS: dict[type[Op], Callable[[Any], Op]] = {
 }
 
 
-def without_hybrids(graph: Graph) -> Graph:
-    def rule(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
-        if type(node.op) not in _FLOAT_OPS or any(x.qtype and x.data is None for x in operands):
-            return None
-        return _FLOAT_OPS[type(node.op)](node.op).apply(*map(_dequantized, operands))
+DEQUANTIZE_WEIGHTS = Pass("dequantize_weights")
 
-    return rewrite(graph, rule)
+
+@DEQUANTIZE_WEIGHTS.rule(tuple(_FLOAT_OPS), exact=False)
+def hybrid_as_float(b: Rewriter, op: Op, *operands: Value) -> Answer:
+    if any(x.qtype and x.data is None for x in operands):
+        return b.decline("its weights are not constants")
+    return _FLOAT_OPS[type(op)](op).apply(*map(_dequantized, operands))
 
 
 def _dequantized(value: Value) -> Value:

@@ -3,43 +3,47 @@
 import attrs
 
 from qnn.errors import InputError
-from qnn.ir import Dim, Graph, Node, Op, Value
-from qnn.ir.graph import require_graph
-from qnn.ir.rewrite import rewrite
+from qnn.ir import Dim, Graph, Op, Value
+from qnn.ir.graph import bodies, require_graph
 from qnn.op import prim
-from qnn.ptq.source.hybrids import without_hybrids
+from qnn.ptq.source.hybrids import DEQUANTIZE_WEIGHTS
 from qnn.ptq.source.naming import REARRANGING, name_tensors
+from qnn.rewrite import match, where
+from qnn.rewrite.driver import Pass, Rewriter
+from qnn.rewrite.outcome import Answer
+from qnn.rewrite.pipeline import run
 from qnn.transform.canonicalization import constant_value
-from qnn.transform.layer_folding import fold_into_layers
+from qnn.transform.layer_folding import FOLD_LAYERS
 from qnn.transform.simplification import shared_const
+
+FOLD_CONSTANTS = Pass("fold_constants")
+_PIPELINE = (FOLD_CONSTANTS, FOLD_LAYERS, Pass("prepare", is_open=True))
 
 
 def prepare(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """Fold constants and batch norms, and name every tensor as `name_tensors` does."""
     require_graph("graph", graph)
-    graph = without_hybrids(graph)
+    graph = run([DEQUANTIZE_WEIGHTS], graph, lossy=True)
     is_float = any(node.op.name.startswith("nn.") for node in graph.nodes)
     if not is_float and any(value.qtype for value in graph.values()):
         raise InputError("the model is quantized already: it has no float op")
-    return name_tensors(fold_into_layers(fold_constants(graph)))
+    return name_tensors(run(_PIPELINE, graph, lossy=True))
 
 
-def fold_constants(graph: Graph) -> Graph:
+def _is_known(value: Value) -> bool:
+    return value.node is not None and all(x.data is not None for x in value.node.inputs)
+
+
+@FOLD_CONSTANTS.rule(where(match(Op, "*operands", name="result"), _is_known))
+def compute_constant(b: Rewriter, op: Op, operands: tuple[Value, ...], result: Value) -> Answer:
     """Compute what depends on constants alone. Rearranged weights keep their name."""
-
-    def rule(node: Node, operands: tuple[Value, ...]) -> Value | None:
-        op, known = node.op, all(operand.data is not None for operand in operands)
-        if not known or len(node.outputs) > 1 or isinstance(op, prim.Scan):
-            return None
-        if node.outputs[0] in graph.results or _is_open(attrs.astuple(op, recurse=False)):  # type: ignore[arg-type]
-            return None
-        data = constant_value(op(*operands))
-        if data is None:
-            return None
-        name = node.name or _inherited_name(op, operands)
-        return Value(node.outputs[0].type, name, data=shared_const(data).data)
-
-    return rewrite(graph, rule)
+    if len(b.node.outputs) > 1 or bodies(op) or b.node.outputs[0] in b.results:
+        return b.decline("it is a loop, has several results or is an output")
+    is_open = _is_open(attrs.astuple(op, recurse=False))  # type: ignore[arg-type]
+    if is_open or (data := constant_value(result)) is None:
+        return b.decline("it depends on an open size")
+    name = b.node.name or _inherited_name(op, operands)
+    return Value(result.type, name, data=shared_const(data).data)
 
 
 def _inherited_name(op: Op, operands: tuple[Value, ...]) -> str:

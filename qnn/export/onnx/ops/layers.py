@@ -23,7 +23,7 @@ from qnn.export.onnx.writer import (
 )
 from qnn.ir import Node, QType, Value, const, dims, retype
 from qnn.op import nn
-from qnn.op.builder import Builder, qtype_of
+from qnn.op.builder import Builder, Declined, qtype_of
 from qnn.op.compat.onnxruntime.steps import EVEN, is_byte
 from qnn.op.lowering import rules_for
 from qnn.op.quantized.conv_transpose import Conv2dTranspose
@@ -33,6 +33,7 @@ from qnn.op.quantized.movement import Pad
 from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.op.rounding import Rounding
 from qnn.op.support import window
+from qnn.rewrite.lowering import Lowerer
 from qnn.transform.float_forms import float_form
 
 Layer: TypeAlias = Conv2d | Conv2dTranspose | Dense | BatchMatmul
@@ -152,7 +153,7 @@ def _qlinear(w: Writer, op: Layer, node: Node) -> Held:
     return Held(name, plain(result.rank), w.shifts(result))
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define(kw_only=True)
 class _WithScales(Builder):
     """Rescales by a ratio that the file computes from the real scales, so that it holds them."""
 
@@ -176,5 +177,5 @@ class _WithScales(Builder):
 
 def _in_integers(op: Layer, node: Node) -> Answer:
     builder = _WithScales(operands=node.inputs[:2], result=node.name)
-    lowered: Value = rules_for(op, None)[-1].function(builder, op, *node.inputs)
-    return lowered
+    outcome = Lowerer().step(node, node.inputs, rules_for(op, None)[-1:], builder)
+    return None if isinstance(outcome, Declined) else outcome[1]

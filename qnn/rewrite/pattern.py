@@ -1,0 +1,161 @@
+"""Patterns over values. They read forwards, like the formula that they match.
+
+Where a pattern is expected, a string captures any value under that name, and a number matches a
+constant with that one entry. A name that is used twice matches only the same value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from qnn.errors import GraphError
+from qnn.ir import Op, Value
+from qnn.ir.registry import registered_ops
+
+Captures: TypeAlias = dict[str, Any]
+#: An op class, its registered name, or several of them.
+Kind: TypeAlias = type[Op] | str | tuple[type[Op] | str, ...]
+#: The capture that lists the values which `once` matched. The driver holds their use counts.
+ONCE = "#once"
+
+
+@attrs.frozen(eq=False)
+class Pattern:
+    """Made by `match`, `constant`, `either`, `once` and `where`."""
+
+    #: Yields each way in which a value matches, as the given captures with its own added.
+    bind: Callable[[Value, Captures], Iterator[Captures]]
+    names: frozenset[str] = frozenset()
+    #: The ops that can make a value which matches, or none if it need not come from a node.
+    roots: tuple[type[Op], ...] = ()
+
+    def find(self, value: Value) -> Captures | None:
+        """What the first match captures. This does not count uses."""
+        return next(self.bind(value, {}), None)
+
+
+PatternLike: TypeAlias = Pattern | str | float
+
+
+def op_classes(kind: Kind) -> tuple[type[Op], ...]:
+    classes = []
+    for each in kind if isinstance(kind, tuple) else (kind,):
+        cls = registered_ops().get(each) if isinstance(each, str) else each
+        if not (isinstance(cls, type) and issubclass(cls, Op)):
+            raise GraphError(f"match: {each!r} is not an op class or the name of one")
+        classes.append(cls)
+    return tuple(classes)
+
+
+def match(
+    kind: Kind, /, *operands: PatternLike, name: str = "", any_order: bool = False, **wanted: object
+) -> Pattern:
+    """The first result of an op of this kind, whose operands match and whose attrs are `wanted`.
+
+    A last operand such as "*rest" captures any further ones, as a tuple. With `any_order`, the
+    operands may also match backwards. `name` captures the result.
+    """
+    classes, rest = op_classes(kind), ""
+    if operands and isinstance(last := operands[-1], str) and last.startswith("*"):
+        operands, rest = operands[:-1], last[1:]
+    for attr in wanted:
+        if not any(hasattr(cls, attr) for cls in classes):
+            raise GraphError(f"match: {classes[0].__name__} has no attr {attr!r}")
+    parts = [as_pattern(operand) for operand in operands]
+
+    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
+        node = value.node
+        if node is None or not isinstance(node.op, classes) or node.outputs[0] is not value:
+            return
+        if len(node.inputs) < len(parts) or (len(node.inputs) > len(parts) and not rest):
+            return
+        if wanted and any(getattr(node.op, attr, None) != wanted[attr] for attr in wanted):
+            return
+        if name:
+            if captures.get(name, value) is not value:
+                return
+            captures = {**captures, name: value}
+        for inputs in (node.inputs, node.inputs[::-1]) if any_order else (node.inputs,):
+            given = {**captures, rest: inputs[len(parts) :]} if rest else captures
+            yield from bind_all(parts, inputs, given)
+
+    return Pattern(bind, names_in(parts) | ({name, rest} - {""}), classes)
+
+
+def constant(name: str, *, max_rank: int | None = None) -> Pattern:
+    """Captures a constant."""
+    return where(name, lambda x: x.data is not None and (max_rank is None or x.rank <= max_rank))
+
+
+def either(*choices: PatternLike) -> Pattern:
+    """What any of the choices matches, tried in order."""
+    parts = [as_pattern(choice) for choice in choices]
+
+    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
+        for part in parts:
+            yield from part.bind(value, captures)
+
+    roots = tuple(root for part in parts for root in part.roots)
+    return Pattern(bind, names_in(parts), roots if all(part.roots for part in parts) else ())
+
+
+def once(pattern: PatternLike) -> Pattern:
+    """A value that matches, has no other user and is no result of the graph."""
+    inner = as_pattern(pattern)
+
+    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
+        for found in inner.bind(value, captures):
+            yield {**found, ONCE: (*found.get(ONCE, ()), value)}
+
+    return Pattern(bind, inner.names | {ONCE})
+
+
+def where(pattern: PatternLike, test: Callable[[Value], object]) -> Pattern:
+    """A value that matches and passes the test."""
+    inner = as_pattern(pattern)
+
+    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
+        for found in inner.bind(value, captures):
+            if not test(value):
+                return
+            yield found
+
+    return Pattern(bind, inner.names, inner.roots)
+
+
+def as_pattern(given: PatternLike) -> Pattern:
+    if isinstance(given, Pattern):
+        return given
+    if isinstance(given, str) and given.isidentifier():
+
+        def capture(value: Value, captures: Captures) -> Iterator[Captures]:
+            if captures.get(given, value) is value:
+                yield {**captures, given: value}
+
+        return Pattern(capture, frozenset([given]))
+    if isinstance(given, int | float):
+
+        def compare(value: Value, captures: Captures) -> Iterator[Captures]:
+            if value.data is not None and value.data.size == 1 and value.data == given:
+                yield captures
+
+        return Pattern(compare)
+    raise GraphError(f"match: {given!r} is no pattern; expected one, a name or a number")
+
+
+def bind_all(
+    parts: Sequence[Pattern], values: Sequence[Value], captures: Captures, at: int = 0
+) -> Iterator[Captures]:
+    """Each way in which the values match the parts, one by one."""
+    if at == len(parts):
+        yield captures
+        return
+    for found in parts[at].bind(values[at], captures):
+        yield from bind_all(parts, values, found, at + 1)
+
+
+def names_in(parts: Sequence[Pattern]) -> frozenset[str]:
+    return frozenset().union(*(part.names for part in parts))
