@@ -3,7 +3,7 @@
 import attrs
 
 from qnn.errors import UnsupportedError
-from qnn.frontend.onnx.inputs import BATCH
+from qnn.frontend.onnx.file.inputs import BATCH
 from qnn.ir import Graph, Node, Value
 from qnn.op import nn, prim
 from qnn.transform.canonicalization import canonicalize

@@ -10,8 +10,8 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from qnn.dtypes import Array
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.onnx.file.constants import read_tensor
 from qnn.frontend.onnx.layout import Bound, Laid
-from qnn.frontend.onnx.tensors import read_tensor
 from qnn.ir import Shape, Value, dims
 from qnn.transform.canonicalization import constant_value
 

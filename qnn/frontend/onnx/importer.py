@@ -6,14 +6,14 @@ from pathlib import Path
 from onnx import FunctionProto, ModelProto
 
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
-from qnn.frontend.onnx import structure
 from qnn.frontend.onnx.aliases import with_aliases
 from qnn.frontend.onnx.batching import check_independent
-from qnn.frontend.onnx.external import DataFiles
-from qnn.frontend.onnx.inputs import BATCH, Shapes, declare_inputs
+from qnn.frontend.onnx.file import structure
+from qnn.frontend.onnx.file.external_data import DataFiles
+from qnn.frontend.onnx.file.inputs import BATCH, Shapes, declare_inputs
+from qnn.frontend.onnx.file.repeated_dims import Repeats, Tied
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.registry import converters
-from qnn.frontend.onnx.repeats import Repeats, Tied
 from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
 from qnn.resources import limits

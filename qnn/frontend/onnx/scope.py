@@ -12,16 +12,16 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 
 from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
-from qnn.frontend.onnx import halves, structure
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.defaults import is_default
-from qnn.frontend.onnx.external import DataFiles
+from qnn.frontend.onnx.file import float16, structure
+from qnn.frontend.onnx.file.constants import FOUR_BIT, read_tensor
+from qnn.frontend.onnx.file.defaults import is_default
+from qnn.frontend.onnx.file.external_data import DataFiles
+from qnn.frontend.onnx.file.repeated_dims import Repeats
 from qnn.frontend.onnx.folding import Folder
 from qnn.frontend.onnx.layout import Bound, Laid
-from qnn.frontend.onnx.marks import marked
+from qnn.frontend.onnx.qdq_marks import marked
 from qnn.frontend.onnx.registry import Converter, converters
-from qnn.frontend.onnx.repeats import Repeats
-from qnn.frontend.onnx.tensors import FOUR_BIT, read_tensor
 from qnn.ir import Dim, Value, const
 from qnn.ir.graph import nodes_behind
 from qnn.ir.node import next_serial
@@ -174,7 +174,7 @@ class Scope:
                 marks = self.source.dequantizes and not folds
                 self._tensors[name] = marked(call, result, mark) if marks else result
             if isinstance(result, list) or (result and Laid.of(result).stored.dtype == FLOAT32):
-                self._float_types.setdefault(name, halves.float_type(call, index))
+                self._float_types.setdefault(name, float16.float_type(call, index))
         self.source.dequantizes |= node.op_type == "DequantizeLinear"
         if node.op_type == "Constant" and "value" in call.attributes:
             self._stored[node.output[0]] = call.attributes["value"].t

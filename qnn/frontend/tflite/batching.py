@@ -13,7 +13,7 @@ import attrs
 from qnn.errors import UnsupportedError
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.conversion import Conversion
-from qnn.frontend.tflite.model import TensorInfo
+from qnn.frontend.tflite.file.model import TensorInfo
 from qnn.ir import Value, dims
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")

@@ -10,7 +10,7 @@ import tflite
 
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
+from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.sizes import symbolic_sizes
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import QType, Shape, Size, Tensor, Value, const, dims, retype

@@ -9,8 +9,8 @@ import numpy as np
 from qnn.dtypes import INT64
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.tflite.call import TfliteOperator, b, dtype_of, type_of
-from qnn.frontend.tflite.constants import PACKED_BITS
-from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
+from qnn.frontend.tflite.file.constants import PACKED_BITS
+from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import Graph, Shape, Value, const, retype

@@ -8,8 +8,8 @@ from qnn.errors import InputError, ModelError, UnsupportedError
 from qnn.frontend.tflite import converters  # noqa: F401 (registers them)
 from qnn.frontend.tflite.batching import BatchedConversion
 from qnn.frontend.tflite.conversion import Conversion
-from qnn.frontend.tflite.model import Operator, Subgraph, TensorInfo
-from qnn.frontend.tflite.reader import read
+from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
+from qnn.frontend.tflite.file.reader import read
 from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.ir import Graph, Shape, dims
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from qnn.dtypes import INT8, Array
 from qnn.errors import ModelError
-from qnn.frontend.tflite.model import TensorInfo
+from qnn.frontend.tflite.file.model import TensorInfo
 from qnn.ir import State, Tensor, Value, dims
 from qnn.transform.canonicalization import constant_value
 

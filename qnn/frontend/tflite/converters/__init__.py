@@ -1,29 +1,7 @@
-"""One family of operators a file. Importing a file registers its converters."""
+"""The converters, one family a file. Importing this package registers them all."""
 
-from qnn.frontend.tflite.converters import (  # noqa: F401
-    activations,
-    arithmetic,
-    arrangement,
-    blocks,
-    control,
-    detection,
-    elementwise,
-    functions,
-    indexing,
-    linear,
-    logic,
-    loops,
-    lstm,
-    normalization,
-    pooling,
-    products,
-    quantization,
-    reductions,
-    resizing,
-    shapes,
-    slicing,
-    spectra,
-    svdf,
-    variables,
-    volumes,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -1,0 +1,1 @@
+"""Operators that run other graphs, or keep state."""

@@ -1,0 +1,121 @@
+"""Reductions, running sums and the top k."""
+
+from collections.abc import Callable, Sequence
+
+from qnn import dtypes
+from qnn.dtypes import BOOL, INT32, INT64, UINT8
+from qnn.errors import ModelError
+from qnn.frontend.onnx.call import OnnxNode
+from qnn.frontend.onnx.converters.math import integers
+from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.registry import converter
+from qnn.ir import Value, const, dims
+from qnn.op import nn
+from qnn.op.nn.reduction import Reduce, reduced_shape
+from qnn.op.prim.anchor import neutral
+
+_PLAIN: dict[str, type[Reduce]] = {
+    "ReduceSum": nn.Sum,
+    "ReduceProd": nn.Prod,
+    "ReduceMax": nn.ReduceMax,
+    "ReduceMin": nn.ReduceMin,
+    "ReduceMean": nn.Mean,
+}
+
+
+def reduced(op: Reduce, x: Value) -> Value:
+    """Apply a float reduction, or its like for other types."""
+    if x.dtype.kind == "f":
+        return op(x)
+    total = b.cast(b.reduce(op.kind, b.cast(x, UINT8) if x.dtype == BOOL else x, op.axes), x.dtype)
+    if isinstance(op, nn.Mean):
+        total = total / b.size(dims.product(x.shape[axis] for axis in op.axes), x.dtype)
+    return b.reshape(total, reduced_shape(x.shape, op.axes, op.keepdims))
+
+
+def _log_sum_exp(total: Reduce, x: Value) -> Value:
+    peak = nn.ReduceMax(total.axes, keepdims=True)(x)
+    shift = b.select(b.lt(b.abs(peak), float("inf")), peak, 0)
+    logarithm = nn.Log()(total(nn.Exp()(nn.Sub()(x, shift))))
+    return nn.Add()(logarithm, b.reshape(shift, logarithm.shape))
+
+
+_OVER_SUM: dict[str, Callable[[Reduce, Value], Value]] = {
+    "ReduceL1": lambda total, x: total(nn.Abs()(x)),
+    "ReduceL2": lambda total, x: nn.Sqrt()(total(nn.Square()(x))),
+    "ReduceSumSquare": lambda total, x: total(nn.Mul()(x, x)),
+    "ReduceLogSum": lambda total, x: nn.Log()(total(x)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+@converter(*_PLAIN, *_OVER_SUM)
+def reduce(call: OnnxNode) -> Laid:
+    x, keep = call.laid(0), call.flag("keepdims", True)
+    default = () if call.flag("noop_with_empty_axes") else range(x.rank)
+    axes: Sequence[int] = call.listed("axes", 1) or default
+    op = _PLAIN.get(call.op_type, nn.Sum)(sorted(set(map(x.position, axes))), keep)
+    # Sums and products of sizes stay plain, so that they can be followed while importing.
+    of_sizes = (
+        x.stored.data is None and call.scope.folder.knows(x.stored) and call.op_type in _PLAIN
+    )
+    if x.stored.dtype.kind in "iu" and op.kind in ("sum", "prod") and not of_sizes:
+        result = integers.reduced(call.op_type, op, x.stored)
+    else:
+        result = _OVER_SUM.get(call.op_type, reduced)(op, x.stored)
+    return Laid(result, x.order if keep else x.without(axes))
+
+
+@converter("ArgMax", "ArgMin")
+def arg_reduce(call: OnnxNode) -> Laid:
+    x, axis, keep = call.laid(0), call.integer("axis", 0), call.flag("keepdims", True)
+    find = nn.ArgMax if call.op_type == "ArgMax" else nn.ArgMin
+    op = find(x.position(axis), keep, call.flag("select_last_index"))
+    return Laid(op(x.stored), x.order if keep else x.without([axis]))
+
+
+def axis_first(x: Laid, axis: int) -> Laid:
+    axis = dims.normalize_axis(axis, x.rank)
+    order = (axis, *(each for each in x.order if each != axis))
+    return Laid(x.arranged(order), order)
+
+
+@converter("CumSum", "CumProd")
+def accumulate(call: OnnxNode) -> Laid:
+    if call.value(1).dtype.kind != "i":
+        raise ModelError("the axis is not an integer")
+    x = axis_first(call.laid(0), int(call.scalar(1)))
+    exclusive, is_sum = call.flag("exclusive"), call.op_type == "CumSum"
+
+    def step(totals: list[Value], entries: list[Value], _: object) -> tuple[list[Value], ...]:
+        following = [totals[0] + entries[0] if is_sum else totals[0] * entries[0]]
+        return following, totals if exclusive else following
+
+    start = b.broadcast(const(int(not is_sum), x.stored.dtype), x.stored.shape[1:])
+    _, (result,) = b.scan(step, [start], [x.stored], reverse=call.flag("reverse"))  # type: ignore[arg-type]
+    return x.like(result)
+
+
+@converter("TopK", ignores=("sorted",))
+def top_k(call: OnnxNode) -> list[Laid]:
+    """Picks the extreme element k times. Of equal elements the first comes first."""
+    x = call.laid(0)
+    axis = dims.normalize_axis(call.integer("axis", -1), x.rank)
+    order = tuple(each for each in x.order if each != axis)
+    rows, size = x.arranged((*order, axis)), x.shape[axis]
+    counts = call.sizes(1) if call.has(1) else (call.integer("k"),)
+    if len(counts) != 1 or any(isinstance(n, int) and n < 0 for n in (*counts, size - counts[0])):
+        raise ModelError(f"k is {counts}, but the axis has {size} entries")
+    kind = "max" if call.flag("largest", True) else "min"
+
+    def step(free: list[Value], _: object, fixed: list[Value]) -> tuple[list[Value], list[Value]]:
+        data, positions = fixed
+        best = b.reduce(kind, b.select(free[0], data, neutral(kind, data.dtype)), [-1])  # type: ignore[arg-type]
+        found = free[0] & (b.eq(data, best) | b.ne(data, data))
+        index = b.reduce("min", b.select(found, positions, dtypes.qmax(INT32)), [-1])
+        picked = [b.reshape(each, data.shape[:-1]) for each in (best, b.cast(index, INT64))]
+        return [free[0] & b.ne(positions, index)], picked
+
+    free = b.broadcast(const(True), rows.shape)
+    _, picks = b.scan(step, [free], (), [rows, b.iota(size)], length=counts[0])
+    return [Laid(pick, (axis, *order)) for pick in picks]

@@ -1,0 +1,210 @@
+"""Constants, shapes, and ops that only relabel or repeat elements."""
+
+import math
+
+import numpy as np
+
+from qnn.dtypes import FLOAT32, INT64
+from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.onnx import symbolic
+from qnn.frontend.onnx.call import OnnxNode
+from qnn.frontend.onnx.file import constants
+from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
+from qnn.frontend.onnx.registry import converter
+from qnn.ir import Shape, Size, Tensor, Value, broadcast, const, dims
+from qnn.op import nn, prim
+
+
+@converter("Constant")
+def constant(call: OnnxNode) -> Value:
+    match list(call.attributes):
+        case ["value"]:
+            return const(call.tensor("value"))
+        case ["value_float" as name]:
+            return const(call.number(name), FLOAT32)
+        case ["value_floats" as name]:
+            return const(call.numbers(name), FLOAT32)
+        case ["value_int" as name]:
+            return const(call.integer(name), INT64)
+        case ["value_ints" as name]:
+            return const(call.integers(name), INT64)
+    raise UnsupportedError(f"it has the attributes {list(call.attributes)}; takes one dense number")
+
+
+@converter("ConstantOfShape")
+def filled(call: OnnxNode) -> Value:
+    fill = const(call.tensor("value")) if "value" in call.attributes else const(0, FLOAT32)
+    return b.broadcast(reshaped(fill, ()), call.sizes(0))
+
+
+@converter("Shape")
+def shape_of(call: OnnxNode) -> Value:
+    shape = call.laid(0).shape
+    return prim.Sizes(shape[call.integer("start", 0) : call.integer("end", len(shape))])()
+
+
+@converter("Size")
+def size_of(call: OnnxNode) -> Value:
+    return b.reshape(prim.Sizes([dims.product(call.laid(0).shape)])(), ())
+
+
+@converter("Range", ignores=("stash_type",))
+def arange(call: OnnxNode) -> Value:
+    start, delta = reshaped(call.value(0), ()), reshaped(call.value(2), ())
+    bounds, step = [*call.symbols(0), *call.symbols(1)], call.scalar(2)
+    if len(bounds) != 2 or step == 0 or call.value(1).dtype != start.dtype:
+        raise ModelError("takes three scalars of one type, and a step that is not 0")
+    if start.dtype.kind != "f":
+        length = bounds[1] - bounds[0] if step > 0 else bounds[0] - bounds[1]
+        count = (length + abs(step) - 1) // abs(step)
+    elif not all(symbolic.is_open(each) or math.isfinite(each) for each in (*bounds, step)):
+        raise ModelError(f"the range from {bounds[0]} to {bounds[1]} by {step} is not finite")
+    else:
+        span = dims.formula("sub", "float64", bounds[1], bounds[0])
+        steps = dims.formula("div", "float64", span, step)
+        count = dims.truncated(dims.formula("ceil", "float64", steps))
+    return b.iota(dims.maximum(count, 0), start.dtype) * delta + start
+
+
+@converter("Reshape")
+def reshape(call: OnnxNode) -> Laid:
+    x = call.laid(0)
+    shape = list(call.sizes(1) if call.opset >= 5 else call.integers("shape"))
+    if not call.flag("allowzero"):
+        if 0 in shape[x.rank :]:
+            raise ModelError(f"the shape {shape} copies an axis that {x.shape} lacks")
+        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    batch = call.scope.source.batch
+    if batch is not None and shape[:1] == [1] and x.shape[:1] == (batch,):
+        shape[0] = batch
+    return x.reshaped(prim.Reshape(shape).infer(Tensor(x.shape, x.stored.dtype)).shape)
+
+
+@converter("Flatten")
+def flatten(call: OnnxNode) -> Laid:
+    x, axis = call.laid(0), call.integer("axis", 1)
+    axis = axis if axis == x.rank else dims.normalize_axis(axis, x.rank)
+    return x.reshaped((dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
+
+
+@converter("Squeeze")
+def squeeze(call: OnnxNode) -> Laid:
+    x = call.laid(0)
+    axes = call.listed("axes", 1)
+    if not axes:
+        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+        if not dims.is_static(x.shape):
+            condition = dims.product(size - 1 for size in x.shape if not isinstance(size, int))
+            complaint = (
+                "a Squeeze without axes drops an open size of 1, which changes the rank; "
+                "pin it with load(..., shapes=...)"
+            )
+            x = x.like(nn.Assume(condition, complaint)(x.stored))
+    gone = set(map(x.position, axes))
+    if not all(dims.may_equal(x.stored.shape[at], 1) for at in gone):
+        raise ModelError(f"the axes {list(axes)} of the shape {x.shape} are not all 1")
+    shape = [size for at, size in enumerate(x.stored.shape) if at not in gone]
+    return Laid(reshaped(x.stored, shape), x.without(axes))
+
+
+@converter("Unsqueeze")
+def unsqueeze(call: OnnxNode) -> Laid:
+    x, listed = call.laid(0), call.listed("axes", 1)
+    if listed is None:
+        raise ModelError("the axes are missing")
+    axes = {dims.normalize_axis(axis, x.rank + len(listed)) for axis in listed}
+    if len(axes) < len(listed):
+        raise ModelError(f"the axes {list(listed)} are not distinct")
+    shape = list(x.shape)
+    for axis in sorted(axes):
+        shape.insert(axis, 1)
+    return x.reshaped(tuple(shape))
+
+
+@converter("Transpose")
+def transpose(call: OnnxNode) -> Laid:
+    x = call.laid(0)
+    return x.transposed(call.integers("perm", range(x.rank)[::-1]))
+
+
+@converter("Expand")
+def expand(call: OnnxNode) -> Laid:
+    x = call.laid(0)
+    shape = broadcast(x.shape, call.sizes(1))
+    if len(shape) > x.rank:
+        return Laid.of(b.broadcast(x.plain, shape))
+    return x.like(b.broadcast(x.stored, x.by_position(shape, 1)))
+
+
+@converter("Tile")
+def tile(call: OnnxNode) -> Laid:
+    x = call.laid(0)
+    result = x.stored
+    for at, count in enumerate(x.by_position(call.sizes(1), 1)):
+        if count != 1:
+            before, (size, *after) = result.shape[:at], result.shape[at:]
+            spaced = b.reshape(result, (*before, 1, size, *after))
+            repeated = b.broadcast(spaced, (*before, count, size, *after))
+            result = b.reshape(repeated, (*before, count * size, *after))
+    return x.like(result)
+
+
+def _blocks(call: OnnxNode) -> tuple[Value, int, bool]:
+    x, block = call.laid(0), call.integer("blocksize")
+    if x.rank != 4 or block < 1:
+        raise ModelError(f"cannot rearrange the shape {x.shape} in blocks of {block}")
+    return x.nhwc, block, call.choice("mode", "DCR", "CRD") == "DCR"
+
+
+@converter("DepthToSpace")
+def depth_to_space(call: OnnxNode) -> Laid:
+    x, block, depth_last = _blocks(call)
+    batch, height, width, depth = (*x.shape[:3], x.shape[3] // block**2)
+    cell: Shape = (block, block, depth) if depth_last else (depth, block, block)
+    split = b.reshape(x, (batch, height, width, *cell))
+    moved = b.transpose(split, (0, 1, 3, 2, 4, 5) if depth_last else (0, 1, 4, 2, 5, 3))
+    return Laid(b.reshape(moved, (batch, height * block, width * block, depth)), channels_last(4))
+
+
+@converter("SpaceToDepth")
+def space_to_depth(call: OnnxNode) -> Laid:
+    x, block, depth_last = _blocks(call)
+    batch, height, width, depth = x.shape[0], x.shape[1] // block, x.shape[2] // block, x.shape[3]
+    split = b.reshape(x, (batch, height, block, width, block, depth))
+    moved = b.transpose(split, (0, 1, 3, 2, 4, 5) if depth_last else (0, 1, 3, 5, 2, 4))
+    return Laid(b.reshape(moved, (batch, height, width, depth * block**2)), channels_last(4))
+
+
+def _diagonals(rows: Size, columns: Size) -> Value:
+    """Each cell's column less its row."""
+    return b.iota(columns, INT64) - b.reshape(b.iota(rows, INT64), (rows, 1))
+
+
+@converter("Trilu", "com.microsoft.Trilu")
+def triangle(call: OnnxNode) -> Value:
+    x = call.value(0)
+    if x.rank < 2:
+        raise ModelError(f"the data has the shape {x.shape}; expected matrices")
+    k = reshaped(call.value(1), ()) if call.has(1) else 0
+    kept = (b.ge if call.flag("upper", True) else b.le)(_diagonals(*x.shape[-2:]), k)
+    return b.select(kept, x, 0)
+
+
+@converter("EyeLike")
+def eye(call: OnnxNode) -> Value:
+    x, code = call.laid(0), call.integer("dtype", 0)
+    if x.rank != 2:
+        raise ModelError(f"the data has the shape {x.shape}; expected a matrix")
+    ones = b.eq(_diagonals(*x.shape), call.integer("k", 0))
+    return b.cast(ones, constants.element_type(code) if code else x.stored.dtype)
+
+
+@converter("NonZero", only_constants=True)
+def non_zero(call: OnnxNode) -> Value:
+    """Before opset 11 had Range, exporters counted by finding the ones in a list of ones."""
+    x = source = call.value(0)
+    while source.node and isinstance(source.node.op, prim.Broadcast | prim.Cast | prim.Reshape):
+        source = source.node.inputs[0]
+    if x.rank == 1 and source.data is not None and (source.data == 1).all():
+        return b.reshape(b.iota(x.shape[0], INT64), (1, *x.shape))
+    return const(np.argwhere(call.array(0)).T, INT64)

@@ -1,0 +1,1 @@
+"""Attention, and the fused operators around it."""

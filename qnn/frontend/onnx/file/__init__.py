@@ -1,0 +1,1 @@
+"""Reads the file: its structure, its inputs and its constants."""

@@ -1,0 +1,1 @@
+"""Operators that only quantized models have."""
