@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 
 import qnn
-from qnn.frontend.onnx.registry import converters
+from qnn.frontend.onnx.registry import CONVERTERS
 from qnn.frontend.tflite import supported_operators
 from qnn.ir.registry import registered_ops
 from qnn.op.aliases import public_path
@@ -93,7 +93,7 @@ def functions():
 
 def render():
     parts = [INTRODUCTION]
-    for title, names in (("TFLite", supported_operators()), ("ONNX", sorted(converters()))):
+    for title, names in (("TFLite", supported_operators()), ("ONNX", CONVERTERS.names())):
         parts += [f"## {title} operators ({len(names)})", textwrap.fill(code(names), 100)]
     parts += ["## Functions", "Each function of `qnn.op` adds one node and returns its result."]
     parts.append(table(["Function", "Result"], functions()))

@@ -13,6 +13,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.file.constants import read_tensor
 from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.ir import Shape, Value, dims
+from qnn.op.builder import Declined
 from qnn.transform.canonicalization import constant_value
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 class OnnxNode:
     """Hands out a node's inputs and attributes, checked, and notes which of them were read.
 
-    An attribute without a default is required.
+    An attribute without a default is required. docs/extending.md lists the public members.
     """
 
     def __init__(
@@ -47,6 +48,10 @@ class OnnxNode:
 
     def has(self, index: int) -> bool:
         return index < self.count and bool(self.node.input[index])
+
+    def decline(self, reason: str) -> Declined:
+        """Return this from a converter to let the next one try."""
+        return Declined(reason)
 
     def with_attributes(self, attributes: Mapping[str, AttributeProto]) -> OnnxNode:
         """The same node with other attributes. What is read there counts as read here."""

@@ -13,7 +13,7 @@ from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.inputs import BATCH, Shapes, declare_inputs
 from qnn.frontend.onnx.file.repeated_dims import Repeats, Tied
 from qnn.frontend.onnx.layout import Laid
-from qnn.frontend.onnx.registry import converters
+from qnn.frontend.onnx.registry import CONVERTERS
 from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
 from qnn.resources import limits
@@ -79,12 +79,12 @@ def _support(model: ModelProto) -> list[tuple[str, int, bool]]:
         for node in structure.all_nodes(bodies.pop()):
             name = structure.operator_name(node.domain, node.op_type)
             counts[name] += 1
-            if name not in converters() and (name, node.overload) in functions:
+            if not CONVERTERS.find(name) and (name, node.overload) in functions:
                 bodies.append(functions.pop((name, node.overload)).node)
-    known = local.union(converters())
+    known = local.union(filter(CONVERTERS.find, counts))
     for node in structure.nodes_on_data(model.graph):
         name = structure.operator_name(node.domain, node.op_type)
-        if name in converters() and converters()[name].only_constants:
+        if (found := CONVERTERS.find(name)) and all(each.only_constants for each in found):
             known.discard(name)
     return [(name, counts[name], name in known) for name in sorted(counts)]
 

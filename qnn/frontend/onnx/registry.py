@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import attrs
 
+from qnn import plugins
+from qnn.errors import GraphError
 from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.ir import Value
+from qnn.op.builder import Declined
 
 if TYPE_CHECKING:
     from qnn.frontend.onnx.call import OnnxNode
 
 #: A node's outputs. A bare value has its axes in the file's order; None is a missing output.
 Results: TypeAlias = Value | Laid | Sequence[Value | Bound | None]
-Function = TypeVar("Function", bound="Callable[[OnnxNode], Results]")
+Function = TypeVar("Function", bound="Callable[[OnnxNode], Results | Declined]")
 
 
 @attrs.frozen
 class Converter:
-    function: Callable[[OnnxNode], Results]
+    function: Callable[[OnnxNode], Results | Declined]
     ignores: tuple[str, ...]
     folds: bool
     four_bit: bool
     only_constants: bool = False
 
 
-_CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: plugins.Registry[Converter] = plugins.Registry("onnx")
 
 
 def converter(
@@ -44,15 +46,15 @@ def converter(
     at its default nor among `ignores`. Unless `folds` is off, a node whose inputs are constants
     becomes a constant. With `four_bit`, 4-bit tensors are accepted, and arrive widened to 8 bits.
     With `only_constants`, the operator counts as unsupported wherever it is given run-time data.
+    A later converter is tried first, and falls back on an earlier one by declining.
     """
+    if not (names and all(isinstance(name, str) for name in names)):
+        raise GraphError(f"converter: got {names!r}; expected names such as 'com.acme.Swish'")
 
     def register(function: Function) -> Function:
         entry = Converter(function, ignores, folds, four_bit, only_constants)
-        _CONVERTERS.update(dict.fromkeys(names, entry))
+        for name in names:
+            CONVERTERS.add(name, entry, function)
         return function
 
     return register
-
-
-def converters() -> Mapping[str, Converter]:
-    return MappingProxyType(_CONVERTERS)

@@ -12,6 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 
 from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
+from qnn.frontend.answers import first_answer
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import float16, structure
 from qnn.frontend.onnx.file.constants import FOUR_BIT, read_tensor
@@ -21,7 +22,7 @@ from qnn.frontend.onnx.file.repeated_dims import Repeats
 from qnn.frontend.onnx.folding import Folder
 from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.frontend.onnx.qdq_marks import marked
-from qnn.frontend.onnx.registry import Converter, converters
+from qnn.frontend.onnx.registry import CONVERTERS, Converter
 from qnn.ir import Dim, Value, const
 from qnn.ir.graph import nodes_behind
 from qnn.ir.node import next_serial
@@ -151,14 +152,14 @@ class Scope:
         domain = structure.domain_of(node.domain)
         if domain not in self.opsets:
             raise ModelError(f"the file imports no opset for the domain {domain or 'ai.onnx'!r}")
-        call = OnnxNode(node, self._attributes(node.attribute), self.opsets[domain], self)
-        converter = self._converter(node)
-        if not converter.four_bit and any(self.stored_type(n) in FOUR_BIT for n in node.input):
-            raise UnsupportedError("4-bit inputs are not supported")
+        attributes, opset = self._attributes(node.attribute), self.opsets[domain]
+        # Each has a call of its own, since what one that declines has read is not heeded.
+        calls = {OnnxNode(node, attributes, opset, self): each for each in self._converters(node)}
         mark = next_serial()
-        answer = converter.function(call)
+        attempts = ((each.function, call) for call, each in calls.items())
+        call, results = first_answer(attempts, Value | Laid | list | None)
+        converter = calls[call]
         _check_all_was_read(call, converter)
-        results = [answer] if isinstance(answer, Value | Laid) else answer
         folds = converter.folds and self._has_known_inputs(call)
         for index, name in enumerate(node.output):
             result = results[index] if index < len(results) else None
@@ -200,14 +201,18 @@ class Scope:
         _name_steps(result.stored, self.prefix + structure.checked_name(name), mark)
         return result
 
-    def _converter(self, node: NodeProto) -> Converter:
+    def _converters(self, node: NodeProto) -> list[Converter]:
+        """Those to try, in order. The file's own function of that name comes last."""
         name = structure.operator_name(node.domain, node.op_type)
-        function = self.source.functions.get((name, node.overload))
-        if name in converters():
-            return converters()[name]
-        if function is None:
-            raise UnsupportedError("the operator is not supported")
-        return Converter(functools.partial(self.run_function, function), (), False, False)
+        found = CONVERTERS.find(name)
+        if (function := self.source.functions.get((name, node.overload))) is not None:
+            inline = functools.partial(self.run_function, function)
+            found.append(Converter(inline, (), False, False))
+        if found and any(self.stored_type(each) in FOUR_BIT for each in node.input):
+            found = [each for each in found if each.four_bit]
+            if not found:
+                raise UnsupportedError("4-bit inputs are not supported")
+        return found
 
     def _attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, AttributeProto]:
         found = {

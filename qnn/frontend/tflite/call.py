@@ -10,12 +10,13 @@ import tflite
 
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.tflite.file.custom_options import option_names, read_option
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.sizes import symbolic_sizes
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import QType, Shape, Size, Tensor, Value, const, dims, retype
 from qnn.op import nn
-from qnn.op.builder import Builder
+from qnn.op.builder import Builder, Declined
 from qnn.op.quantized.clipping import Clip
 from qnn.op.quantized.sigmoids import Kernel
 from qnn.op.support import window
@@ -54,7 +55,10 @@ def type_of(tensor: TensorInfo, shape: Sequence[Size] | None = None) -> Tensor:
 
 @attrs.frozen
 class TfliteOperator:
-    """Errors raised while converting need not name the operator: the importer does."""
+    """What a converter is handed. docs/extending.md lists the public members.
+
+    Errors raised while converting need not name the operator: the importer does.
+    """
 
     operator: Operator
     #: Whose integers to reproduce: "litert" or "tflite-micro".
@@ -67,6 +71,7 @@ class TfliteOperator:
     #: Runs a subgraph, to give variables their first values.
     initialize: Callable[[Subgraph], None]
     _heeded: set[str] = attrs.field(factory=set, init=False)
+    _custom_names: set[str] = attrs.field(factory=set, init=False)
 
     @property
     def name(self) -> str:
@@ -150,6 +155,24 @@ class TfliteOperator:
             raise ModelError(f"output {index} is {self.output(index).type_name} without a scale")
         return qtype
 
+    def out_type(self, index: int = 0) -> Tensor:
+        """The type that the file declares, whose shape is for the file's own input shapes."""
+        return type_of(self.output(index))
+
+    @property
+    def custom_bytes(self) -> bytes:
+        """A custom operator's options, as they are stored."""
+        return self.operator.custom_options
+
+    def custom_option(self, name: str, default: Any = None) -> Any:
+        """An entry of a custom operator's FlexBuffer map. One without a default is required."""
+        names = option_names(self.custom_bytes)
+        # Names with an underscore are notes that TensorFlow's converter leaves for itself.
+        self._custom_names.update(each for each in names if not each.startswith("_"))
+        self._heeded.add(name)
+        self.require(name in names or default is not None, f"the option {name} is missing")
+        return read_option(self.custom_bytes, name) if name in names else default
+
     def option(self, name: str, default: Any = 0) -> Any:
         """A field of the options table, by the schema's name, as in `stride_w`."""
         self._heeded.add(name)
@@ -161,6 +184,8 @@ class TfliteOperator:
 
     def refuse_unheeded(self) -> None:
         """Refuse an option that is set, if the converter has neither read nor passed over it."""
+        for name in sorted(self._custom_names - self._heeded):
+            self.unsupported(f"the option {name} is not supported")
         for name in self.operator.changed_options:
             if name not in self.operator.options:
                 self.unsupported(f"the option {name} is in the table of another operator")
@@ -199,6 +224,10 @@ class TfliteOperator:
             # The kernels' widest range is that of the finite numbers.
             low, high = max(low, -_FLOAT16_MAX), min(high, _FLOAT16_MAX)
         return clamp(y, low, high)
+
+    def decline(self, reason: str) -> Declined:
+        """Return this from a converter to let the next one try."""
+        return Declined(reason)
 
     def require(self, condition: object, problem: str) -> None:
         """Refuse a file that is not valid."""

@@ -8,13 +8,13 @@ import numpy as np
 
 from qnn.dtypes import INT64
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
+from qnn.frontend.answers import first_answer
 from qnn.frontend.tflite.call import TfliteOperator, b, dtype_of, type_of
 from qnn.frontend.tflite.file.constants import PACKED_BITS
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import Graph, Shape, Value, const, retype
-from qnn.ir.rewrite import as_tuple
 from qnn.op import nn, prim
 from qnn.resources import limits
 
@@ -83,9 +83,11 @@ class Conversion:
             raise ModelError(f"{operator.label}: {error}") from None
 
     def convert(self, call: TfliteOperator) -> tuple[Value, ...]:
-        results = as_tuple(CONVERTERS[call.name](call))
+        # Each has a call of its own, since what one that declines has read is not heeded.
+        attempts = ((function, attrs.evolve(call)) for function in CONVERTERS.find(call.name))
+        call, results = first_answer(attempts, Value)
         call.refuse_unheeded()
-        return results
+        return tuple(results)
 
     def inline(self, subgraph: Subgraph, operands: Sequence[Value]) -> list[Value]:
         inner = self._enter(subgraph, operands)

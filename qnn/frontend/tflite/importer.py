@@ -104,7 +104,7 @@ def operator_support(data: bytes) -> list[tuple[str, int, bool]]:
 
 def _support(subgraphs: Sequence[Subgraph]) -> list[tuple[str, int, bool]]:
     counts = Counter(operator.name for operator in _operators(subgraphs))
-    return [(name, count, name in CONVERTERS) for name, count in sorted(counts.items())]
+    return [(name, count, bool(CONVERTERS.find(name))) for name, count in sorted(counts.items())]
 
 
 def _operators(subgraphs: Sequence[Subgraph]) -> Iterator[Operator]:

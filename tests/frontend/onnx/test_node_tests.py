@@ -1,7 +1,7 @@
 import re
 from collections import Counter
 
-from qnn.frontend.onnx.registry import converters
+from qnn.frontend.onnx.registry import CONVERTERS
 from tests.support.onnx_node_tests import check, claimed_cases, disguised, outcome
 from tests.support.processes import ROOT
 
@@ -14,10 +14,10 @@ def test_the_docs_state_the_outcome_of_every_node_test():
 
 
 def test_each_operator_passes_compiled_on_transposed_inputs_of_open_size():
-    pending = set(converters())
+    pending = set(CONVERTERS.names())
     for case in claimed_cases():
         first, *others = case.model.graph.node
         if not others and first.op_type in pending and outcome(case, compiled=False) == "passed":
             check(disguised(case), compiled=True)
             pending.remove(first.op_type)
-    assert len(converters()) - len(pending) > 150
+    assert len(CONVERTERS.names()) - len(pending) > 150

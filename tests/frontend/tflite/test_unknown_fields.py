@@ -93,7 +93,7 @@ def test_the_newest_versions_are_those_of_litert():
 
 
 def test_an_option_that_the_converter_does_not_read(monkeypatch):
-    monkeypatch.setitem(registry.CONVERTERS, "FULLY_CONNECTED", lambda call: call.input())
+    monkeypatch.setattr(registry.CONVERTERS, "find", lambda name: [lambda call: call.input()])
     qnn.load(layer())
     with pytest.raises(qnn.UnsupportedError, match="'y': the option keep_num_dims"):
         qnn.load(layer(keep_num_dims=True))

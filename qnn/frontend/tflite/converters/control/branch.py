@@ -2,7 +2,7 @@
 
 from qnn.dtypes import BOOL
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op.prim.anchor import Reduction
 from qnn.transform.canonicalization import constant_value
@@ -10,13 +10,13 @@ from qnn.transform.canonicalization import constant_value
 _REDUCERS: dict[str, Reduction] = {"ADD": "sum", "MAXIMUM": "max", "MINIMUM": "min"}
 
 
-@converts("STABLEHLO_COMPOSITE")
+@converter("STABLEHLO_COMPOSITE")
 def composite(call: TfliteOperator) -> list[Value]:
     call.ignore("name", "version", "composite_attributes", "composite_attributes_format")
     return call.inline(call.callee("decomposition_subgraph_index"), call.inputs())
 
 
-@converts("IF")
+@converter("IF")
 def branch(call: TfliteOperator) -> list[Value]:
     """Unless the condition is a constant, both branches run."""
     call.require(call.input().dtype == BOOL, f"the condition is {call.input().type}; expected bool")
@@ -30,7 +30,7 @@ def branch(call: TfliteOperator) -> list[Value]:
     return [b.select(condition, x, y) for x, y in zip(taken, other, strict=True)]
 
 
-@converts("STABLEHLO_REDUCE_WINDOW")
+@converter("STABLEHLO_REDUCE_WINDOW")
 def reduce_window(call: TfliteOperator) -> Value:
     """PyTorch's pools become this where TFLite's own padding does not fit them."""
     x, start = b.raw(call.input(0)), b.reshape(b.raw(call.input(1)), ())

@@ -14,7 +14,7 @@ from qnn import interpreter
 from qnn.dtypes import BOOL, Array
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Graph, Value, dims
 from qnn.ir.graph import nodes_behind
 from qnn.ir.rewrite import inline
@@ -126,7 +126,7 @@ def _filled(
     return b.gather(b.concat([b.raw(items), b.raw(initial)], 0), origins, 0)
 
 
-@converts("WHILE")
+@converter("WHILE")
 def loop(call: TfliteOperator) -> list[Value]:
     test, body = call.callee("cond_subgraph_index"), call.callee("body_subgraph_index")
     initial = call.inputs()

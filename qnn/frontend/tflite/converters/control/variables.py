@@ -1,7 +1,7 @@
 """Resource variables, which hold the state of streaming models."""
 
 from qnn.frontend.tflite.call import TfliteOperator, type_of
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value
 
 
@@ -11,25 +11,25 @@ def _variable(call: TfliteOperator) -> str:
     return call.variables.handles[handle]
 
 
-@converts("VAR_HANDLE")
+@converter("VAR_HANDLE")
 def var_handle(call: TfliteOperator) -> list[Value]:
     container, name = (call.option(field) or "" for field in ("container", "shared_name"))
     call.variables.handles[call.output()] = f"{container}:{name}"
     return []
 
 
-@converts("READ_VARIABLE")
+@converter("READ_VARIABLE")
 def read_variable(call: TfliteOperator) -> Value:
     return call.variables.read(_variable(call), type_of(call.output()))
 
 
-@converts("ASSIGN_VARIABLE")
+@converter("ASSIGN_VARIABLE")
 def assign_variable(call: TfliteOperator) -> list[Value]:
     call.variables.write(_variable(call), call.input(1))
     return []
 
 
-@converts("CALL_ONCE")
+@converter("CALL_ONCE")
 def call_once(call: TfliteOperator) -> list[Value]:
     call.initialize(call.callee("init_subgraph_index"))
     return []

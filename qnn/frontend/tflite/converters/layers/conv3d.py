@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
 from qnn.op.support.checks import require_dtype, require_rank
@@ -37,7 +37,7 @@ def _depth_padding(
     return before, after
 
 
-@converts("CONV_3D")
+@converter("CONV_3D")
 def conv_3d(call: TfliteOperator) -> Value:
     x, w, bias = call.input(0), call.input(1), call.optional(2)
     (stride, *strides), (gap, *dilation) = _geometry(call, x, w)
@@ -51,7 +51,7 @@ def conv_3d(call: TfliteOperator) -> Value:
     return b.reshape(y, (x.shape[0], count, *y.shape[1:]))
 
 
-@converts("CONV_3D_TRANSPOSE")
+@converter("CONV_3D_TRANSPOSE")
 def conv_3d_transpose(call: TfliteOperator) -> Value:
     wanted, w, x, bias = call.ints(0), call.input(1), call.input(2), call.optional(3)
     (stride, *strides), dilation = _geometry(call, x, w)

@@ -1,14 +1,12 @@
 """The custom operator that ends an SSD detector."""
 
-import struct
+from math import isfinite
 from typing import Any
 
 import numpy as np
-from flatbuffers import flexbuffers
 
-from qnn.errors import ModelError
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn
 from qnn.op.quantized.quantization import Dequantize
@@ -21,20 +19,13 @@ _THRESHOLDS = ("nms_score_threshold", "nms_iou_threshold")
 
 
 def _options(call: TfliteOperator) -> dict[str, Any]:
-    """The numbers in the operator's FlexBuffer. Nothing else in it is walked."""
-    try:
-        table = flexbuffers.GetRoot(call.operator.custom_options).AsMap
-        keys = [table.Keys[at].AsKey for at in range(min(len(table), 256))]
-        options: dict[str, Any] = dict.fromkeys((*_COUNTS, *_SCALES, *_THRESHOLDS), 0) | _DEFAULTS
-        for name in options.keys() & keys:
-            entry = table.Values[keys.index(name)]
-            number = entry.AsBool if entry.IsBool else entry.AsFloat
-            options[name] = int(number) if name in _COUNTS else float(np.float32(number))
-    except (struct.error, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
-        raise ModelError(f"its options are damaged: {error}") from None
-    # Names with an underscore are notes that the converter leaves for itself.
-    if unknown := [key for key in keys if key not in options and not key.startswith("_")]:
-        call.unsupported(f"the option {unknown[0]} is not supported")
+    call.require(call.custom_bytes, "its options are damaged: there are none")
+    options = {}
+    for name in (*_COUNTS, *_SCALES, *_THRESHOLDS):
+        number = call.custom_option(name, _DEFAULTS.get(name, 0))
+        is_usable = isinstance(number, int | float) and (name not in _COUNTS or isfinite(number))
+        call.require(is_usable, f"its options are damaged: {name} is no number")
+        options[name] = int(number) if name in _COUNTS else float(np.float32(number))
     return options
 
 
@@ -49,7 +40,7 @@ def _rows(call: TfliteOperator, index: int, role: str) -> Value:
     return b.reshape(x, x.shape[1:])
 
 
-@converts("CUSTOM:TFLite_Detection_PostProcess")
+@converter("CUSTOM:TFLite_Detection_PostProcess")
 def detection_postprocess(call: TfliteOperator) -> list[Value]:
     options = _options(call)
     offsets, scores = _rows(call, 0, "the box encodings"), _rows(call, 1, "the scores")

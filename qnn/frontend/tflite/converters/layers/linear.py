@@ -5,7 +5,7 @@ import numpy as np
 
 from qnn.dtypes import INT8, INT16, INT32
 from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetric
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, const, dims
 from qnn.op import nn
 from qnn.op.compat.tflite.hybrid import HybridConv2d, HybridDense
@@ -63,13 +63,13 @@ def _channels(call: TfliteOperator) -> tuple[int, ...]:
     return dims.static([x.shape[3], w.shape[3]])
 
 
-@converts("CONV_2D")
+@converter("CONV_2D")
 def conv(call: TfliteOperator) -> Value:
     channels, depth = _channels(call)
     return _convolution(call, call.input(1), max(channels // depth, 1))
 
 
-@converts("DEPTHWISE_CONV_2D")
+@converter("DEPTHWISE_CONV_2D")
 def depthwise_conv(call: TfliteOperator) -> Value:
     channels, _ = _channels(call)
     w = call.input(1)
@@ -80,7 +80,7 @@ def depthwise_conv(call: TfliteOperator) -> Value:
     return _convolution(call, filters, channels)
 
 
-@converts("FULLY_CONNECTED")
+@converter("FULLY_CONNECTED")
 def fully_connected(call: TfliteOperator) -> Value:
     x, w = call.input(0), call.input(1)
     if call.option("weights_format"):

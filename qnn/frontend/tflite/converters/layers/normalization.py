@@ -2,20 +2,20 @@
 
 from qnn.dtypes import FLOAT32
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn
 from qnn.op.compat.tflite.normalization import L2Normalize, LogSoftmax
 from qnn.op.support.checks import require_rank
 
 
-@converts("LOG_SOFTMAX")
+@converter("LOG_SOFTMAX")
 def log_softmax(call: TfliteOperator) -> Value:
     x = call.input()
     return nn.LogSoftmax()(x) if x.dtype == FLOAT32 else LogSoftmax()(x)
 
 
-@converts("L2_NORMALIZATION")
+@converter("L2_NORMALIZATION")
 def l2_normalization(call: TfliteOperator) -> Value:
     x = call.input()
     call.require(not call.option("fused_activation_function"), "has a fused activation")
@@ -25,7 +25,7 @@ def l2_normalization(call: TfliteOperator) -> Value:
     return nn.Div()(x, nn.Clip(low=1e-6)(length))
 
 
-@converts("L2_POOL_2D")
+@converter("L2_POOL_2D")
 def l2_pool(call: TfliteOperator) -> Value:
     x = call.input()
     size = (call.option("filter_height"), call.option("filter_width"))
@@ -34,7 +34,7 @@ def l2_pool(call: TfliteOperator) -> Value:
     return call.activate(nn.Sqrt()(pool(nn.Square()(x))))
 
 
-@converts("LOCAL_RESPONSE_NORMALIZATION")
+@converter("LOCAL_RESPONSE_NORMALIZATION")
 def local_response_normalization(call: TfliteOperator) -> Value:
     x = call.input()
     require_rank("the input", x.type, 4)

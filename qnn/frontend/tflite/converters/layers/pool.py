@@ -2,7 +2,7 @@
 
 from qnn.dtypes import INT64
 from qnn.frontend.tflite.call import TfliteOperator, b, with_scale
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims, retype
 from qnn.op import nn
 from qnn.op.builder import qtype_of
@@ -10,7 +10,7 @@ from qnn.op.quantized.pooling import AvgPool2d, MaxPool2d, Mean
 from qnn.op.rounding import Rounding
 
 
-@converts("AVERAGE_POOL_2D", "MAX_POOL_2D")
+@converter("AVERAGE_POOL_2D", "MAX_POOL_2D")
 def pool(call: TfliteOperator) -> Value:
     x = call.input()
     size = (call.option("filter_height"), call.option("filter_width"))
@@ -27,7 +27,7 @@ def pool(call: TfliteOperator) -> Value:
     return call.activate(AvgPool2d(*geometry, out=out, rounding=Rounding.TFLITE_DOUBLE)(x))
 
 
-@converts("MEAN")
+@converter("MEAN")
 def mean(call: TfliteOperator) -> Value:
     x, keepdims = call.input(), bool(call.option("keep_dims"))
     axes = sorted({dims.normalize_axis(axis, x.rank) for axis in call.ints(1)})

@@ -9,7 +9,7 @@ import tflite
 
 from qnn.dtypes import FLOAT32, INT8
 from qnn.frontend.tflite.call import ACTIVATION_RANGES, TfliteOperator, b, hybrid_weights
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Op, QType, Value, const, dims
 from qnn.op import nn
 from qnn.op.builder import qtype_of
@@ -111,7 +111,7 @@ def _like_input(call: TfliteOperator, y: Value) -> Value:
     )
 
 
-@converts("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
+@converter("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
 def lstm(call: TfliteOperator) -> Value:
     if call.name == "LSTM" and (call.option("kernel_type") or len(call.operator.intermediates) > 5):
         call.unsupported("the basic kernel, and the one with 8-bit gates, are not supported")
@@ -171,7 +171,7 @@ def _integer_op(call: TfliteOperator, form: nn.Lstm, given: dict[str, Value]) ->
     )
 
 
-@converts("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")
+@converter("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")
 def rnn(call: TfliteOperator) -> Value:
     x, (w, r, bias) = _sequence(call), map(call.input, (1, 2, 3))
     if w.dtype != FLOAT32:

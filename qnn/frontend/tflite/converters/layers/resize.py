@@ -2,7 +2,7 @@
 
 from qnn.dtypes import FLOAT32, INT32, UINT8
 from qnn.frontend.tflite.call import TfliteOperator, b, with_scale
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Size, Value
 from qnn.op import nn
 from qnn.op.quantized.resizing import Method, Resize
@@ -25,7 +25,7 @@ def _nearest_indices(op: Resize, old: Size, new: Size) -> Value:
     return b.min(indices, b.size(old - 1, INT32))
 
 
-@converts("RESIZE_NEAREST_NEIGHBOR")
+@converter("RESIZE_NEAREST_NEIGHBOR")
 def nearest(call: TfliteOperator) -> Value:
     x, op = call.input(), _resize(call, "nearest")
     if x.qtype is not None and x.dtype.itemsize < 4:
@@ -35,7 +35,7 @@ def nearest(call: TfliteOperator) -> Value:
     return x
 
 
-@converts("RESIZE_BILINEAR")
+@converter("RESIZE_BILINEAR")
 def bilinear(call: TfliteOperator) -> Value:
     x = call.input()
     op = _resize(call, "bilinear" if x.dtype == UINT8 else "bilinear_fixed")

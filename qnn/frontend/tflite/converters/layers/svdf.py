@@ -1,7 +1,7 @@
 """SVDF."""
 
 from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetric
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value
 from qnn.op import nn
 from qnn.op.compat.tflite.hybrid import HybridDense
@@ -13,7 +13,7 @@ from qnn.op.support.checks import require_rank
 _MEMORY = 4
 
 
-@converts("SVDF")
+@converter("SVDF")
 def svdf(call: TfliteOperator) -> Value:
     x, features, times, rank = call.input(0), call.input(1), call.input(2), call.option("rank")
     require_rank("the input", x.type, 2)

@@ -7,7 +7,7 @@ import tflite
 
 from qnn.dtypes import FLOAT32, INT8, INT32
 from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetric, with_scale
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Shape, Value, dims
 from qnn.op import nn
 from qnn.op.compat.tflite.hybrid import HybridBatchMatmul, HybridConv2dTranspose
@@ -35,7 +35,7 @@ def _cuts(
     return list(dims.static([*before, *after]))
 
 
-@converts("TRANSPOSE_CONV")
+@converter("TRANSPOSE_CONV")
 def transpose_conv(call: TfliteOperator) -> Value:
     w, x = call.input(1), call.input(2)
     require_rank("the input", x.type, 4)
@@ -55,7 +55,7 @@ def transpose_conv(call: TfliteOperator) -> Value:
     return call.activate(layer(x, symmetric(w) if w.dtype == INT8 else w, *bias))
 
 
-@converts("CUSTOM:Convolution2DTransposeBias")
+@converter("CUSTOM:Convolution2DTransposeBias")
 def transpose_conv_bias(call: TfliteOperator) -> Value:
     """MediaPipe's layer. As in LiteRT, the declared shapes settle how much is cut."""
     x, w, bias = map(call.input, range(3))
@@ -85,7 +85,7 @@ def _matrices(call: TfliteOperator, index: int, adjoint: str) -> Value:
     return b.transpose(x, flipped) if call.option(adjoint) else x
 
 
-@converts("BATCH_MATMUL")
+@converter("BATCH_MATMUL")
 def batch_matmul(call: TfliteOperator) -> Value:
     x, w = _matrices(call, 0, "adj_x"), _matrices(call, 1, "adj_y")
     if w.dtype == FLOAT32:

@@ -4,7 +4,7 @@ import math
 
 from qnn.dtypes import INT8, INT16
 from qnn.frontend.tflite.call import TfliteOperator, clamp
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import QType, Value, const
 from qnn.op import nn
 from qnn.op.quantized.quantization import Requantize
@@ -20,7 +20,7 @@ _RANGES = {
 }
 
 
-@converts(*_RANGES)
+@converter(*_RANGES)
 def relu(call: TfliteOperator) -> Value:
     x = call.input()
     rescales = not (call.micro and call.name == "RELU6")
@@ -29,7 +29,7 @@ def relu(call: TfliteOperator) -> Value:
     return clamp(x, *_RANGES[call.name])
 
 
-@converts("SOFTMAX")
+@converter("SOFTMAX")
 def softmax(call: TfliteOperator) -> Value:
     x, beta = call.input(), call.option("beta")
     if x.dtype.kind == "f":
@@ -39,7 +39,7 @@ def softmax(call: TfliteOperator) -> Value:
     return Softmax(out, -1, beta, Rounding.TFLITE_DOUBLE, call.micro and x.dtype == INT16)(x)
 
 
-@converts("LOGISTIC", "TANH")
+@converter("LOGISTIC", "TANH")
 def sigmoid(call: TfliteOperator) -> Value:
     x, is_tanh = call.input(), call.name == "TANH"
     if x.dtype.kind == "f":

@@ -4,7 +4,7 @@ import operator
 
 from qnn.dtypes import INT16
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import QType, Value, retype
 from qnn.op import nn
 from qnn.op.quantized.arithmetic import Add, Mul, Sub
@@ -38,7 +38,7 @@ def _shifted_sum(call: TfliteOperator, x: Value, y: Value) -> Value | None:
     return retype(_QUANTIZED[call.name](out)(*shifted), call.out_qtype())
 
 
-@converts("ADD", "SUB", "MUL")
+@converter("ADD", "SUB", "MUL")
 def arithmetic(call: TfliteOperator) -> Value:
     x, y = call.input(0), call.input(1)
     if x.dtype.kind == "f":

@@ -4,7 +4,7 @@ import math
 
 from qnn.dtypes import FLOAT32, FLOAT64, INT32
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value
 from qnn.op import nn
 from qnn.op.compat.tflite.nonlinear import Div, SquaredDifference
@@ -22,7 +22,7 @@ def _stored(call: TfliteOperator) -> tuple[Value, Value]:
     return b.raw(call.input(0)), b.raw(call.input(1))
 
 
-@converts("MAXIMUM", "MINIMUM")
+@converter("MAXIMUM", "MINIMUM")
 def extreme(call: TfliteOperator) -> Value:
     """The kernels compare stored integers, whatever their scales."""
     (x, y), greatest = _stored(call), call.name == "MAXIMUM"
@@ -31,7 +31,7 @@ def extreme(call: TfliteOperator) -> Value:
     return b.max(x, y) if greatest else b.min(x, y)
 
 
-@converts("PRELU")
+@converter("PRELU")
 def prelu(call: TfliteOperator) -> Value:
     x, slope = call.input(0), call.input(1)
     if x.dtype == FLOAT32:
@@ -39,7 +39,7 @@ def prelu(call: TfliteOperator) -> Value:
     return PRelu(call.out_qtype(), Rounding.TFLITE_DOUBLE)(x, slope)
 
 
-@converts("SQUARED_DIFFERENCE")
+@converter("SQUARED_DIFFERENCE")
 def squared_difference(call: TfliteOperator) -> Value:
     if _is_quantized(call.input()):
         return SquaredDifference(call.out_qtype())(call.input(0), call.input(1))
@@ -47,7 +47,7 @@ def squared_difference(call: TfliteOperator) -> Value:
     return nn.SquaredDifference()(x, y) if x.dtype == FLOAT32 else (x - y) * (x - y)
 
 
-@converts("DIV")
+@converter("DIV")
 def divide(call: TfliteOperator) -> Value:
     if _is_quantized(call.input()):
         return call.activate(Div(call.out_qtype())(call.input(0), call.input(1)))
@@ -60,7 +60,7 @@ def _wraps(rest: Value, y: Value) -> Value:
     return b.ne(rest, 0) & (b.lt(rest, 0) ^ b.lt(y, 0))
 
 
-@converts("FLOOR_DIV")
+@converter("FLOOR_DIV")
 def floor_div(call: TfliteOperator) -> Value:
     x, y = _stored(call)
     if x.dtype == FLOAT32:
@@ -69,7 +69,7 @@ def floor_div(call: TfliteOperator) -> Value:
     return quotient - b.cast(_wraps(x - quotient * y, y), x.dtype)
 
 
-@converts("FLOOR_MOD")
+@converter("FLOOR_MOD")
 def floor_mod(call: TfliteOperator) -> Value:
     x, y = _stored(call)
     if x.dtype == FLOAT32:
@@ -82,7 +82,7 @@ def floor_mod(call: TfliteOperator) -> Value:
     return b.select(_wraps(rest, y), rest + y, rest)
 
 
-@converts("POW")
+@converter("POW")
 def power(call: TfliteOperator) -> Value:
     x, y = _stored(call)
     if x.dtype == FLOAT32:
@@ -95,7 +95,7 @@ def power(call: TfliteOperator) -> Value:
     return b.select(b.lt(y, 0), 0, result)
 
 
-@converts("ATAN2")
+@converter("ATAN2")
 def atan2(call: TfliteOperator) -> Value:
     y, x = _stored(call)
     require_dtype("the input", y.type, FLOAT32)

@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn
 from qnn.op.support.checks import require_dtype
@@ -27,7 +27,7 @@ def _transform(x: Value, length: int, frequencies: int) -> list[Value]:
     return [nn.Dense()(x, b.const(wave(angles), FLOAT32)) for wave in (np.cos, np.sin)]
 
 
-@converts("RFFT2D")
+@converter("RFFT2D")
 def rfft2d(call: TfliteOperator) -> Value:
     x, lengths = call.input(), call.ints(1)
     require_dtype("the input", x.type, FLOAT32)
@@ -45,7 +45,7 @@ def rfft2d(call: TfliteOperator) -> Value:
     return b.transpose(_pack(first[0] - second[1], first[1] + second[0]), flipped)
 
 
-@converts("REAL", "IMAG", "COMPLEX_ABS")
+@converter("REAL", "IMAG", "COMPLEX_ABS")
 def complex_part(call: TfliteOperator) -> Value:
     kind = call.tensor(0).type_name
     call.require(kind == "COMPLEX64", f"the input is {kind}; expected COMPLEX64")

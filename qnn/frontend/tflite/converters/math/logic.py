@@ -8,7 +8,7 @@ from qnn import dtypes
 from qnn.dtypes import BOOL, INT16, INT32, UINT8
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.file.constants import WIDENED
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value
 from qnn.op.rounding import double_round, split_multiplier
 from qnn.op.support.checks import per_tensor, require_dtype
@@ -30,7 +30,7 @@ def _in_256ths(x: Value) -> Value:
     return double_round(b.centered(x, INT32) << 8, *split_multiplier(scale))
 
 
-@converts(*_RELATIONS)
+@converter(*_RELATIONS)
 def compare(call: TfliteOperator) -> Value:
     x, y = call.input(0), call.input(1)
     # The kernels order int16 by the stored integers.
@@ -40,25 +40,25 @@ def compare(call: TfliteOperator) -> Value:
     return _RELATIONS[call.name](x, y)
 
 
-@converts(*_BITWISE)
+@converter(*_BITWISE)
 def combine_bits(call: TfliteOperator) -> Value:
     result: Value = _BITWISE[call.name](b.raw(call.input(0)), b.raw(call.input(1)))
     return result
 
 
-@converts("LOGICAL_NOT")
+@converter("LOGICAL_NOT")
 def logical_not(call: TfliteOperator) -> Value:
     require_dtype("the input", call.input().type, BOOL)
     return call.input() ^ True
 
 
-@converts("RIGHT_SHIFT")
+@converter("RIGHT_SHIFT")
 def right_shift(call: TfliteOperator) -> Value:
     x = b.raw(call.input(0))
     return x >> b.clamp(call.input(1), 0, 8 * x.dtype.itemsize - 1)
 
 
-@converts("CAST")
+@converter("CAST")
 def cast(call: TfliteOperator) -> Value:
     x, dtype = call.input(), call.out_dtype()
     if dtype == BOOL != x.dtype:
@@ -70,7 +70,7 @@ def cast(call: TfliteOperator) -> Value:
     return b.cast(x, dtype)
 
 
-@converts("BITCAST")
+@converter("BITCAST")
 def bitcast(call: TfliteOperator) -> Value:
     """A wider number is a row of narrower ones, which starts with its lowest bits."""
     x, dtype = b.raw(call.input()), call.out_dtype()

@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn
 from qnn.op.nn.reduction import Reduce, reduced_shape
@@ -26,7 +26,7 @@ _REDUCTIONS: dict[str, type[Reduce]] = {
 }
 
 
-@converts(*_REDUCTIONS)
+@converter(*_REDUCTIONS)
 def reduce(call: TfliteOperator) -> Value:
     x, keepdims = call.input(), bool(call.option("keep_dims"))
     axes = call.ints(1) if x.rank else ()
@@ -42,14 +42,14 @@ def reduce(call: TfliteOperator) -> Value:
     return b.reshape(b.cast(reduced, x.dtype), reduced_shape(x.shape, axes, keepdims))
 
 
-@converts("ARG_MAX", "ARG_MIN")
+@converter("ARG_MAX", "ARG_MIN")
 def arg_extreme(call: TfliteOperator) -> Value:
     x, search = call.input(), nn.ArgMax if call.name == "ARG_MAX" else nn.ArgMin
     x = b.cast(x, UINT8) if x.dtype == BOOL else x
     return search(call.integer(1), dtype=call.out_dtype())(x)
 
 
-@converts("TOPK_V2")
+@converter("TOPK_V2")
 def top_k(call: TfliteOperator) -> list[Value]:
     values, indices = nn.TopK(call.integer(1)).apply(call.input())
     return [values, b.cast(indices, call.out_dtype(1))]
@@ -70,7 +70,7 @@ def _from_sums(call: TfliteOperator, sums: Value) -> Value:
     return b.rescale(sums << 19, qtype.scale / 2**19, call.out_qtype(), Rounding.TFLITE_DOUBLE)
 
 
-@converts("ADD_N")
+@converter("ADD_N")
 def add_n(call: TfliteOperator) -> Value:
     first, terms = call.input(), call.inputs()
     call.require(all(term.type == first.type for term in terms), "the inputs differ in type")
@@ -78,7 +78,7 @@ def add_n(call: TfliteOperator) -> Value:
     return _from_sums(call, functools.reduce(add, map(_summands, terms)))
 
 
-@converts("CUMSUM")
+@converter("CUMSUM")
 def cumsum(call: TfliteOperator) -> Value:
     x = call.input()
     axis = dims.normalize_axis(call.integer(1), x.rank)
@@ -99,7 +99,7 @@ def cumsum(call: TfliteOperator) -> Value:
 _SEGMENT_KINDS: dict[str, Reduction] = {"SUM": "sum", "PROD": "prod", "MAX": "max", "MIN": "min"}
 
 
-@converts("SEGMENT_SUM", *(f"UNSORTED_SEGMENT_{kind}" for kind in _SEGMENT_KINDS))
+@converter("SEGMENT_SUM", *(f"UNSORTED_SEGMENT_{kind}" for kind in _SEGMENT_KINDS))
 def reduce_segments(call: TfliteOperator) -> Value:
     """Each result sees every row, with those of other segments masked."""
     x, ids, kind = b.raw(call.input(0)), call.input(1), _SEGMENT_KINDS[call.name.split("_")[-1]]

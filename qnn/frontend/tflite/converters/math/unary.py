@@ -10,7 +10,7 @@ from qnn.dtypes import FLOAT32, INT16, INT32, Array
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.converters.quantized import tables
 from qnn.frontend.tflite.converters.quantized.tables import c_function
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Op, QType, Value
 from qnn.op import nn
 from qnn.op.compat.tflite import fixed_point
@@ -29,25 +29,25 @@ _FLOAT_ONLY: dict[str, Op] = {
 }
 
 
-@converts(*_FLOAT_ONLY)
+@converter(*_FLOAT_ONLY)
 def float_function(call: TfliteOperator) -> Value:
     return _FLOAT_ONLY[call.name](call.input())
 
 
-@converts("NEG")
+@converter("NEG")
 def negate(call: TfliteOperator) -> Value:
     """The kernel negates stored integers, whatever their zero point."""
     x = call.input()
     return nn.Neg()(x) if x.dtype == FLOAT32 else -b.raw(x)
 
 
-@converts("SIGN")
+@converter("SIGN")
 def sign(call: TfliteOperator) -> Value:
     x = call.input()
     return nn.Sign()(x) if x.dtype.kind == "f" else b.clamp(x, -1, 1)
 
 
-@converts("ABS")
+@converter("ABS")
 def absolute(call: TfliteOperator) -> Value:
     x = call.input()
     if x.qtype is None or x.dtype == INT32:
@@ -55,7 +55,7 @@ def absolute(call: TfliteOperator) -> Value:
     return LeakyRelu(-1, call.out_qtype(), Rounding.TFLITE_DOUBLE)(x)
 
 
-@converts("LEAKY_RELU")
+@converter("LEAKY_RELU")
 def leaky_relu(call: TfliteOperator) -> Value:
     x, alpha = call.input(), call.option("alpha")
     if x.dtype == FLOAT32:
@@ -74,17 +74,17 @@ def _limit(call: TfliteOperator, end: int) -> Array:
     return np.asarray((dtypes.int_range(out.dtype)[end] - out.zero_point) * np.float32(out.scale))
 
 
-@converts("EXP")
+@converter("EXP")
 def exp(call: TfliteOperator) -> Value:
     return _apply(call, nn.Exp(), c_function("exp"))
 
 
-@converts("LOG")
+@converter("LOG")
 def log(call: TfliteOperator) -> Value:
     return _apply(call, nn.Log(), lambda x: np.where(x > 0, c_function("log")(x), _limit(call, 0)))
 
 
-@converts("ELU")
+@converter("ELU")
 def elu(call: TfliteOperator) -> Value:
     def function(x: Array) -> Array:
         below = c_function("exp")(x) - 1 if call.micro else c_function("expm1")(x)
@@ -102,13 +102,13 @@ def _gelu_by_tanh(x: Array) -> Array:
     return np.asarray(0.5 * x * (1 + c_function("tanh")(inner)))
 
 
-@converts("GELU")
+@converter("GELU")
 def gelu(call: TfliteOperator) -> Value:
     approximate = bool(call.option("approximate"))
     return _apply(call, nn.Gelu(approximate), _gelu_by_tanh if approximate else _gelu)
 
 
-@converts("SQRT")
+@converter("SQRT")
 def sqrt(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32:
@@ -128,7 +128,7 @@ def _look_up(x: Value, steps: Value, out: QType) -> Value:
     return tables.look_up_steps(x, np.asarray(constant_value(steps), np.int64), out)
 
 
-@converts("RSQRT")
+@converter("RSQRT")
 def rsqrt(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32 or (x.dtype == INT16 and not call.micro):
@@ -148,7 +148,7 @@ def _short_multiplier(ratio: ArrayLike) -> tuple[int, int]:
     return min((int(multiplier) + 2**15) >> 16, 32767), int(exponent)
 
 
-@converts("HARD_SWISH")
+@converter("HARD_SWISH")
 def hard_swish(call: TfliteOperator) -> Value:
     """The kernel multiplies x by a gate in [0, 1], both in 16-bit fixed point."""
     x = call.input()

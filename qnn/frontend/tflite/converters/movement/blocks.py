@@ -3,7 +3,7 @@
 import math
 
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn, prim
 from qnn.op.support.checks import require_rank
@@ -17,12 +17,12 @@ def _pairs(call: TfliteOperator, index: int, count: int) -> list[tuple[int, int]
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
-@converts("BROADCAST_TO")
+@converter("BROADCAST_TO")
 def broadcast_to(call: TfliteOperator) -> Value:
     return prim.Broadcast(call.sizes(1))(call.input())
 
 
-@converts("TILE")
+@converter("TILE")
 def tile(call: TfliteOperator) -> Value:
     x, repeats = call.input(), call.sizes(1)
     call.require(len(repeats) == x.rank, f"has {len(repeats)} multiples for {x.rank} axes")
@@ -35,14 +35,14 @@ def tile(call: TfliteOperator) -> Value:
     return x
 
 
-@converts("MIRROR_PAD")
+@converter("MIRROR_PAD")
 def mirror_pad(call: TfliteOperator) -> Value:
     x, mode = call.input(), call.option("mode")
     call.require(mode in (0, 1), f"the mode {mode} is unknown")
     return nn.Pad(_pairs(call, 1, x.rank), "symmetric" if mode else "reflect")(x)
 
 
-@converts("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
+@converter("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
 def trade_space_and_depth(call: TfliteOperator) -> Value:
     x, block = call.input(), call.option("block_size")
     require_rank("the input", x.type, 4)
@@ -64,7 +64,7 @@ def _block(call: TfliteOperator) -> tuple[int, ...]:
     return block
 
 
-@converts("SPACE_TO_BATCH_ND")
+@converter("SPACE_TO_BATCH_ND")
 def space_to_batch(call: TfliteOperator) -> Value:
     block, out = _block(call), call.output().qtype
     widths = [(0, 0), *_pairs(call, 2, len(block)), (0, 0)]
@@ -78,7 +78,7 @@ def space_to_batch(call: TfliteOperator) -> Value:
     return b.reshape(moved, (math.prod(block) * batch, *image, depth))
 
 
-@converts("BATCH_TO_SPACE_ND")
+@converter("BATCH_TO_SPACE_ND")
 def batch_to_space(call: TfliteOperator) -> Value:
     block, x = _block(call), call.input()
     count, (stacked, *image, depth) = len(block), x.shape

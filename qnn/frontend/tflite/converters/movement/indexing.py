@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Shape, Size, Value, dims
 from qnn.op.support.checks import require_rank
 from qnn.resources import limits
@@ -51,7 +51,7 @@ def _columns(call: TfliteOperator, indices: Value, rank: int) -> list[Value]:
     return [b.reshape(column, indices.shape[:-1]) for column in columns]
 
 
-@converts("GATHER")
+@converter("GATHER")
 def gather(call: TfliteOperator) -> Value:
     x, indices = call.input(), _indices(call, 1)
     x = x if x.type.channel_axis is None else b.raw(x)
@@ -66,13 +66,13 @@ def gather(call: TfliteOperator) -> Value:
     return _gather_at(x, [*outer, b.reshape(indices, spread)])
 
 
-@converts("GATHER_ND")
+@converter("GATHER_ND")
 def gather_nd(call: TfliteOperator) -> Value:
     x = call.input()
     return _gather_at(x, _columns(call, _indices(call, 1), x.rank))
 
 
-@converts("EMBEDDING_LOOKUP")
+@converter("EMBEDDING_LOOKUP")
 def embedding_lookup(call: TfliteOperator) -> Value:
     ids, table = _indices(call, 0), call.input(1)
     rows = b.gather(b.raw(table), ids, 0)
@@ -86,7 +86,7 @@ def embedding_lookup(call: TfliteOperator) -> Value:
     return b.cast(rows, FLOAT32) * (b.gather(scales, ids, 0) if scales.rank else scales)
 
 
-@converts("ONE_HOT")
+@converter("ONE_HOT")
 def one_hot(call: TfliteOperator) -> Value:
     indices, depth = _indices(call, 0), call.integer(1)
     axis = dims.normalize_axis(call.option("axis"), indices.rank + 1)
@@ -95,7 +95,7 @@ def one_hot(call: TfliteOperator) -> Value:
     return b.select(b.eq(indices, _positions(depth, axis, indices.rank)), on, off)
 
 
-@converts("SELECT", "SELECT_V2")
+@converter("SELECT", "SELECT_V2")
 def select(call: TfliteOperator) -> Value:
     condition, x, y = map(call.input, range(3))
     if call.name == "SELECT" and condition.rank == 1 and x.rank > 1:
@@ -103,7 +103,7 @@ def select(call: TfliteOperator) -> Value:
     return b.select(condition, x, y)
 
 
-@converts("REVERSE_SEQUENCE")
+@converter("REVERSE_SEQUENCE")
 def reverse_sequence(call: TfliteOperator) -> Value:
     x, lengths = call.input(), _indices(call, 1)
     time, batch = (dims.normalize_axis(call.option(n), x.rank) for n in ("seq_dim", "batch_dim"))
@@ -116,7 +116,7 @@ def reverse_sequence(call: TfliteOperator) -> Value:
     return _gather_at(x, coordinates)
 
 
-@converts("DYNAMIC_UPDATE_SLICE")
+@converter("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(call: TfliteOperator) -> Value:
     """Starts are moved as far as it takes to make the update fit."""
     x, update, starts = call.input(0), b.raw(call.input(1)), _indices(call, 2)
@@ -135,7 +135,7 @@ def dynamic_update_slice(call: TfliteOperator) -> Value:
     return b.select(inside, update, x)
 
 
-@converts("SCATTER_ND")
+@converter("SCATTER_ND")
 def scatter_nd(call: TfliteOperator) -> Value:
     """Each place gets the sum of the updates that point at it."""
     shape, updates = call.ints(2), b.raw(call.input(1))

@@ -2,14 +2,14 @@
 
 from qnn.dtypes import UINT8
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims, retype
 from qnn.op import nn, prim
 from qnn.op.quantized.movement import Concatenate, Pad
 from qnn.op.rounding import Rounding
 
 
-@converts("RESHAPE")
+@converter("RESHAPE")
 def reshape(call: TfliteOperator) -> Value:
     given = call.optional(1)
     if given is not None and given.rank == 1 and given.dtype.kind == "i":
@@ -21,13 +21,13 @@ def reshape(call: TfliteOperator) -> Value:
     return prim.Reshape(shape)(call.input())
 
 
-@converts("TRANSPOSE")
+@converter("TRANSPOSE")
 def transpose(call: TfliteOperator) -> Value:
     x = call.input()
     return prim.Transpose([dims.normalize_axis(axis, x.rank) for axis in call.ints(1)])(x)
 
 
-@converts("PAD", "PADV2")
+@converter("PAD", "PADV2")
 def pad(call: TfliteOperator) -> Value:
     x, flat, fill = call.input(), call.ints(1), call.optional(2)
     call.require(len(flat) == 2 * x.rank, f"has {len(flat)} widths for {x.rank} axes")
@@ -41,7 +41,7 @@ def pad(call: TfliteOperator) -> Value:
     return Pad(widths)(x if x.qtype == call.out_qtype() else retype(x, call.out_qtype()))
 
 
-@converts("CONCATENATION")
+@converter("CONCATENATION")
 def concatenation(call: TfliteOperator) -> Value:
     parts, axis, out = call.inputs(), call.option("axis"), call.output().qtype
     if out is None or out.dtype != UINT8 or call.micro:

@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.dtypes import INT32
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Shape, Value, dims
 from qnn.op import prim
 
@@ -18,32 +18,32 @@ def _as_tensor(call: TfliteOperator, sizes: Shape) -> Value:
     return b.cast(prim.Sizes(sizes)(), call.out_dtype())
 
 
-@converts("SHAPE")
+@converter("SHAPE")
 def shape(call: TfliteOperator) -> Value:
     return _as_tensor(call, call.input().shape)
 
 
-@converts("RANK")
+@converter("RANK")
 def rank(call: TfliteOperator) -> Value:
     return b.const(call.input().rank, INT32)
 
 
-@converts("BROADCAST_ARGS")
+@converter("BROADCAST_ARGS")
 def broadcast_args(call: TfliteOperator) -> Value:
     return _as_tensor(call, dims.broadcast(call.sizes(0), call.sizes(1)))
 
 
-@converts("FILL")
+@converter("FILL")
 def fill(call: TfliteOperator) -> Value:
     return prim.Broadcast(call.sizes(0))(b.reshape(call.input(1), ()))
 
 
-@converts("ZEROS_LIKE")
+@converter("ZEROS_LIKE")
 def zeros_like(call: TfliteOperator) -> Value:
     return b.broadcast(b.const(0, call.out_dtype()), call.input().shape)
 
 
-@converts("RANGE")
+@converter("RANGE")
 def range_(call: TfliteOperator) -> Value:
     bounds = [call.constant(index) for index in range(3)]
     call.require(all(each.size == 1 for each in bounds), "expected a start, a limit and a step")

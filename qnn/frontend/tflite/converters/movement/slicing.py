@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from qnn.dtypes import INT64
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Shape, Size, Value, dims
 from qnn.op import prim
 from qnn.transform.canonicalization import constant_value
@@ -15,13 +15,13 @@ def _with_new_axis(x: Value, axis: int) -> Value:
     return b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-@converts("EXPAND_DIMS")
+@converter("EXPAND_DIMS")
 def expand_dims(call: TfliteOperator) -> Value:
     x = call.input()
     return _with_new_axis(x, dims.normalize_axis(call.integer(1), x.rank + 1))
 
 
-@converts("SQUEEZE")
+@converter("SQUEEZE")
 def squeeze(call: TfliteOperator) -> Value:
     x = call.input()
     axes = {dims.normalize_axis(axis, x.rank) for axis in call.option("squeeze_dims", ())}
@@ -29,7 +29,7 @@ def squeeze(call: TfliteOperator) -> Value:
     return b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-@converts("PACK")
+@converter("PACK")
 def pack(call: TfliteOperator) -> Value:
     axis = dims.normalize_axis(call.option("axis"), call.input().rank + 1)
     return b.concat([_with_new_axis(part, axis) for part in call.inputs()], axis)
@@ -42,7 +42,7 @@ def _pieces(call: TfliteOperator, x: Value, axis: int, sizes: Sequence[Size]) ->
     return [b.slice(x, axis, start, size) for size, start in zip(sizes, starts, strict=False)]
 
 
-@converts("UNPACK")
+@converter("UNPACK")
 def unpack(call: TfliteOperator) -> list[Value]:
     x = call.input()
     axis = dims.normalize_axis(call.option("axis"), x.rank)
@@ -51,14 +51,14 @@ def unpack(call: TfliteOperator) -> list[Value]:
     return [b.reshape(piece, shape) for piece in pieces]
 
 
-@converts("SPLIT")
+@converter("SPLIT")
 def split(call: TfliteOperator) -> list[Value]:
     x, count = call.input(1), len(call.operator.outputs)
     axis = dims.normalize_axis(call.integer(0), x.rank)
     return _pieces(call, x, axis, [x.shape[axis] // count for _ in range(count)])
 
 
-@converts("SPLIT_V")
+@converter("SPLIT_V")
 def split_by_sizes(call: TfliteOperator) -> list[Value]:
     x, sizes = call.input(), call.ints(1)
     axis = dims.normalize_axis(call.integer(2), x.rank)
@@ -66,7 +66,7 @@ def split_by_sizes(call: TfliteOperator) -> list[Value]:
     return _pieces(call, x, axis, [rest if size == -1 else size for size in sizes])
 
 
-@converts("REVERSE_V2")
+@converter("REVERSE_V2")
 def reverse(call: TfliteOperator) -> Value:
     x = call.input()
     for axis in call.ints(1):
@@ -75,7 +75,7 @@ def reverse(call: TfliteOperator) -> Value:
     return x
 
 
-@converts("SLICE")
+@converter("SLICE")
 def slice_(call: TfliteOperator) -> Value:
     x, begin, sizes = call.input(0), call.input(1), call.ints(2)
     fits = begin.shape == (len(sizes),) == (x.rank,)
@@ -112,7 +112,7 @@ def _range(
     return (taken.start, 1, 1) if shrinks else (max(taken.start, 0), len(taken), step)
 
 
-@converts("STRIDED_SLICE")
+@converter("STRIDED_SLICE")
 def strided_slice(call: TfliteOperator) -> Value:
     x, bounds = call.input(), [call.ints(index) for index in (1, 2, 3)]
     count = len(bounds[0])

@@ -5,7 +5,7 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT32
 from qnn.frontend.tflite.call import TfliteOperator, b
-from qnn.frontend.tflite.registry import converts
+from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, const
 from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
 from qnn.op.rounding import Rounding
@@ -13,7 +13,7 @@ from qnn.op.support.checks import require_dtype
 from qnn.transform.canonicalization import constant_value
 
 
-@converts("QUANTIZE")
+@converter("QUANTIZE")
 def quantize(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32:
@@ -21,7 +21,7 @@ def quantize(call: TfliteOperator) -> Value:
     return Requantize(call.out_qtype(), Rounding.TFLITE_DOUBLE)(x)
 
 
-@converts("DEQUANTIZE")
+@converter("DEQUANTIZE")
 def dequantize(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32 and (x.data is not None or call.tensor(0).type_name != "FLOAT32"):
@@ -33,13 +33,13 @@ def dequantize(call: TfliteOperator) -> Value:
     return y if data is None else const(data)
 
 
-@converts("DENSIFY")
+@converter("DENSIFY")
 def densify(call: TfliteOperator) -> Value:
     """The reader has filled in the zeros."""
     return call.input()
 
 
-@converts("FAKE_QUANT")
+@converter("FAKE_QUANT")
 def fake_quant(call: TfliteOperator) -> Value:
     """Round floats to a grid that is nudged so as to hold zero."""
     low, high, bits = np.float32(call.option("min")), call.option("max"), call.option("num_bits")
