@@ -20,6 +20,7 @@ from qnn.errors import (
 )
 from qnn.ir import Graph, Op, QType, Tensor, Value, broadcast, const, define_op, input
 from qnn.op.builder import Builder
+from qnn.op.forms import quantized_form
 from qnn.op.lowering import lowering
 from qnn.op.rounding import Rounding
 from qnn.resources import limits
@@ -57,6 +58,7 @@ __all__ = [
     "lowering",
     "op",
     "ptq",
+    "quantized_form",
     "rewrite",
     "rule",
     "save",

@@ -33,6 +33,11 @@ class Op:
     #: The op only picks or moves values, so its data operands and results share one QType.
     shares_parameters: ClassVar[bool] = False
 
+    @property
+    def arithmetic(self) -> str | None:
+        """The runtime that the op follows, where its `rounding` does not say so."""
+        return None
+
     def infer(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The type rule: take the operands' `Tensor` types, and raise `GraphError` to refuse."""
         raise GraphError("has no type rule; define infer()")
@@ -40,6 +45,10 @@ class Op:
     def reference(self, *args: Any, **kwargs: Any) -> Array | tuple[Array, ...]:
         """What the op means, in NumPy. Quantized operands arrive as real numbers."""
         raise UnsupportedError(f"{self.name} has no reference")
+
+    def in_float(self) -> Op | None:
+        """The float op that a quantized op approximates, on the same operands."""
+        return None
 
     def apply(self, *operands: Value) -> tuple[Value, ...]:
         """Add a node, and return all of its results."""

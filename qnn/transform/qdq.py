@@ -8,17 +8,17 @@ optimizer would leave an op in float and that changes the result, the op stays a
 import functools
 from typing import Any
 
-from qnn.errors import GraphError
 from qnn.ir import Op, Value, const, dims
 from qnn.ir.node import next_serial
 from qnn.op import nn
+from qnn.op.builder import Declined
 from qnn.op.compat.onnxruntime.steps import EVEN
+from qnn.op.forms import stored
 from qnn.op.quantized.linear import NARROW
 from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.rewrite import constant, match, once, where
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
-from qnn.transform import integer_forms
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.pairing import Moved, Pairing
 
@@ -83,22 +83,13 @@ def cancel_pair(b: _Recognizer, op: Quantize, x: Value) -> Answer:
 
 
 def _reads_integers(y: Any) -> bool:
-    return not isinstance(y.node.op, Quantize) and any(map(integer_forms.stored, y.node.inputs))
+    return not isinstance(y.node.op, Quantize) and any(map(stored, y.node.inputs))
 
 
 @QDQ.rule(where(match(Op, "*operands"), _reads_integers))
 def integer_form(b: _Recognizer, op: Op, operands: tuple[Value, ...]) -> Answer:
-    site = b.pairing.site(b.node)
-    try:
-        result = integer_forms.build(op, site, operands)
-    except GraphError as error:
-        return b.decline(str(error))
-    if result is None:
-        if not site.fused:
-            return b.decline("ONNX Runtime leaves it in float")
-        lacks = "for these operands" if site.out else "unless a quantize alone reads it"
-        return b.decline(f"it has no integer form {lacks}")
-    if result.qtype is None:
+    result = b.pairing.site(b.node).build(op, operands)
+    if isinstance(result, Declined) or result.qtype is None:
         return result
     if result.node is not None and all(x.data is not None for x in result.node.inputs):
         result = _folded(result, result.node.inputs[0].name)

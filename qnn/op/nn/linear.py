@@ -10,15 +10,21 @@ from qnn.op.lowering import lowering
 from qnn.op.nn.arithmetic import Add
 from qnn.op.nn.base import require_like
 from qnn.op.prim.anchor import conv_shape, convolve, matmul_shape
-from qnn.op.quantized.conv_transpose import Upsampling
-from qnn.op.quantized.linear import dense_shape
-from qnn.op.support.checks import require
+from qnn.op.support.checks import require, require_rank
+from qnn.op.support.upsampling import Upsampling
 
 
 def _layer_result(shape: Shape, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     require_like(x, w=w, bias=bias)
     require(bias is None or bias.shape == w.shape[:1], "bias", bias, f"the shape {w.shape[:1]}")
     return Tensor(shape, x.dtype)
+
+
+def dense_shape(x: Tensor, w: Tensor) -> Shape:
+    require_rank("w", w, 2, "(out, in)")
+    fits = x.rank > 0 and dims.may_equal(x.shape[-1], w.shape[1])
+    require(fits, "x", x, f"a last axis of {w.shape[1]}, for w of shape {w.shape}")
+    return (*x.shape[:-1], w.shape[0])
 
 
 @define_op("nn.matmul")

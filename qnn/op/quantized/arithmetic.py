@@ -7,6 +7,7 @@ import numpy as np
 
 from qnn.dtypes import INT32, Array
 from qnn.ir import Op, QType, Tensor, Value, broadcast, define_op
+from qnn.op import nn
 from qnn.op.builder import Builder, Declined, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.quantized.quantization import check_output, round_steps, working_float
@@ -36,6 +37,9 @@ class Sum(Arithmetic):
     def reference(self, x: Array, y: Array) -> Array:
         return np.asarray(x - y if self.subtracts else x + y)
 
+    def in_float(self) -> Op:
+        return nn.Sub() if self.subtracts else nn.Add()
+
 
 @define_op("qnn.add")
 @attrs.frozen
@@ -62,23 +66,6 @@ def sum_in_float(b: Builder, op: Sum, x: Value, y: Value) -> Value:
     return round_steps(b, left - right if op.subtracts else left + right, op.out, op.rounding)
 
 
-@lowering(Add)
-@lowering(Sub)
-def sum_as_tflite(b: Builder, op: Sum, x: Value, y: Value) -> Value | Declined:
-    """Shift both operands up, bring them to twice the larger scale, and rescale their sum."""
-    width = max(x.dtype.itemsize, y.dtype.itemsize)
-    if op.rounding is not Rounding.TFLITE_DOUBLE or width == 4:
-        return b.decline("takes TFLITE_DOUBLE rounding, and operands of 8 or 16 bits")
-    headroom = 20 if width == 1 else 15
-    common = 2 * np.maximum(qtype_of(x).scales(x.rank), qtype_of(y).scales(y.rank))
-    left, right = (
-        b.multiply(b.centered(t) << headroom, qtype_of(t).scales(t.rank) / common, op.rounding)
-        for t in (x, y)
-    )
-    total = left - right if op.subtracts else left + right
-    return b.rescale(total, common / 2**headroom, op.out, op.rounding)
-
-
 @define_op("qnn.mul")
 @attrs.frozen
 class Mul(Arithmetic):
@@ -86,6 +73,9 @@ class Mul(Arithmetic):
 
     def reference(self, x: Array, y: Array) -> Array:
         return np.asarray(x * y)
+
+    def in_float(self) -> Op:
+        return nn.Mul()
 
 
 def _product_scales(x: Value, y: Value) -> Array:

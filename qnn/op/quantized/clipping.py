@@ -8,6 +8,7 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, Array
 from qnn.ir import Op, QType, Tensor, Value, define_op
+from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.support.checks import quantized, require
@@ -49,6 +50,9 @@ class Clip(Op):
             return np.asarray(np.clip(nearest, *dtypes.int_range(qtype.dtype))).astype(qtype.dtype)
 
         return stored(self.low), stored(self.high)
+
+    def in_float(self) -> Op:
+        return nn.Relu() if self == Clip(0.0) else nn.Clip(self.low, self.high)
 
 
 @lowering(Clip)

@@ -7,6 +7,7 @@ import numpy as np
 
 from qnn.dtypes import INT32, INT64, Array
 from qnn.ir import Op, QType, Tensor, Value, broadcast, define_op
+from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import NARROW
@@ -33,6 +34,9 @@ class LeakyRelu(Op):
 
     def reference(self, x: Array) -> Array:
         return np.where(x < 0, x * self.alpha, x)
+
+    def in_float(self) -> Op:
+        return nn.LeakyRelu(self.alpha)
 
 
 @lowering(LeakyRelu)
@@ -62,6 +66,9 @@ class PRelu(Op):
 
     def reference(self, x: Array, slope: Array) -> Array:
         return np.where(x < 0, x * slope, x)
+
+    def in_float(self) -> Op:
+        return nn.PRelu()
 
 
 @lowering(PRelu)

@@ -11,12 +11,14 @@ import numpy as np
 
 from qnn.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
 from qnn.ir import Op, QType, Shape, Size, Tensor, Value, define_op, dims
+from qnn.op import nn, runtimes
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
+from qnn.op.nn.linear import dense_shape
 from qnn.op.prim.anchor import conv_shape, convolve
 from qnn.op.quantized.quantization import check_output
 from qnn.op.rounding import Rounding
-from qnn.op.support.checks import per_tensor, quantized, require, require_rank
+from qnn.op.support.checks import per_tensor, quantized, require
 
 NARROW = (INT8, UINT8, INT16, UINT16)
 
@@ -61,12 +63,9 @@ class Linear(Op):
             return total
         return b.rescale(total, qtype_of(x).scale * qtype_of(w).scale, self.out, self.rounding)
 
-
-def dense_shape(x: Tensor, w: Tensor) -> Shape:
-    require_rank("w", w, 2, "(out, in)")
-    fits = x.rank > 0 and dims.may_equal(x.shape[-1], w.shape[1])
-    require(fits, "x", x, f"a last axis of {w.shape[1]}, for w of shape {w.shape}")
-    return (*x.shape[:-1], w.shape[0])
+    @property
+    def arithmetic(self) -> str | None:
+        return runtimes.of_rescale(self.rounding)
 
 
 @define_op("qnn.dense")
@@ -79,6 +78,9 @@ class Dense(Linear):
 
     def reference(self, x: Array, w: Array, bias: Array | float = 0.0) -> Array:
         return np.asarray(x @ w.T + bias)
+
+    def in_float(self) -> Op:
+        return nn.Dense()
 
 
 @lowering(Dense)
@@ -109,6 +111,9 @@ class Conv2d(Linear):
 
     def reference(self, x: Array, w: Array, bias: Array | float = 0.0) -> Array:
         return convolve(x, w, self.strides, self.padding, self.dilation, self.groups) + bias
+
+    def in_float(self) -> Op:
+        return nn.Conv2d(self.strides, self.padding, self.dilation, self.groups)
 
 
 @lowering(Conv2d)

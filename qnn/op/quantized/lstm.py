@@ -9,11 +9,11 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, INT8, INT16, INT32, INT64, Array
 from qnn.ir import Op, Tensor, Value, define_op
-from qnn.op import nn
+from qnn.op import nn, runtimes
 from qnn.op.builder import Builder, qtype_of
-from qnn.op.compat.tflite.lstm_cell import CELLS, Form
 from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.lstm_cell import Cell, Form
 from qnn.op.quantized.sigmoids import Kernel, check_kernel, exponent_of
 from qnn.op.support.checks import per_tensor, quantized, require, require_dtype, require_qtype
 
@@ -104,14 +104,18 @@ class Lstm(Form, Op):
     def reference(self, *operands: Array) -> tuple[Array, ...]:
         return self.in_float().reference(*operands)
 
+    @property
+    def arithmetic(self) -> str | None:
+        return runtimes.of_kernel(self.kernel)
+
 
 @lowering(Lstm)
-def loop_over_time(b: Builder, op: Lstm, *operands: Value) -> list[Value]:
+def loop_over_time(b: Builder, op: Lstm, *operands: Value, kind: type[Cell] = Cell) -> list[Value]:
     fixed = op.by_name(operands)
     x, w, *initial = (fixed.pop(role) for role in ("x", "w", "hidden", "cell"))
     lengths = fixed.pop("lengths", None)
     bias = None if "norm_scale" in fixed else fixed.pop("bias")
-    sequences = [CELLS[op.kernel](b, op, fixed).project(x, w, bias).named("input_projection")]
+    sequences = [kind(b, op, fixed).project(x, w, bias).named("input_projection")]
     if lengths is not None:
         times = b.reshape(b.iota(x.shape[0]), (x.shape[0], 1, 1))
         sequences.append(b.lt(times, b.reshape(lengths, (x.shape[1], 1))))
@@ -119,7 +123,7 @@ def loop_over_time(b: Builder, op: Lstm, *operands: Value) -> list[Value]:
     def step(
         states: list[Value], entries: list[Value], invariants: list[Value]
     ) -> tuple[list[Value], list[Value]]:
-        cell = CELLS[op.kernel](b, op, dict(zip(fixed, invariants, strict=True)))
+        cell = kind(b, op, dict(zip(fixed, invariants, strict=True)))
         following = cell.step(entries[0], *states)
         if lengths is None:
             return following, following[:1]

@@ -5,6 +5,7 @@ import numpy as np
 
 from qnn.dtypes import INT32, INT64, Array
 from qnn.ir import Op, QType, Tensor, Value, define_op
+from qnn.op import nn, runtimes
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.prim.anchor import matmul_shape
@@ -39,6 +40,13 @@ class BatchMatmul(Op):
 
     def reference(self, x: Array, w: Array) -> Array:
         return np.asarray(x @ w)
+
+    def in_float(self) -> Op:
+        return nn.MatMul()
+
+    @property
+    def arithmetic(self) -> str | None:
+        return runtimes.of_rescale(self.rounding)
 
 
 @lowering(BatchMatmul)

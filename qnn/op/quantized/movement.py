@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from qnn.dtypes import BOOL, FLOAT32, INT32, Array
+from qnn.dtypes import BOOL, Array
 from qnn.errors import GraphError
 from qnn.ir import Op, QType, Shape, Size, Tensor, Value, define_op, dims
-from qnn.op import prim
-from qnn.op.builder import Builder, Declined, qtype_of
+from qnn.op import nn, prim
+from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.prim.movement import as_widths, joined_shape, padded_shape
 from qnn.op.quantized.quantization import Requantize, check_output
@@ -42,29 +42,14 @@ class Concatenate(Op):
     def reference(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
 
+    def in_float(self) -> Op:
+        return prim.Concat(self.axis)
+
 
 @lowering(Concatenate)
 def requantize_and_join(b: Builder, op: Concatenate, *parts: Value) -> Value:
     requantize = Requantize(op.out, op.rounding)
     return b.concat([x if x.qtype == op.out else requantize(x) for x in parts], op.axis)
-
-
-@lowering(Concatenate)
-def join_as_tflite(b: Builder, op: Concatenate, *parts: Value) -> Value | Declined:
-    """Rescale in float32, through the reciprocal of the output's scale."""
-    qtypes = [op.out, *map(qtype_of, parts)]
-    plain = all(qtype.dtype.itemsize == 1 and not qtype.channels for qtype in qtypes)
-    if op.rounding is not Rounding.TFLITE_DOUBLE or not plain:
-        return b.decline("takes TFLITE_DOUBLE rounding, 8 bits and per-tensor parameters")
-
-    def rescaled(x: Value) -> Value:
-        with np.errstate(all="ignore"):
-            ratio = np.float32(qtype_of(x).scale) * (np.float32(1) / np.float32(op.out.scale))
-            offset = np.float32(-qtype_of(x).zero_point) * ratio
-        steps = b.round(b.cast(x, FLOAT32) * ratio + offset, "away")
-        return b.narrow(b.cast(steps, INT32), op.out)
-
-    return b.concat([x if x.qtype == op.out else rescaled(x) for x in parts], op.axis)
 
 
 @define_op("qnn.pad")
@@ -89,6 +74,9 @@ class Pad(Op):
     def reference(self, x: Array) -> Array:
         widths = [dims.static(pair) for pair in self.widths]
         return np.pad(x, widths, constant_values=self.value) if widths else x
+
+    def in_float(self) -> Op:
+        return nn.Pad(self.widths, value=self.value)
 
 
 @lowering(Pad)

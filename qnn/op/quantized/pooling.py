@@ -8,12 +8,13 @@ import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
-from qnn.ir import Op, QType, Shape, Size, Tensor, Value, define_op, dims, retype
-from qnn.op.builder import Builder, Declined, qtype_of
+from qnn.dtypes import INT32, INT64, Array, DType
+from qnn.ir import Op, QType, Shape, Size, Tensor, Value, define_op, dims
+from qnn.op import nn
+from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.quantized.quantization import check_output, round_steps, working_float
-from qnn.op.rounding import Rounding, double_round, split_multiplier
+from qnn.op.rounding import Rounding
 from qnn.op.support import window
 from qnn.op.support.checks import own_qtype, quantized, require, require_rank
 from qnn.op.support.pool_geometry import PoolGeometry
@@ -54,6 +55,9 @@ class MaxPool2d(Pool):
 
     def reference(self, x: Array) -> Array:
         return functools.reduce(np.maximum, self.taps(x, -np.inf))
+
+    def in_float(self) -> Op:
+        return nn.MaxPool2d(self.size, self.strides, self.padding, self.dilation)
 
 
 @lowering(MaxPool2d)
@@ -101,6 +105,10 @@ class AvgPool2d(Pool):
             inside.append(np.maximum(last - first + 1, 1))
         return np.asarray(np.outer(*inside)[:, :, None])
 
+    def in_float(self) -> Op:
+        counted = self.padding if self.count_padding else (0, 0, 0, 0)
+        return nn.AveragePool2d(self.size, self.strides, self.padding, self.dilation, counted)
+
 
 def _sum_dtype(x: Value, count: int) -> DType:
     """The dtype that holds a sum of `count` entries of x, with or without their zero point."""
@@ -130,18 +138,6 @@ def _average(b: Builder, op: "AvgPool2d | Mean", x: Value, total: Value, counts:
 @lowering(AvgPool2d)
 def divide_window_sums(b: Builder, op: AvgPool2d, x: Value) -> Value:
     return _average(b, op, x, window_sums(b, op, x), op.counts(x.shape))
-
-
-@lowering(AvgPool2d)
-def average_as_tflite(b: Builder, op: AvgPool2d, x: Value) -> Value | Declined:
-    """Average the stored integers, so that ties go away from 0 and not from the zero point."""
-    if op.rounding is not Rounding.TFLITE_DOUBLE or op.out != x.qtype or op.count_padding:
-        return b.decline("takes TFLITE_DOUBLE rounding, equal types and uncounted padding")
-    total = window_sums(b, op, retype(x, QType(x.dtype, 1.0)))
-    # Below this bound, no float32 quotient rounds onto a tie.
-    dtype = FLOAT32 if math.prod(op.size) * 256**x.dtype.itemsize <= 2**22 else FLOAT64
-    nearest = b.round(b.cast(total, dtype) / op.counts(x.shape), "away")
-    return b.cast(b.cast(nearest, total.dtype), x.dtype)
 
 
 @define_op("qnn.mean")
@@ -176,6 +172,9 @@ class Mean(Op):
         """How many entries each mean is over."""
         return math.prod(dims.static(x.shape[axis] for axis in self.axes))
 
+    def in_float(self) -> Op:
+        return nn.Mean(self.axes, self.keepdims)
+
 
 def axis_sums(b: Builder, op: Mean, x: Value) -> Value:
     """The sum of x less its zero point over the axes, which stay, as int32 or int64."""
@@ -193,26 +192,6 @@ def divide_axis_sums(b: Builder, op: Mean, x: Value) -> Value:
         op = attrs.evolve(op, out=attrs.evolve(op.out, axis=axis))
     mean = _average(b, op, x, axis_sums(b, op, x), np.asarray(op.count(x)))
     return b.reshape(b.raw(mean), shape)
-
-
-@lowering(Mean)
-def mean_as_tflite(b: Builder, op: Mean, x: Value) -> Value | Declined:
-    """Fold the division into the multiplier, truncating it."""
-    qtype, count = qtype_of(x), op.count(x)
-    if op.rounding is not Rounding.TFLITE_DOUBLE or qtype.channels or op.out.channels:
-        return b.decline("takes TFLITE_DOUBLE rounding and per-tensor parameters")
-    if x.dtype.itemsize == 4 or op.out.dtype.itemsize == 4:
-        return b.decline("takes 8 or 16 bits")
-    multiplier, exponent = map(int, split_multiplier(qtype.scale / op.out.scale))
-    shift = min(count.bit_length() - 1, 32, 31 + exponent)
-    multiplier, exponent = (multiplier << shift) // count, exponent - shift
-    total = axis_sums(b, op, x)
-    if total.dtype == INT32:
-        steps = double_round(total, multiplier, exponent)
-    else:
-        high = ((total * multiplier >> 30 - min(max(exponent, 0), 30)) + 1) >> 1
-        steps = b.shr_round(high, max(-exponent, 0))
-    return b.reshape(b.narrow(steps, op.out), op.infer(x.type).shape)
 
 
 def max_pool2d(

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from qnn.ir import Op, QType, Tensor, Value, define_op
+from qnn.op import runtimes
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.rounding import Rounding
@@ -112,6 +113,10 @@ class Requantize(Op):
 
     def reference(self, x: Array) -> Array:
         return x
+
+    @property
+    def arithmetic(self) -> str | None:
+        return runtimes.of_rescale(self.rounding)
 
 
 @lowering(Requantize)

@@ -14,6 +14,7 @@ from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder, Declined
 from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import NARROW
+from qnn.op.runtimes import TFLITE
 from qnn.op.support.checks import per_tensor, require, require_rank
 
 Method: TypeAlias = Literal["nearest", "bilinear", "bilinear_fixed"]
@@ -46,6 +47,7 @@ class Resize(Op):
     between positions to 10 binary places, and is exact from there. Both round ties away from zero.
     """
 
+    arithmetic = TFLITE
     shares_parameters = True
     size: Shape = attrs.field(converter=dims.as_shape)
     method: Method = "bilinear"

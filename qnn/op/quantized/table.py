@@ -9,10 +9,11 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import INT16, INT32, Array, DType
 from qnn.ir import Op, QType, Tensor, Value, const, define_op
+from qnn.op import nn
 from qnn.op.builder import Builder, Declined, qtype_of
-from qnn.op.compat.tflite import interpolation
 from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import NARROW
+from qnn.op.support import interpolation
 from qnn.op.support.checks import own_qtype, per_tensor, require, require_qtype
 
 #: An interpolated table samples int16 at every 128th value, and once more at 32768.
@@ -38,6 +39,13 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "swish": lambda x: x / (1 + np.exp(-x)),
     "tanh": np.tanh,
 }
+#: The float op that each function is.
+FLOAT_OPS: dict[str, Op] = {
+    "abs": nn.Abs(), "cos": nn.Cos(), "elu": nn.Elu(), "erf": nn.Erf(), "exp": nn.Exp(),
+    "gelu": nn.Gelu(), "gelu_tanh": nn.Gelu(approximate=True), "hard_swish": nn.HardSwish(),
+    "log": nn.Log(), "rsqrt": nn.Rsqrt(), "sigmoid": nn.Sigmoid(), "sin": nn.Sin(),
+    "softplus": nn.Softplus(), "sqrt": nn.Sqrt(), "swish": nn.Silu(), "tanh": nn.Tanh(),
+}  # fmt: skip
 
 
 def every_integer(dtype: DType) -> Array:
@@ -101,6 +109,9 @@ class Unary(Op):
     def reference(self, x: Array) -> Array:
         with np.errstate(all="ignore"):
             return FUNCTIONS[self.function](x)
+
+    def in_float(self) -> Op:
+        return FLOAT_OPS[self.function]
 
 
 def _result(x: Tensor, out: QType) -> Tensor:

@@ -9,15 +9,15 @@ from qnn.errors import InputError
 from qnn.ir import Graph, Node, QType, Value, dims
 from qnn.op import nn, prim
 from qnn.op.compat.onnxruntime.activation import Squash
+from qnn.op.forms import is_activation_function
 from qnn.op.quantized import table
 from qnn.op.quantized.quantization import Dequantize, Quantize
-from qnn.ptq.quantizer.placement import ACTIVATION_FUNCTIONS
 from qnn.ptq.source.naming import REARRANGING, kind_of
 
 #: What ONNX's tools append to the name of a tensor when they quantize it.
 _SUFFIX = re.compile(r"_(quantized|(Quantize|Dequantize)Linear(_Input|_Output)?)$")
 #: These give about the same for all values beyond the range that is chosen for their operand.
-_SATURATING = (Squash, table.Unary, nn.Relu, nn.Clip, *ACTIVATION_FUNCTIONS)
+_SATURATING = (Squash, table.Unary, nn.Relu, nn.Clip)
 
 
 @attrs.frozen
@@ -83,7 +83,11 @@ def _is_shielded(value: Value, users: Mapping[Value, list[Node]]) -> bool:
         for node in readers:
             if isinstance(node.op, (Dequantize, *REARRANGING)):
                 pending += node.outputs
-            elif not isinstance(node.op, _SATURATING) and not node.op.shares_parameters:
+            elif not (
+                isinstance(node.op, _SATURATING)
+                or node.op.shares_parameters
+                or is_activation_function(node.op)
+            ):
                 return False
     return True
 

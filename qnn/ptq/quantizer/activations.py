@@ -13,10 +13,10 @@ import numpy as np
 from qnn.dtypes import DType
 from qnn.ir import Node, Op, QType, Value
 from qnn.op import nn
+from qnn.op.forms import is_activation_function
 from qnn.ptq.quantizer import calibration
 from qnn.ptq.quantizer.calibration import Range
 from qnn.ptq.quantizer.parts import Parts
-from qnn.ptq.quantizer.placement import ACTIVATION_FUNCTIONS, SHARING
 from qnn.ptq.quantizer.schema import Schema
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.decomposition import Recurrence
@@ -60,8 +60,8 @@ class ActivationTypes:
                 yield from ((operand, node.outputs[0]) for operand in node.inputs)
 
     def _shares(self, node: Node) -> bool:
-        joins = isinstance(node.op, (*SHARING, Recurrence)) and not is_embedding(node)
-        return joins and node in self._placed
+        joins = isinstance(node.op, Recurrence) or self._settings.role(node.op) == "shared"
+        return joins and not is_embedding(node) and node in self._placed
 
     def _family(self, value: Value) -> list[Value]:
         return self._families.setdefault(value, [value])
@@ -108,7 +108,7 @@ class ActivationTypes:
         scores = value in self._results or isinstance(reader, nn.Softmax)
         method = calibration.CALIBRATIONS["minmax" if scores else self._settings.calibration]
         low, high = method(self._parts.histogram(value), schema)
-        if isinstance(reader, ACTIVATION_FUNCTIONS):
+        if reader and is_activation_function(reader):
             return _without_flat_ends(reader, low, high, schema)
         return low, high
 

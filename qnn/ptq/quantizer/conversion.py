@@ -1,4 +1,4 @@
-"""Rebuilds a float graph with integer ops, in ONNX Runtime's arithmetic.
+"""Rebuilds a float graph with the quantized form of each op.
 
 Each integer result is handed on behind a dequantize. The next integer op looks through it, so
 only those that a float op or an output reads remain.
@@ -10,14 +10,13 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import FLOAT32, DType
-from qnn.errors import GraphError
 from qnn.ir import Graph, Node, QType, Tensor, Value, const, dims
 from qnn.ir.rewrite import replay, rewrite
 from qnn.op import nn, prim
-from qnn.op.builder import qtype_of
+from qnn.op.builder import Declined, qtype_of
 from qnn.op.compat.onnxruntime.steps import EVEN, nearest
+from qnn.op.forms import Site, apply_form, forms_of, stored
 from qnn.op.quantized import arithmetic
-from qnn.op.quantized.clipping import Clip
 from qnn.op.quantized.linear import NARROW
 from qnn.op.quantized.quantization import Quantize, Requantize, dequantize
 from qnn.ptq.profiler.profiles import Profile
@@ -32,8 +31,6 @@ from qnn.ptq.source.layers import input_key, is_embedding, is_layer
 from qnn.ptq.source.naming import is_activation
 from qnn.rewrite.driver import Pass
 from qnn.rewrite.pipeline import run
-from qnn.transform import integer_forms
-from qnn.transform.integer_forms import Site, stored
 from qnn.transform.rescales import MERGE_RESCALES
 
 _AFTER_CONVERSION = (MERGE_RESCALES, Pass("quantized", is_open=True))
@@ -103,30 +100,20 @@ class Converter:
     def _apply(self, node: Node, operands: Sequence[Value], out: QType | None) -> Value:
         """The op's integer form. One that has none runs in float, between its integers."""
         views = [dequantize(x) if x.qtype else x for x in operands]
-        site = Site(out, everywhere=True, fused=True, signed=False)
-        try:
-            result = integer_forms.build(node.op, site, views)
-        except GraphError:
-            result = None
-        result = result or node.op(*views)
+        result = apply_form(Site(arithmetic=self.settings.arithmetic, goal=out), node.op, views)
+        if isinstance(result, Declined):
+            result = node.op(*views)
         return Quantize(out, EVEN)(result) if out and not result.qtype else result
 
     def _cheap(self, node: Node, operands: Sequence[Value]) -> Value:
         op, out = node.op, self.types.of(node.outputs[0])
         if isinstance(op, prim.Concat):
             return op(*(self.integers(x, out) for x in operands))
-        binary = isinstance(op, nn.Add | nn.Sub | nn.Mul)
+        strict = any(not form.any_operands for form in forms_of(op, self.settings.arithmetic))
         given = [
-            self._operand(node, at, x) if binary or is_activation(x) else x
+            self._operand(node, at, x) if is_activation(x) or (strict and x.dtype == FLOAT32) else x
             for at, x in enumerate(operands)
         ]
-        if isinstance(op, prim.Identity):
-            return prim.Identity(out)(*given)
-        # These stay even where saturation does their work, so that both tensors keep a name.
-        if isinstance(op, nn.Relu):
-            return Clip(0.0)(*given)
-        if isinstance(op, nn.Clip):
-            return Clip(min(op.low, op.high), op.high)(*given)
         if isinstance(op, nn.Add) and qtype_of(given[0]).channels:
             return arithmetic.Add(out, EVEN)(*given)
         return self._apply(node, given, out)

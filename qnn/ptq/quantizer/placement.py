@@ -17,21 +17,8 @@ from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.decomposition import Recurrence
 from qnn.ptq.source.layers import is_embedding, is_layer
-from qnn.ptq.source.naming import REARRANGING, is_activation, kind_of
+from qnn.ptq.source.naming import is_activation, kind_of
 
-#: These only pick, move or bound values, so their operands and their result have one type.
-SHARING = (
-    *(*REARRANGING, prim.Slice, prim.Broadcast, prim.Gather, prim.Concat),
-    *(nn.MaxPool2d, nn.Pad, nn.ResizeNearest, nn.Relu, nn.Clip),
-)
-ACTIVATION_FUNCTIONS = (
-    *(nn.Elu, nn.Gelu, nn.HardSigmoid, nn.HardSwish, nn.LeakyRelu, nn.Mish),
-    *(nn.Sigmoid, nn.Silu, nn.Softplus, nn.Softsign, nn.Tanh),
-)
-_CHEAP = (
-    *(*SHARING, *ACTIVATION_FUNCTIONS, nn.Add, nn.Sub, nn.Mul, nn.Div, nn.PRelu),
-    *(nn.AveragePool2d, nn.Mean, nn.BatchNorm, nn.Resize, nn.Softmax),
-)
 #: A part of a concatenation may lose this factor of its resolution to the widest part.
 _MOST_IMBALANCE = 16
 #: Scores that span more than this hold a mask.
@@ -41,7 +28,7 @@ _WIDEST_SCORES = 1000
 def place(parts: Parts, settings: Settings) -> dict[Node, DType]:
     """The nodes that compute on integers, each with its precision."""
     allowed = [node for node in parts.nodes if _is_allowed(node, parts, settings)]
-    certain = {node for node in allowed if _is_certain(node, parts)}
+    certain = {node for node in allowed if _is_certain(node, parts, settings)}
     layers = [node for node in parts.nodes if is_layer(node)]
     after, before = _downstream(layers, parts), _upstream(layers, parts)
 
@@ -49,7 +36,8 @@ def place(parts: Parts, settings: Settings) -> dict[Node, DType]:
     at_hand = {*parts.graph.sources, *(x for node in certain for x in node.inputs)}
     possible = []
     for node in allowed:
-        fed = (operands := parts.activations(node)) and at_hand.issuperset(operands)
+        cheap = settings.role(node.op) in ("cheap", "shared")
+        fed = cheap and (operands := parts.activations(node)) and at_hand.issuperset(operands)
         inner = node in after and node in before
         if node in certain or (fed and _suits(node, parts, inner or not layers, node in before)):
             possible.append(node)
@@ -83,10 +71,11 @@ def _is_finite(value: Value, parts: Parts) -> bool:
     return not parts.histogram(value).infinities
 
 
-def _is_certain(node: Node, parts: Parts) -> bool:
-    if is_layer(node) or is_embedding(node) or isinstance(node.op, Recurrence):
+def _is_certain(node: Node, parts: Parts, settings: Settings) -> bool:
+    role = settings.role(node.op)
+    if role == "costly" or is_embedding(node) or isinstance(node.op, Recurrence):
         return True
-    known = node.op.name.startswith("nn.") or isinstance(node.op, SHARING)
+    known = node.op.name.startswith("nn.") or role is not None
     return known and parts.is_component(node) and bool(parts.activations(node))
 
 
@@ -99,9 +88,7 @@ def _suits(node: Node, parts: Parts, between_layers: bool, before_layer: bool) -
         return max(spans, default=0) <= _MOST_IMBALANCE * min(spans, default=0)
     if isinstance(op, nn.Div) and node.inputs[1].data is None:
         return False
-    if isinstance(op, Binary) and len(parts.activations(node)) == 1:
-        return isinstance(op, _CHEAP) and between_layers
-    return isinstance(op, _CHEAP)
+    return between_layers or not isinstance(op, Binary) or len(parts.activations(node)) > 1
 
 
 def _span(value: Value, parts: Parts) -> float:

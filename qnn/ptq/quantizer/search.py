@@ -17,7 +17,6 @@ from qnn.ptq import engines
 from qnn.ptq.batches import Batch, Call, calls
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer.conversion import Converter
-from qnn.ptq.quantizer.placement import SHARING
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.layers import is_embedding, is_layer
 from qnn.ptq.source.naming import is_activation
@@ -100,7 +99,8 @@ def _by_sensitivity(converter: Converter, data: Sequence[Call]) -> list[str]:
     units = {
         node: owners[node]
         for node in converter.parts.graph.nodes
-        if node in converter.placed and (is_embedding(node) or not isinstance(node.op, SHARING))
+        if node in converter.placed
+        and (is_embedding(node) or converter.settings.role(node.op) != "shared")
     }
     keys = list(dict.fromkeys(units.values()))
     if len(keys) < 2:

@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 import attrs
 
 from qnn.errors import InputError
-from qnn.ir import Graph
+from qnn.ir import Graph, Op
+from qnn.op.forms import Role, role_of
+from qnn.op.runtimes import ONNXRUNTIME
 from qnn.ptq.quantizer.schema import Schema
 from qnn.ptq.source.naming import REARRANGING, as_names, kind_of, known_kinds, tensor_keys
 
@@ -13,6 +15,7 @@ from qnn.ptq.source.naming import REARRANGING, as_names, kind_of, known_kinds, t
 @attrs.frozen(kw_only=True)
 class Settings:
     schema: Schema
+    arithmetic: str = ONNXRUNTIME
     calibration: str
     per_channel: bool
     bias_correction: bool
@@ -23,6 +26,9 @@ class Settings:
     #: The keys of the ops to leave in float, and of those to compute in 16 bits.
     in_float: frozenset[str]
     in_int16: frozenset[str]
+
+    def role(self, op: Op) -> Role | None:
+        return role_of(op, self.arithmetic)
 
 
 def choice(option: str, given: object, known: Collection[str]) -> str:

@@ -21,7 +21,6 @@ from qnn.ptq.source.hybrids import DEQUANTIZE_WEIGHTS
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
 from qnn.rewrite.pipeline import run
-from qnn.transform.float_forms import float_form, has_float_form
 
 
 def to_float(graph: Graph) -> Graph:
@@ -131,8 +130,8 @@ def resize_floats(b: Rewriter, op: Resize, x: Value) -> Answer:
 
 @TO_FLOAT.rule(Op, exact=False)
 def float_op(b: Rewriter, op: Op, *operands: Value) -> Answer:
-    if has_float_form(op):
-        return float_form(op).apply(*operands)
+    if (in_float := op.in_float()) is not None:
+        return in_float.apply(*operands)
     if op.name.startswith("nn.") or (op.name.startswith("prim.") and op.shares_parameters):
         return op.apply(*operands)
     return b.decline("it has no float form")

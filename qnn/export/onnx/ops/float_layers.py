@@ -8,8 +8,8 @@ from qnn.export.onnx.ops.sums import conv_attributes
 from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Order, Writer, is_activation, plain
 from qnn.ir import Node, Op, Value, dims
 from qnn.op import nn
+from qnn.op.forms import stored
 from qnn.op.quantized import pooling
-from qnn.transform.integer_forms import stored
 
 
 @emits(nn.Conv2d)

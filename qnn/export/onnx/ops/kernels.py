@@ -20,7 +20,6 @@ from qnn.op.nn.reduction import sorted_axes
 from qnn.op.quantized import arithmetic, pooling
 from qnn.op.quantized.movement import Concatenate
 from qnn.op.quantized.softmax import Softmax
-from qnn.transform.float_forms import float_form
 
 _SIGNED = (SignedAdd, SignedMul, SignedAvgPool2d)
 
@@ -102,7 +101,7 @@ def average_pool(w: Writer, op: pooling.AvgPool2d, node: Node) -> Answer:
     if _writes_kernel(w, node):
         attributes["count_include_pad"] = op.count_padding
         return _kernel(w, "AveragePool", node, CHANNELS_FIRST, **attributes)
-    return between_pairs(w, node, float_form(op))
+    return between_pairs(w, node, op.in_float())
 
 
 @emits(pooling.Mean)

@@ -34,7 +34,6 @@ from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.op.rounding import Rounding
 from qnn.op.support import window
 from qnn.rewrite.lowering import Lowerer
-from qnn.transform.float_forms import float_form
 
 Layer: TypeAlias = Conv2d | Conv2dTranspose | Dense | BatchMatmul
 
@@ -115,7 +114,7 @@ def _in_floats(w: Writer, op: Layer, node: Node) -> Value:
         # A MatMul would be merged with a float Add after it, and then stay in float.
         bias = [const(np.zeros(dims.static(weights.shape[:1]), INT32))]
     reals = real(w, x), Dequantize()(_stored_weights(w, op, node))
-    return float_form(op)(*reals, *(_real_bias(each, scale) for each in bias))
+    return op.in_float()(*reals, *(_real_bias(each, scale) for each in bias))
 
 
 def _has_float32_product(x: Value, weights: Value) -> bool:

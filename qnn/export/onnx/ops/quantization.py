@@ -21,7 +21,6 @@ from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
 from qnn.op.quantized.sigmoids import Logistic, Tanh
 from qnn.op.quantized.table import Unary
 from qnn.op.rounding import Rounding
-from qnn.transform.float_forms import float_form
 
 
 @emits(Quantize)
@@ -91,12 +90,12 @@ def tabulated(w: Writer, op: Unary | Logistic | Tanh, node: Node) -> Answer:
     if not has_activations(node):
         return None
     domain = qtype_of(node.inputs[0])
-    faithful = survives_float_error(float_form(op), domain, table_of(op, domain))
+    faithful = survives_float_error(op.in_float(), domain, table_of(op, domain))
     if not fidelity.takes_operator(w, node, EVEN, faithful):
         return None
-    return between_pairs(w, node, float_form(op))
+    return between_pairs(w, node, op.in_float())
 
 
 @emits(Squash)
 def squash(w: Writer, op: Squash, node: Node) -> Answer:
-    return between_pairs(w, node, float_form(op)) if has_activations(node) else None
+    return between_pairs(w, node, op.in_float()) if has_activations(node) else None

@@ -9,9 +9,19 @@ from qnn.op.compat.onnxruntime import (
     arithmetic,
     bilinear,
     dynamic,
+    forms,
     pooling,
     recurrent,
     softmax,
 )
 
-__all__ = ["activation", "arithmetic", "bilinear", "dynamic", "pooling", "recurrent", "softmax"]
+__all__ = [
+    "activation",
+    "arithmetic",
+    "bilinear",
+    "dynamic",
+    "forms",
+    "pooling",
+    "recurrent",
+    "softmax",
+]

@@ -12,6 +12,7 @@ from qnn.op.builder import Builder, qtype_of
 from qnn.op.compat.onnxruntime.steps import nearest, scale_of
 from qnn.op.lowering import lowering
 from qnn.op.quantized.table import Unary, every_integer, lookup
+from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support.checks import require
 
 
@@ -56,6 +57,7 @@ _TANH = _Rational(
 class Squash(Op):
     """The sigmoid or tanh of an 8- or 16-bit x, by ONNX Runtime's float32 approximation."""
 
+    arithmetic = ONNXRUNTIME
     free_output = True
     function: Literal["sigmoid", "tanh"]
     out: QType
@@ -67,6 +69,9 @@ class Squash(Op):
 
     def reference(self, x: Array) -> Array:
         return Unary(self.function, self.out).reference(x)
+
+    def in_float(self) -> Op:
+        return Unary(self.function, self.out).in_float()
 
 
 @lowering(Squash)

@@ -13,6 +13,7 @@ from qnn.op.lowering import lowering
 from qnn.op.quantized.arithmetic import Add, Arithmetic, Mul, Sub
 from qnn.op.quantized.movement import Concatenate
 from qnn.op.quantized.quantization import Quantize, dequantize
+from qnn.op.runtimes import ONNXRUNTIME
 
 
 @define_op("qnn.signed_add")
@@ -27,15 +28,15 @@ class SignedMul(Mul):
     """QLinearMul on int8. Its ties can differ from those of `mul`, which works on uint8."""
 
 
-@lowering(Add)
-@lowering(Sub)
-@lowering(Mul)
-@lowering(SignedAdd)
-@lowering(SignedMul)
+@lowering(Add, arithmetic=ONNXRUNTIME)
+@lowering(Sub, arithmetic=ONNXRUNTIME)
+@lowering(Mul, arithmetic=ONNXRUNTIME)
+@lowering(SignedAdd, arithmetic=ONNXRUNTIME)
+@lowering(SignedMul, arithmetic=ONNXRUNTIME)
 def compute_as_written(b: Builder, op: Arithmetic, x: Value, y: Value) -> Value | Declined:
     widest = max(dtype.itemsize for dtype in (x.dtype, y.dtype, op.out.dtype))
-    if op.rounding is not EVEN or widest == 4:
-        return b.decline("takes FLOAT32_EVEN rounding, and 8 or 16 bits")
+    if widest == 4:
+        return b.decline("takes 8 or 16 bits")
     combine = (
         prim.Mul() if isinstance(op, Mul) else prim.Sub() if isinstance(op, Sub) else prim.Add()
     )
@@ -52,10 +53,10 @@ def swaps_operands(x: Shape, y: Shape) -> bool:
     return True
 
 
-@lowering(Add)
-@lowering(SignedAdd)
+@lowering(Add, arithmetic=ONNXRUNTIME)
+@lowering(SignedAdd, arithmetic=ONNXRUNTIME)
 def add_by_fma(b: Builder, op: Add, x: Value, y: Value) -> Value | Declined:
-    if not steps.has_kernel(op.rounding, op.out, x, y):
+    if not steps.has_kernel(op.out, x, y):
         return b.decline(steps.NO_KERNEL)
     if steps.overflows(*(qtype_of(each).scale / op.out.scale for each in (x, y))):
         return b.decline(steps.OVERFLOW)
@@ -79,10 +80,10 @@ def add_by_fma(b: Builder, op: Add, x: Value, y: Value) -> Value | Declined:
     return steps.store(b, total, op.out, signed)
 
 
-@lowering(Mul)
-@lowering(SignedMul)
+@lowering(Mul, arithmetic=ONNXRUNTIME)
+@lowering(SignedMul, arithmetic=ONNXRUNTIME)
 def scale_product(b: Builder, op: Mul, x: Value, y: Value) -> Value | Declined:
-    if not steps.has_kernel(op.rounding, op.out, x, y):
+    if not steps.has_kernel(op.out, x, y):
         return b.decline(steps.NO_KERNEL)
     signed = isinstance(op, SignedMul)
     with np.errstate(all="ignore"):
@@ -93,9 +94,9 @@ def scale_product(b: Builder, op: Mul, x: Value, y: Value) -> Value | Declined:
     return steps.store(b, product * ratio + zero_of(op.out, signed), op.out, signed)
 
 
-@lowering(Concatenate)
+@lowering(Concatenate, arithmetic=ONNXRUNTIME)
 def join_through_floats(b: Builder, op: Concatenate, *parts: Value) -> Value | Declined:
-    if op.rounding is not EVEN or any(x.dtype.itemsize == 4 for x in parts):
-        return b.decline("takes FLOAT32_EVEN rounding, and 8 or 16 bits")
+    if any(x.dtype.itemsize == 4 for x in parts):
+        return b.decline("takes 8 or 16 bits")
     quantize = Quantize(op.out, EVEN)
     return b.concat([x if x.qtype == op.out else quantize(dequantize(x)) for x in parts], op.axis)

@@ -17,6 +17,7 @@ from qnn.op.lowering import lowering
 from qnn.op.nn.resize import Resampling, Resize
 from qnn.op.quantized.linear import NARROW
 from qnn.op.quantized.quantization import Quantize, check_output, dequantize
+from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support.checks import per_tensor, require, require_dtype
 from qnn.resources import limits
 
@@ -30,6 +31,7 @@ _BYTES_PER_PIXEL = 32
 class Interpolation(Resampling):
     """Linear interpolation along two `axes`: the rows, then the columns."""
 
+    arithmetic = ONNXRUNTIME
     axes: tuple[int, ...] = attrs.field(converter=dims.as_ints)
 
     def infer(self, x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from qnn.op import prim
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import NARROW
+from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support.checks import require, require_dtype
 
 
@@ -28,6 +29,8 @@ def _check_parameters(x: Tensor, scale: Tensor, zero_point: Tensor) -> None:
 @attrs.frozen
 class QuantizeWith(Op):
     """x / scale, rounded with ties to even, plus zero_point, saturated to the latter's dtype."""
+
+    arithmetic = ONNXRUNTIME
 
     def infer(self, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         require_dtype("x", x, FLOAT32)
@@ -75,6 +78,8 @@ def scale_by_operand(
 @attrs.frozen
 class DynamicQuantize(Op):
     """x as uint8 over its own range, widened to hold zero; then that scale and zero point."""
+
+    arithmetic = ONNXRUNTIME
 
     def infer(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         require_dtype("x", x, FLOAT32)

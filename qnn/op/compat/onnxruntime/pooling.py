@@ -16,6 +16,7 @@ from qnn.op.compat.onnxruntime.steps import EVEN, scale_of
 from qnn.op.lowering import lowering
 from qnn.op.quantized.pooling import AvgPool2d, Mean, axis_sums
 from qnn.op.quantized.quantization import dequantize, round_steps
+from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support import window
 
 
@@ -25,9 +26,9 @@ class SignedAvgPool2d(AvgPool2d):
     """QLinearAveragePool on int8. Its ties can differ from `avg_pool2d`'s, which works on uint8."""
 
 
-@lowering(Mean)
+@lowering(Mean, arithmetic=ONNXRUNTIME)
 def scale_sums(b: Builder, op: Mean, x: Value) -> Value | Declined:
-    if not steps.has_kernel(op.rounding, op.out, x):
+    if not steps.has_kernel(op.out, x):
         return b.decline(steps.NO_KERNEL)
     with np.errstate(all="ignore"):
         ratio = scale_of(qtype_of(x)) / (scale_of(op.out) * np.float32(op.count(x)))
@@ -42,10 +43,10 @@ def pool_as_unsigned(b: Builder, op: SignedAvgPool2d, x: Value) -> Value:
     return AvgPool2d(**attrs.asdict(op, recurse=False))(x)
 
 
-@lowering(AvgPool2d)
-@lowering(SignedAvgPool2d)
+@lowering(AvgPool2d, arithmetic=ONNXRUNTIME)
+@lowering(SignedAvgPool2d, arithmetic=ONNXRUNTIME)
 def average_real_values(b: Builder, op: AvgPool2d, x: Value) -> Value | Declined:
-    if not steps.has_kernel(op.rounding, op.out, x):
+    if not steps.has_kernel(op.out, x):
         return b.decline(steps.NO_KERNEL)
     if op.size == x.shape[1:3] and not any(op.padding) and op.dilation == (1, 1):
         return Mean((1, 2), op.out, keepdims=True, rounding=EVEN)(x)

@@ -12,6 +12,7 @@ from qnn.op.builder import Builder, qtype_of
 from qnn.op.compat.onnxruntime.dynamic import DynamicQuantize
 from qnn.op.lowering import lowering
 from qnn.op.nn.recurrent import Calculator, run_steps
+from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support.checks import quantized, require
 
 
@@ -28,6 +29,8 @@ class DynamicLstm(nn.Lstm):
 
     The whole of x is quantized over its own range, and so is the hidden state at each step.
     """
+
+    arithmetic = ONNXRUNTIME
 
     def infer(self, x: Tensor, w: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
         require("projection" not in self.extras, "extras", self.extras, "no projection")

@@ -11,6 +11,7 @@ from qnn.op.compat.onnxruntime import steps
 from qnn.op.lowering import lowering
 from qnn.op.quantized.quantization import round_steps
 from qnn.op.quantized.softmax import Softmax
+from qnn.op.runtimes import ONNXRUNTIME
 
 
 def _exponentials(scale: float, length: int) -> Array:
@@ -19,10 +20,10 @@ def _exponentials(scale: float, length: int) -> Array:
     return np.asarray(np.exp((headroom / scale - np.arange(256)) * scale), FLOAT32)
 
 
-@lowering(Softmax)
+@lowering(Softmax, arithmetic=ONNXRUNTIME)
 def softmax_by_float_table(b: Builder, op: Softmax, x: Value) -> Value | Declined:
     axis = op.axis % x.rank
-    if not steps.has_kernel(op.rounding, op.out, x) or x.shape[axis] == 0:
+    if not steps.has_kernel(op.out, x) or x.shape[axis] == 0:
         return b.decline(steps.NO_KERNEL)
     if steps.overflows(1 / op.out.scale):
         return b.decline(steps.OVERFLOW)

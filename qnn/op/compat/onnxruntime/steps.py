@@ -14,7 +14,7 @@ from qnn.op.quantized.quantization import round_steps
 from qnn.op.rounding import Rounding
 
 EVEN = Rounding.FLOAT32_EVEN
-NO_KERNEL = "takes FLOAT32_EVEN rounding, 8 bits and per-tensor parameters"
+NO_KERNEL = "takes 8 bits and per-tensor parameters"
 OVERFLOW = "takes scales whose ratios are finite in float32"
 _LEAST, _MOST = 2.0**-149, float(np.finfo(FLOAT32).max)
 
@@ -32,8 +32,8 @@ def overflows(*ratios: ArrayLike) -> bool:
     return not np.all(np.asarray(ratios) < _MOST / 1024)
 
 
-def has_kernel(rounding: Rounding, out: QType, *operands: Value) -> bool:
-    return rounding is EVEN and is_byte(out) and all(is_byte(qtype_of(x)) for x in operands)
+def has_kernel(out: QType, *operands: Value) -> bool:
+    return is_byte(out) and all(is_byte(qtype_of(x)) for x in operands)
 
 
 def scale_of(qtype: QType) -> np.float32:

@@ -13,8 +13,10 @@ from qnn.op.lowering import lowering
 from qnn.op.nn.linear import Convolution
 from qnn.op.nn.recurrent import Calculator
 from qnn.op.prim.anchor import convolve, matmul_shape
-from qnn.op.quantized.conv_transpose import Upsampling
+from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.runtimes import TFLITE
 from qnn.op.support.checks import per_tensor, quantized, require, require_dtype
+from qnn.op.support.upsampling import Upsampling
 
 
 def _as_float(role: str, w: Tensor) -> Tensor:
@@ -50,6 +52,7 @@ def _to_float(b: Builder, total: Value, scale: Value, w: Value, bias: Value | No
 class HybridDense(Op):
     """`nn.dense` with symmetric int8 weights. Each row of float32 x is quantized to int8 first."""
 
+    arithmetic = TFLITE
     asymmetric: bool = False
 
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,6 +61,9 @@ class HybridDense(Op):
 
     def reference(self, x: Array, w: Array, bias: Array | float = 0.0) -> Array:
         return nn.Dense().reference(x, w, bias)
+
+    def in_float(self) -> Op:
+        return nn.Dense()
 
 
 @lowering(HybridDense)
@@ -75,15 +81,18 @@ def quantize_rows(
 class HybridConv2d(Convolution):
     """`nn.conv2d` with symmetric int8 weights. Each float32 image is quantized to int8 first."""
 
+    arithmetic = TFLITE
     asymmetric: bool = False
 
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         require_dtype("x", x, FLOAT32)
-        layer = nn.Conv2d(self.strides, self.padding, self.dilation, self.groups)
-        return layer.infer(x, _as_float("w", w), bias)
+        return self.in_float().infer(x, _as_float("w", w), bias)
 
     def reference(self, x: Array, w: Array, bias: Array | float = 0.0) -> Array:
         return convolve(x, w, self.strides, self.padding, self.dilation, self.groups) + bias
+
+    def in_float(self) -> nn.Conv2d:
+        return nn.Conv2d(self.strides, self.padding, self.dilation, self.groups)
 
 
 @lowering(HybridConv2d)
@@ -113,6 +122,7 @@ class HybridConv2dTranspose(Op):
     Each image is quantized to int8 first, with a zero point.
     """
 
+    arithmetic = TFLITE
     strides: tuple[int, ...] = attrs.field(converter=dims.as_ints)
     padding: tuple[int, ...] = attrs.field(converter=dims.as_ints)
     output_padding: tuple[int, ...] = attrs.field(converter=dims.as_ints)
@@ -129,6 +139,9 @@ class HybridConv2dTranspose(Op):
 
     def reference(self, x: Array, w: Array, bias: Array | float = 0.0) -> Array:
         return self.geometry.scatter(x, w) + bias
+
+    def in_float(self) -> Op:
+        return Conv2dTranspose(**attrs.asdict(self)).in_float()
 
 
 @lowering(HybridConv2dTranspose)
@@ -150,6 +163,7 @@ def quantize_and_upsample(
 class HybridBatchMatmul(Op):
     """x @ w for symmetric int8 w of one scale. Each row of float32 x is quantized to int8 first."""
 
+    arithmetic = TFLITE
     asymmetric: bool = False
 
     def infer(self, x: Tensor, w: Tensor) -> Tensor:
@@ -159,6 +173,9 @@ class HybridBatchMatmul(Op):
 
     def reference(self, x: Array, w: Array) -> Array:
         return np.asarray(x @ w)
+
+    def in_float(self) -> Op:
+        return nn.MatMul()
 
 
 @lowering(HybridBatchMatmul)
@@ -172,6 +189,7 @@ def quantize_matrix_rows(b: Builder, op: HybridBatchMatmul, x: Value, w: Value) 
 class HybridLstm(nn.Lstm):
     """`nn.lstm` without `lengths`, whose w, r and `projection` act as `qnn.hybrid_dense`."""
 
+    arithmetic = TFLITE
     asymmetric: bool = False
 
     def infer(self, x: Tensor, w: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
@@ -181,6 +199,12 @@ class HybridLstm(nn.Lstm):
             if role in ("r", "projection"):
                 floats[at] = _as_float(role, floats[at])
         return nn.Lstm.infer(self, x, _as_float("w", w), *floats)
+
+    def in_float(self) -> Op:
+        return nn.Lstm(**{field.name: getattr(self, field.name) for field in attrs.fields(nn.Lstm)})
+
+
+LAYERS = (HybridDense, HybridConv2d, HybridConv2dTranspose, HybridBatchMatmul, HybridLstm)
 
 
 @attrs.frozen

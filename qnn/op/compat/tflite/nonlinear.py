@@ -6,10 +6,11 @@ import numpy as np
 from qnn.dtypes import INT32, INT64, Array
 from qnn.ir import Op, QType, Tensor, Value, broadcast, define_op
 from qnn.op.builder import Builder, qtype_of
-from qnn.op.compat.tflite import fixed_point
 from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import NARROW
 from qnn.op.rounding import Rounding, double_round, split_multiplier
+from qnn.op.runtimes import TFLITE
+from qnn.op.support import fixed_point
 from qnn.op.support.checks import per_tensor, require_qtype
 
 
@@ -17,6 +18,7 @@ from qnn.op.support.checks import per_tensor, require_qtype
 class Binary(Op):
     """What the ops share: x and y broadcast and have 8 or 16 bits, and each type has one scale."""
 
+    arithmetic = TFLITE
     out: QType
 
     def infer(self, x: Tensor, y: Tensor) -> Tensor:

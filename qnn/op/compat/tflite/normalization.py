@@ -8,9 +8,10 @@ from qnn.dtypes import INT8, INT32, INT64, UINT8, Array, DType
 from qnn.ir import Op, QType, Tensor, Value, define_op
 from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
-from qnn.op.compat.tflite import fixed_point
 from qnn.op.lowering import lowering
 from qnn.op.rounding import double_round, split_multiplier
+from qnn.op.runtimes import TFLITE
+from qnn.op.support import fixed_point
 from qnn.op.support.checks import per_tensor, require
 
 
@@ -39,6 +40,8 @@ def _row_sums(b: Builder, terms: Value, term_bits: int) -> Value:
 class LogSoftmax(Op):
     """The logarithm of the softmax along the last axis. The result spans (-16, 0]."""
 
+    arithmetic = TFLITE
+
     def infer(self, x: Tensor) -> Tensor:
         _require_rows(x)
         return Tensor(x.shape, _logarithms(x.dtype))
@@ -65,6 +68,8 @@ def subtract_fixed_logarithm(b: Builder, op: LogSoftmax, x: Value) -> Value:
 @attrs.frozen
 class L2Normalize(Op):
     """Each row of the last axis over its Euclidean length. The result spans [-1, 1)."""
+
+    arithmetic = TFLITE
 
     def infer(self, x: Tensor) -> Tensor:
         _require_rows(x)

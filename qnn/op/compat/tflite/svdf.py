@@ -10,6 +10,7 @@ from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import Dense
 from qnn.op.quantized.quantization import check_output
 from qnn.op.rounding import Rounding
+from qnn.op.runtimes import TFLITE
 from qnn.op.support.checks import per_tensor, require, require_dtype, require_rank
 
 
@@ -46,6 +47,7 @@ class Svdf(Op):
     the product of their scales. Each operand has one scale.
     """
 
+    arithmetic = TFLITE
     rank: int
     out: QType
     rounding: Rounding = Rounding.HALF_AWAY

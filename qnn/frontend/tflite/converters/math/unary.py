@@ -13,10 +13,10 @@ from qnn.frontend.tflite.converters.quantized.tables import c_function
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Op, QType, Value
 from qnn.op import nn
-from qnn.op.compat.tflite import fixed_point
 from qnn.op.quantized.leaky import LeakyRelu
 from qnn.op.quantized.table import every_integer
 from qnn.op.rounding import Rounding, double_round, split_multiplier
+from qnn.op.support import fixed_point
 from qnn.transform.canonicalization import constant_value
 
 _FLOAT_ONLY: dict[str, Op] = {

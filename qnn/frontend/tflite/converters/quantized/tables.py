@@ -15,8 +15,8 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, INT16, UINT8, Array
 from qnn.ir import QType, Value, const
-from qnn.op.compat.tflite import interpolation
 from qnn.op.quantized.table import every_integer, lookup
+from qnn.op.support import interpolation
 from qnn.op.support.checks import per_tensor, require
 
 #: Maps float32 to float32.

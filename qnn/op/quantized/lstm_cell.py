@@ -1,4 +1,4 @@
-"""One step of the quantized LSTM, and how LiteRT and tflite-micro depart from it.
+"""One step of the quantized LSTM.
 
 Inside a step every quantity is int32. Sums have the scale 2^-12, and gates the scale 2^-15.
 """
@@ -10,12 +10,12 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qnn.dtypes import FLOAT32, INT16, INT32, INT64, Array
+from qnn.dtypes import INT16, INT32, INT64, Array
 from qnn.ir import QType, Value, dims, retype
 from qnn.op.builder import Builder, qtype_of
-from qnn.op.compat.tflite import fixed_point
-from qnn.op.quantized.sigmoids import Kernel, table_logistic, table_tanh
+from qnn.op.quantized.sigmoids import table_logistic, table_tanh
 from qnn.op.rounding import Rounding, double_round, split_multiplier
+from qnn.op.support import fixed_point
 
 _SUM_SCALE = 2.0**-12
 #: Sums are held under this, so that adding a few cannot wrap.
@@ -165,58 +165,3 @@ class Cell:
     ) -> tuple[Value, Value | None]:
         """The data and the bias of the projection."""
         return self.b.narrow(steps, inner), bias
-
-
-class MicroCell(Cell):
-    """tflite-micro saturates each term of a sum, and rounds its products twice."""
-
-    def join(self, projected: Value, recurrent: Value) -> Value:
-        return self.int16(self.int16(projected) + self.int16(recurrent))
-
-    def shift(self, product: Value, count: int) -> Value:
-        return self.int16(double_round(product, 2**30, 1 - count))
-
-    def clip(self, steps: Value, limit: float | None, qtype: QType) -> Value:
-        return super().clip(steps, limit and min(limit, 32767 * qtype.scale), qtype)
-
-
-class LiteRtCell(Cell):
-    """LiteRT forms its ratios in float32, saturates as it goes, and uses polynomials."""
-
-    def ratio(self, first: ArrayLike, second: ArrayLike, divisor: ArrayLike) -> Array:
-        with np.errstate(all="ignore"):
-            ratio = np.multiply(first, second, dtype=FLOAT32) / np.asarray(divisor, FLOAT32)
-        return np.asarray(np.nan_to_num(ratio))
-
-    def join(self, projected: Value, recurrent: Value) -> Value:
-        return self.int16(self.int16(projected) + recurrent)
-
-    def clip(self, steps: Value, limit: float | None, qtype: QType) -> Value:
-        """It bounds the stored integers, as if their zero point were 0."""
-        bound = min(int(self.ratio(limit or 0.0, 1, qtype.scale)), np.iinfo(qtype.dtype).max)
-        if bound == 0:
-            return steps
-        return self.b.clamp(steps, -bound - qtype.zero_point, bound - qtype.zero_point)
-
-    def before_projection(
-        self, steps: Value, inner: QType, bias: Value | None
-    ) -> tuple[Value, Value | None]:
-        """It negates the zero point, which then need not fit the type, so it joins the bias."""
-        b, w = self.b, self.given["projection"]
-        offset = b.reshape(b.reduce("sum", w, [1], INT32), w.shape[:1]) * inner.zero_point
-        hidden = b.narrow(steps - inner.zero_point, attrs.evolve(inner, zero_point=0))
-        return hidden, offset if bias is None else b.cast(offset, bias.dtype) + b.raw(bias)
-
-    def mean_square(self, total: Value, count: int) -> Value:
-        return total * (2**20 // count)
-
-    def logistic(self, total: Value) -> Value:
-        return self.b.cast(fixed_point.logistic(self.b.cast(total, INT16), 3), INT32)
-
-    def tanh(self, x: Value, exponent: int) -> Value:
-        if not -15 <= exponent <= -9:  # LiteRT has no tanh for these.
-            return super().tanh(x, exponent)
-        return self.b.cast(fixed_point.tanh(self.b.cast(x, INT16), 15 + exponent), INT32)
-
-
-CELLS: dict[Kernel, type[Cell]] = {None: Cell, "litert": LiteRtCell, "tflite-micro": MicroCell}

@@ -1,0 +1,43 @@
+"""TFLite's AVERAGE_POOL_2D and MEAN."""
+
+import math
+
+from qnn.dtypes import FLOAT32, FLOAT64, INT32
+from qnn.ir import QType, Value, retype
+from qnn.op.builder import Builder, Declined, qtype_of
+from qnn.op.lowering import lowering
+from qnn.op.quantized.pooling import AvgPool2d, Mean, axis_sums, window_sums
+from qnn.op.rounding import double_round, split_multiplier
+from qnn.op.runtimes import TFLITE
+
+
+@lowering(AvgPool2d, arithmetic=TFLITE)
+def average_stored_integers(b: Builder, op: AvgPool2d, x: Value) -> Value | Declined:
+    """Average the stored integers, so that ties go away from 0 and not from the zero point."""
+    if op.out != x.qtype or op.count_padding:
+        return b.decline("takes equal types and uncounted padding")
+    total = window_sums(b, op, retype(x, QType(x.dtype, 1.0)))
+    # Below this bound, no float32 quotient rounds onto a tie.
+    dtype = FLOAT32 if math.prod(op.size) * 256**x.dtype.itemsize <= 2**22 else FLOAT64
+    nearest = b.round(b.cast(total, dtype) / op.counts(x.shape), "away")
+    return b.cast(b.cast(nearest, total.dtype), x.dtype)
+
+
+@lowering(Mean, arithmetic=TFLITE)
+def divide_the_multiplier(b: Builder, op: Mean, x: Value) -> Value | Declined:
+    """Fold the division into the multiplier, truncating it."""
+    qtype, count = qtype_of(x), op.count(x)
+    if qtype.channels or op.out.channels:
+        return b.decline("takes per-tensor parameters")
+    if x.dtype.itemsize == 4 or op.out.dtype.itemsize == 4:
+        return b.decline("takes 8 or 16 bits")
+    multiplier, exponent = map(int, split_multiplier(qtype.scale / op.out.scale))
+    shift = min(count.bit_length() - 1, 32, 31 + exponent)
+    multiplier, exponent = (multiplier << shift) // count, exponent - shift
+    total = axis_sums(b, op, x)
+    if total.dtype == INT32:
+        steps = double_round(total, multiplier, exponent)
+    else:
+        high = ((total * multiplier >> 30 - min(max(exponent, 0), 30)) + 1) >> 1
+        steps = b.shr_round(high, max(-exponent, 0))
+    return b.reshape(b.narrow(steps, op.out), op.infer(x.type).shape)
