@@ -46,7 +46,7 @@ def test_the_override_fires_or_falls_back():
     assert result.stdout.splitlines() == [
         "qnn.requantize 'shifted': __main__.as_shift fired",
         "qnn.requantize 'scaled': __main__.as_shift declined: the ratio is no power of two below 1",
-        "qnn.requantize 'scaled': qnn.op.quantization.rescale_centered fired",
+        "qnn.requantize 'scaled': qnn.op.quantized.quantization.rescale_centered fired",
         "[ -2   1   2 127] [ -2   2   2 127]",
     ], result.stderr
 
