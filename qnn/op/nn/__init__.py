@@ -1,6 +1,7 @@
 """The float ops. Apply one as `nn.Conv2d(strides=(2, 2))(x, w, bias)`."""
 
-from qnn.op.nn.activation import (
+from qnn.op.nn.assumption import Assume
+from qnn.op.nn.elementwise.activation import (
     Clip,
     Elu,
     Gelu,
@@ -15,10 +16,18 @@ from qnn.op.nn.activation import (
     Softsign,
     Tanh,
 )
-from qnn.op.nn.arithmetic import Add, Div, Maximum, Minimum, Mul, Pow, PRelu, SquaredDifference, Sub
-from qnn.op.nn.assumption import Assume
-from qnn.op.nn.detection import DecodeBoxes, SelectDetections
-from qnn.op.nn.functions import (
+from qnn.op.nn.elementwise.arithmetic import (
+    Add,
+    Div,
+    Maximum,
+    Minimum,
+    Mul,
+    Pow,
+    PRelu,
+    SquaredDifference,
+    Sub,
+)
+from qnn.op.nn.elementwise.functions import (
     Abs,
     Atan,
     Cos,
@@ -36,15 +45,16 @@ from qnn.op.nn.functions import (
     Sqrt,
     Square,
 )
-from qnn.op.nn.linear import Conv2d, Conv2dTranspose, Dense, MatMul
-from qnn.op.nn.narrowing import Narrow
-from qnn.op.nn.normalization import BatchNorm, LayerNorm, LogSoftmax, Softmax
-from qnn.op.nn.pad import Pad
-from qnn.op.nn.pool import AveragePool2d, MaxPool2d
-from qnn.op.nn.ranking import TopK
-from qnn.op.nn.recurrent import Gru, Lstm, Rnn
+from qnn.op.nn.elementwise.narrowing import Narrow
+from qnn.op.nn.layers.linear import Conv2d, Conv2dTranspose, Dense, MatMul
+from qnn.op.nn.layers.normalization import BatchNorm, LayerNorm, LogSoftmax, Softmax
+from qnn.op.nn.layers.pool import AveragePool2d, MaxPool2d
+from qnn.op.nn.layers.recurrent import Gru, Lstm, Rnn
+from qnn.op.nn.layers.resize import Resize, ResizeNearest
+from qnn.op.nn.movement.pad import Pad
 from qnn.op.nn.reduction import ArgMax, ArgMin, Mean, Prod, ReduceMax, ReduceMin, Sum
-from qnn.op.nn.resize import Resize, ResizeNearest
+from qnn.op.nn.selection.detection import DecodeBoxes, SelectDetections
+from qnn.op.nn.selection.ranking import TopK
 
 __all__ = [
     "Abs",

@@ -14,7 +14,7 @@ from qnn.ir import Op, QType, Shape, Size, Tensor, Value, define_op, dims
 from qnn.op import nn, runtimes
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
-from qnn.op.nn.linear import dense_shape
+from qnn.op.nn.layers.linear import dense_shape
 from qnn.op.prim.anchor import conv_shape, convolve
 from qnn.op.quantized.quantization import check_output
 from qnn.op.rounding import Rounding

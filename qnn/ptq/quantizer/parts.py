@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from qnn.ir import Graph, Node, Value
-from qnn.op.nn.recurrent import Recurrent
+from qnn.op.nn.layers.recurrent import Recurrent
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import bounds

@@ -14,8 +14,8 @@ from qnn.ir.node import next_serial
 from qnn.ir.rewrite import replay, rewrite
 from qnn.op import nn, prim
 from qnn.op.builder import Builder, Declined
-from qnn.op.nn.linear import Convolution
-from qnn.op.nn.recurrent import Recurrent
+from qnn.op.nn.layers.linear import Convolution
+from qnn.op.nn.layers.recurrent import Recurrent
 from qnn.ptq.source.naming import is_activation, kind_of, name_tensors, tensor_keys
 from qnn.ptq.source.preparation import FOLD_CONSTANTS
 from qnn.rewrite.lowering import Lowerer

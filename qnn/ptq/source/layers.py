@@ -7,8 +7,8 @@ import numpy as np
 
 from qnn.ir import Graph, Node
 from qnn.op import nn, prim
-from qnn.op.nn.linear import Convolution
-from qnn.op.nn.recurrent import Recurrent
+from qnn.op.nn.layers.linear import Convolution
+from qnn.op.nn.layers.recurrent import Recurrent
 from qnn.ptq.source.naming import is_activation, tensor_keys
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.op.nn.resize import Coordinates, Nearest, ResizeNearest
+from qnn.op.nn.layers.resize import Coordinates, Nearest, ResizeNearest
 from tests.support.onnx_text import assert_agrees, load, model, normal
 from tests.support.ort_quantized import session
 

@@ -6,7 +6,7 @@ from qnn.export.onnx.emission import Answer, emits
 from qnn.export.onnx.writer import Held, Writer, plain
 from qnn.ir import Node, Op, Value
 from qnn.op import nn
-from qnn.op.nn.recurrent import Recurrent
+from qnn.op.nn.layers.recurrent import Recurrent
 
 #: The operator, and for each of its gates in turn, which of the op's gates that is.
 _LAYERS: dict[type[Op], tuple[str, list[int]]] = {

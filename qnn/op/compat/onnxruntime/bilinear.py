@@ -14,7 +14,7 @@ from qnn.ir import QType, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.compat.onnxruntime.steps import EVEN
 from qnn.op.lowering import lowering
-from qnn.op.nn.resize import Resampling, Resize
+from qnn.op.nn.layers.resize import Resampling, Resize
 from qnn.op.quantized.linear import NARROW
 from qnn.op.quantized.quantization import Quantize, check_output, dequantize
 from qnn.op.runtimes import ONNXRUNTIME

@@ -11,7 +11,7 @@ from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.compat.onnxruntime.dynamic import DynamicQuantize
 from qnn.op.lowering import lowering
-from qnn.op.nn.recurrent import Calculator, run_steps
+from qnn.op.nn.layers.recurrent import Calculator, run_steps
 from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support.checks import quantized, require
 

@@ -10,8 +10,8 @@ from qnn.ir import Op, Tensor, Value, define_op, dims
 from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
-from qnn.op.nn.linear import Convolution
-from qnn.op.nn.recurrent import Calculator
+from qnn.op.nn.layers.linear import Convolution
+from qnn.op.nn.layers.recurrent import Calculator
 from qnn.op.prim.anchor import convolve, matmul_shape
 from qnn.op.quantized.conv_transpose import Conv2dTranspose
 from qnn.op.runtimes import TFLITE

@@ -13,7 +13,7 @@ from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Value, const, dims
 from qnn.op import nn
 from qnn.op.compat.onnxruntime.recurrent import DynamicLstm
-from qnn.op.nn.recurrent import SIGMOID, Activation, Recurrent
+from qnn.op.nn.layers.recurrent import SIGMOID, Activation, Recurrent
 
 #: The name of each activation's op, and the defaults of its alpha and beta.
 _ACTIVATIONS: dict[str, Activation] = {

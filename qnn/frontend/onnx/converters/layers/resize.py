@@ -13,7 +13,7 @@ from qnn.frontend.onnx.symbolic import is_open, scaled_size
 from qnn.ir import Size, dims
 from qnn.op import nn
 from qnn.op.compat.onnxruntime.bilinear import TruncatingBilinear, bilinear_axes
-from qnn.op.nn.resize import Coordinates, Nearest
+from qnn.op.nn.layers.resize import Coordinates, Nearest
 
 _Scale: TypeAlias = float | dims.Formula
 

@@ -9,7 +9,7 @@ from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value
 from qnn.op import nn
-from qnn.op.nn.approximation import with_sign_of
+from qnn.op.nn.elementwise.approximation import with_sign_of
 
 #: Beyond this, x * x may overflow, and x * x + 1 is x * x.
 _LARGE = 2.0**30

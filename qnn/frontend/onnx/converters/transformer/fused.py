@@ -13,7 +13,7 @@ from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value
 from qnn.op import nn
-from qnn.op.nn.recurrent import activation_op
+from qnn.op.nn.layers.recurrent import activation_op
 
 _ACTIVATIONS = {
     "Clip": "clip",

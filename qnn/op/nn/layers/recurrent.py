@@ -16,11 +16,11 @@ from qnn.ir import Op, Shape, Size, Tensor, Value, const, define_op, dims
 from qnn.ir.registry import registered_ops
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.nn.activation import Clip
-from qnn.op.nn.arithmetic import Add, Mul, Sub
 from qnn.op.nn.base import Unary
-from qnn.op.nn.linear import Dense
-from qnn.op.nn.normalization import LayerNorm
+from qnn.op.nn.elementwise.activation import Clip
+from qnn.op.nn.elementwise.arithmetic import Add, Mul, Sub
+from qnn.op.nn.layers.linear import Dense
+from qnn.op.nn.layers.normalization import LayerNorm
 from qnn.op.support.checks import require, require_dtype, require_rank
 
 #: The name of a unary float op without its prefix, then its attrs: ("clip", 0.0, 6.0).

@@ -10,7 +10,7 @@ from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array
 from qnn.ir import Op, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.nn.ranking import TopK, first_where
+from qnn.op.nn.selection.ranking import TopK, first_where
 from qnn.op.support.checks import require, require_dtype, require_rank
 
 #: The score of a box that is out of the running.

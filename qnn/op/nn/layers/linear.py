@@ -7,8 +7,8 @@ from qnn.dtypes import Array
 from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.nn.arithmetic import Add
 from qnn.op.nn.base import require_like
+from qnn.op.nn.elementwise.arithmetic import Add
 from qnn.op.prim.anchor import conv_shape, convolve, matmul_shape
 from qnn.op.support.checks import require, require_rank
 from qnn.op.support.upsampling import Upsampling

@@ -9,10 +9,10 @@ from qnn.dtypes import Array
 from qnn.ir import Value, define_op
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.nn import approximation
-from qnn.op.nn.arithmetic import Mul
 from qnn.op.nn.base import Transcendental, Unary
-from qnn.op.nn.functions import Erf
+from qnn.op.nn.elementwise import approximation
+from qnn.op.nn.elementwise.arithmetic import Mul
+from qnn.op.nn.elementwise.functions import Erf
 
 
 @define_op("nn.clip")

@@ -10,8 +10,8 @@ from qnn.ir import Tensor, Value, define_op
 from qnn.op import prim
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.nn import approximation
 from qnn.op.nn.base import Transcendental, Unary
+from qnn.op.nn.elementwise import approximation
 from qnn.op.prim.elementwise import RoundMode
 
 

@@ -9,8 +9,8 @@ from qnn.dtypes import FLOAT32, Array
 from qnn.ir import Tensor, Value, define_op
 from qnn.op.builder import Builder, Declined
 from qnn.op.lowering import lowering
-from qnn.op.nn import approximation
 from qnn.op.nn.base import Binary
+from qnn.op.nn.elementwise import approximation
 from qnn.op.support.checks import require_dtype
 
 

@@ -7,10 +7,10 @@ from qnn.dtypes import FLOAT32, Array
 from qnn.ir import Op, Tensor, Value, broadcast, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.nn import approximation
-from qnn.op.nn.arithmetic import Add, Mul, Sub
 from qnn.op.nn.base import require_like
-from qnn.op.nn.functions import Rsqrt, Square
+from qnn.op.nn.elementwise import approximation
+from qnn.op.nn.elementwise.arithmetic import Add, Mul, Sub
+from qnn.op.nn.elementwise.functions import Rsqrt, Square
 from qnn.op.nn.reduction import Mean, sorted_axes
 from qnn.op.support.checks import require, require_dtype
 

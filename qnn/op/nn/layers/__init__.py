@@ -1,0 +1,1 @@
+"""Convolutions, products, pools, normalizations and the other layers."""
