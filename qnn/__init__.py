@@ -9,6 +9,7 @@ from qnn.api.interpretation import interpret
 from qnn.api.loading import load
 from qnn.api.model import Model
 from qnn.api.saving import save
+from qnn.codegen.target import DotStep, Isa
 from qnn.errors import (
     GraphError,
     InputError,
@@ -25,11 +26,17 @@ from qnn.op.lowering import lowering
 from qnn.op.rounding import Rounding
 from qnn.resources import limits
 from qnn.rewrite import rule
+from qnn.target import Target, define_target, find_target
 
 _engines.install()
 
 __all__ = [
     "Builder",
+    "DotStep",
+    "Isa",
+    "Target",
+    "define_target",
+    "find_target",
     "Graph",
     "GraphError",
     "InputError",

@@ -13,13 +13,14 @@ from qnn.api.recipe import program_for
 from qnn.codegen import llvm
 from qnn.codegen.aot import footprint, objects, sources
 from qnn.codegen.aot.bundle import Bundle
-from qnn.codegen.target import host, triples
-from qnn.codegen.target.machine import CORTEX_M, Machine, architecture_of
+from qnn.codegen.target import host
+from qnn.codegen.target.machine import Machine
 from qnn.errors import InputError, ModelError
 from qnn.ir import Graph, dims
 from qnn.resources import refusing_when_memory_ends
-from qnn.target import Target
+from qnn.target import Target, default_target, find_target, targets_for
 from qnn.transform.specialization import pin_shapes
+from qnn.triples import architecture_of, normalize
 
 
 @attrs.frozen
@@ -70,8 +71,6 @@ def build(
         )
     folder = files.as_path(folder)
     chosen, machine = _platform(target, triple)
-    if architecture_of(machine.triple) in CORTEX_M:
-        chosen = chosen.for_microcontroller()
     graph = _with_batch_of_one(as_graph(graph))
     program = program_for(graph, chosen)
     bundle = Bundle(name, program, graph.inputs, graph.outputs, chosen, machine)
@@ -99,12 +98,13 @@ def _platform(target: str | None, triple: str | None) -> tuple[Target, Machine]:
     if triple is None:
         chosen = host.resolve("native" if target is None else target)
         return chosen, host.machine_for(chosen, jit=False)
-    triple = triples.normalize(triple)
-    architecture = architecture_of(triple)
-    if target is None and architecture != architecture_of(llvm.host_triple()):
-        target = "neon" if architecture == "aarch64" else "generic"
-    chosen = host.resolve("native" if target is None else target)
-    return chosen, Machine.of(chosen, triple)
+    if target is None:
+        target = default_target(triple).name
+        if architecture_of(triple) == architecture_of(llvm.host_triple()):
+            offered = targets_for(triple)
+            target = next((t.name for t in host.runnable_targets() if t in offered), target)
+    chosen = find_target(host.resolve(target).name, triple)
+    return chosen, Machine.of(chosen, normalize(triple))
 
 
 def _with_batch_of_one(graph: Graph) -> Graph:

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 from qnn.api.compilation import compile
 from qnn.api.compilation import targets as runnable_targets
 from qnn.api.interpretation import interpret
+from qnn.codegen.target.host import resolve
 from qnn.dtypes import Array, int_range
 from qnn.ir import Graph, Value
-from qnn.target import TARGETS, Target
+from qnn.target import Target, target_names
 from qnn.testing.call import Call
 
 
@@ -42,7 +43,7 @@ def assert_near_reference(
 def assert_native_equals_interpreter(
     subject: Call | Graph,
     *inputs: ArrayLike,
-    targets: Sequence[str] | None = None,
+    targets: Sequence[str | Target] | None = None,
     twins: bool = False,
     rtol: float = 1e-5,
     atol: float = 1e-6,
@@ -56,9 +57,9 @@ def assert_native_equals_interpreter(
         (subject.graph, subject.inputs) if isinstance(subject, Call) else (subject, inputs)
     )
     runnable = runnable_targets()
-    chosen: list[Target] = [TARGETS[name] for name in (runnable if targets is None else targets)]
+    chosen = [resolve(name) for name in (runnable if targets is None else targets)]
     if twins:
-        chosen += [target.twin() for name, target in TARGETS.items() if name not in runnable]
+        chosen += [resolve(name).twin() for name in target_names() if name not in runnable]
     expected = _as_tuple(interpret(graph, *arrays))
     for target in chosen:
         results = _as_tuple(compile(graph, target=target, threads=1)(*arrays))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import qnn
+from qnn import triples
 from qnn.cli import main
 from qnn.codegen import llvm
-from qnn.codegen.target import triples
 from qnn.ir import State
 from tests.support import small_graphs as graphs
 from tests.support import tflite_oracle
@@ -157,7 +157,7 @@ def test_threads_come_through_the_callback(tmp_path):
         ({"name": "x\n"}, "cannot start a C identifier"),
         ({"triple": "avr-none"}, "cannot build for the triple"),
         ({"triple": ""}, "cannot build for the triple"),
-        ({"triple": "thumbv7m-none-eabihf"}, "has none"),
+        ({"triple": "thumbv7m-none-eabihf"}, "such as thumbv7m-none-eabi$"),
         ({"triple": "aarch64-linux-gnu", "target": "avx2"}, "'avx2' is for x86_64"),
         ({"target": "sse"}, "is unknown"),
         ({}, "has the open shape .* pin it"),

@@ -6,8 +6,7 @@ import pytest
 
 import qnn
 from qnn.codegen.generate import stages
-from qnn.target import TARGETS
-from tests.support.native import Case, every_family
+from tests.support.native import TARGETS, Case, every_family
 from tests.support.random_layers import pick
 
 b = qnn.Builder()

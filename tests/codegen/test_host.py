@@ -4,9 +4,9 @@ import pytest
 
 import qnn
 from qnn.codegen import llvm
-from qnn.codegen.target import arm_features, host
+from qnn.codegen.target import aarch64_features, host
 from qnn.codegen.target.machine import Machine
-from qnn.target import TARGETS
+from tests.support.native import TARGETS
 from tests.support.small_graphs import affine
 
 
@@ -18,7 +18,7 @@ def test_targets_come_best_first():
 @pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if target.features])
 def test_a_target_that_the_cpu_lacks_is_refused(name, monkeypatch):
     monkeypatch.setattr(llvm, "host_features", frozenset)
-    monkeypatch.setattr(arm_features, "detect", frozenset)
+    monkeypatch.setattr(aarch64_features, "detect", frozenset)
     with pytest.raises(qnn.TargetError, match=f"cannot run the target '{name}'.*can run generic"):
         qnn.compile(affine(), target=name)
 
@@ -51,7 +51,11 @@ def sysctl_with_dot_products(key, value, *_):
     ],
 )
 def test_arm_features_are_read_on_each_system(functions, features):
-    assert arm_features.reported_by(SimpleNamespace(**functions)) == {"neon", "fp-armv8", *features}
+    assert aarch64_features.reported_by(SimpleNamespace(**functions)) == {
+        "neon",
+        "fp-armv8",
+        *features,
+    }
 
 
 @pytest.mark.parametrize("name", ["AVX2", "", None, 3])

@@ -3,8 +3,9 @@ import signal
 import pytest
 
 import qnn
+from qnn import triples
 from qnn.codegen import llvm
-from qnn.codegen.target import host, triples
+from qnn.codegen.target import host
 from qnn.codegen.target.machine import Machine
 from qnn.target import find_target
 
@@ -70,5 +71,5 @@ def test_dsp_instructions_are_used_only_where_every_chip_has_them(triple, has_ds
       %result = add i32 %sum, %wide
       ret i32 %result
     }"""
-    machine = Machine.of(find_target("generic"), triples.normalize(triple))
+    machine = Machine.of(find_target("generic", triple), triples.normalize(triple))
     assert ("sxtab" in llvm.assembly(widening_add, machine)) == has_dsp

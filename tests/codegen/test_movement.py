@@ -2,8 +2,7 @@ import pytest
 
 import qnn
 from qnn.codegen.generate import plan
-from qnn.target import TARGETS
-from tests.support.native import Case, every_family
+from tests.support.native import TARGETS, Case, every_family
 from tests.support.random_layers import pick
 
 b = qnn.Builder()

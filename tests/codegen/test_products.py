@@ -6,9 +6,8 @@ import pytest
 import qnn
 from qnn.api import inspection
 from qnn.codegen.kernel.winograd_forms import FORMS
-from qnn.target import TARGETS
 from tests.support import random_layers
-from tests.support.native import Case, every_target, run_here
+from tests.support.native import TARGETS, Case, every_target, run_here
 
 b = qnn.Builder()
 
@@ -101,7 +100,7 @@ def test_float_winograd(target):
 def test_the_small_tiles_of_a_microcontroller(kind):
     case = Case(2)
     outputs = [random_layers.layer(case, kind) for _ in range(8)]
-    case.check(outputs, TARGETS["generic"].for_microcontroller(), sums=True)
+    case.check(outputs, qnn.find_target("generic", "thumbv7m-none-eabi").twin(), sums=True)
 
 
 @pytest.mark.parametrize("target", ["avx2", "neondot"])

@@ -23,9 +23,9 @@ from qnn.export import archive
 from qnn.export.onnx import export_onnx
 from qnn.ir.flat import fingerprint
 from qnn.op import prim
-from qnn.target import TARGETS
 from qnn.transform import canonicalize
 from tests.fuzz.mutations import mutate
+from tests.support.native import TARGETS
 
 KINDS = ("tflite", "onnx", "qnn", "profile")
 CASES = Path(__file__).parents[1] / "cases"

@@ -17,9 +17,11 @@ from qnn.api.recipe import compile_binary
 from qnn.codegen import llvm
 from qnn.codegen.generate import generate
 from qnn.codegen.program import ALIGNMENT, ENTRY
-from qnn.target import TARGETS
+from qnn.codegen.target import host
+from qnn.target import target_names
 from tests.support.c_programs import PLATFORMS
 
+TARGETS = {name: host.resolve(name) for name in target_names()}
 every_target = pytest.mark.parametrize("target", TARGETS)
 #: For code that does not depend on dot steps: one target of each vector width and architecture.
 every_family = pytest.mark.parametrize("target", ["avx512", "avx2", "neon", "generic"])

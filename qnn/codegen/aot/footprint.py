@@ -5,7 +5,6 @@ import re
 from qnn.codegen import llvm
 from qnn.codegen.aot import objects
 from qnn.codegen.aot.bundle import Bundle
-from qnn.codegen.target.machine import CORTEX_M, architecture_of
 
 #: The sections that are loaded, as ELF, Mach-O and COFF name them.
 _LOADED = re.compile(r"[._]+(text|rodata|rdata|const|literal|ARM\.exidx|eh_frame)")
@@ -21,7 +20,7 @@ def flash_bytes(code: bytes) -> int:
 
 def stack_bytes(bundle: Bundle) -> int | None:
     """A bound on the stack of a call on a Cortex-M, where it counts, from the unwind directives."""
-    if architecture_of(bundle.machine.triple) not in CORTEX_M:
+    if not bundle.machine.triple.startswith("thumb"):
         return None
     functions = llvm.assembly(objects.module(bundle), bundle.machine).split(".fnstart")
     return sum(sorted(map(_frame_bytes, functions))[-_CALL_DEPTH:]) + _LIBGCC_STACK

@@ -6,7 +6,6 @@ from qnn.codegen import llvm
 from qnn.codegen.aot import square_root
 from qnn.codegen.aot.bundle import Bundle
 from qnn.codegen.program import ALIGNMENT, ENTRY
-from qnn.codegen.target.machine import CORTEX_M, architecture_of
 from qnn.dtypes import Array
 
 # The volatile store keeps LLVM from calling memcpy.
@@ -52,8 +51,7 @@ def module(bundle: Bundle) -> str:
     byte = "load i8, ptr %from" if program.initial_state.any() else "add i8 0, 0"
     reset = _RESET.format(name=bundle.name, size=program.initial_state.size, byte=byte)
     placeholders = (_placeholder(name, data.size) for name, data in _blocks(bundle).items())
-    is_cortex_m = architecture_of(bundle.machine.triple) in CORTEX_M
-    roots = square_root.definitions_for(private) if is_cortex_m else []
+    roots = square_root.definitions_for(private) if bundle.target.small else []
     return "\n".join([private, *placeholders, _run(bundle), reset, *roots])
 
 

@@ -13,9 +13,8 @@ import numpy as np
 from qnn.codegen import llvm
 from qnn.codegen.jit import cache, layouts
 from qnn.codegen.target import host
-from qnn.codegen.target.machine import architecture_of
 from qnn.errors import TargetError
-from qnn.target import find_target
+from qnn.triples import architecture_of
 
 #: The spin-loop hint of each architecture. Arm's `yield` does nothing on most cores.
 _PAUSES = {
@@ -87,7 +86,7 @@ def llvm_ir(architecture: str) -> str:
 def _library() -> llvm.Library:
     if ctypes.sizeof(ctypes.c_void_p) != 8:
         raise TargetError("running a model needs a 64-bit Python; `qnn build` serves 32-bit CPUs")
-    machine = host.machine_for(find_target("generic"))
+    machine = host.machine_for(host.resolve("generic"))
     text = llvm_ir(architecture_of(machine.triple))
     key = cache.key_of("runtime", text, machine)
     if entry := cache.read(key):

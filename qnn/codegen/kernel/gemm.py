@@ -24,7 +24,7 @@ from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, aligned, ceil_div
-from qnn.codegen.target import DotStep
+from qnn.codegen.target import DotStep, Isa
 from qnn.dtypes import INT8, INT16, DType
 
 
@@ -52,13 +52,14 @@ class Gemm(KernelPlan):
             options = excess.rates(w.array()[(0,) * product.axes], isa.matrix_steps, isa.lanes)
         for step, rate in options:
             for tile in product.shape.tiles(isa, step, product.epilogue.cost, rate):
-                build = functools.partial(cls._calls, product, step, rate, tile, isa.lanes)
+                build = functools.partial(cls._calls, product, step, rate, tile, isa)
                 yield Candidate(product.cost(tile, isa), build, copies)
 
     @classmethod
     def _calls(
-        cls, product: Product, step: DotStep, rate: float, tile: gemm_cost.Tile, lanes: int
+        cls, product: Product, step: DotStep, rate: float, tile: gemm_cost.Tile, isa: Isa
     ) -> list[Call]:
+        lanes = isa.lanes
         blocks, steps = product.blocks(tile, lanes), ceil_div(product.run, step.depth)
         taps = [(count, stride * step.x.itemsize) for count, stride in product.taps]
         loops, width = (*taps, (steps, step.word_bytes)), aligned(blocks.tile, lanes)
@@ -74,7 +75,7 @@ class Gemm(KernelPlan):
             else:
                 packing, shape = product.packing(blocks, width, step.depth, steps, stored)
             w = product.over_pixels(packing.view(shape, stored))
-        grid = Grid.of(product, tile, blocks, _block_bytes(loops, width, step, w))
+        grid = Grid.of(isa, product, tile, blocks, _block_bytes(loops, width, step, w))
         plan = cls(step, grid, loops, product.x, w, constant is not None, replay, product.epilogue)
         return [product.call(plan, tile)]
 
@@ -99,7 +100,7 @@ class Gemm(KernelPlan):
         x, prefetch = frame.pointer(self.x, pixel), None
         if self.packed:
             w = frame.pointer(self.w, [*pixel, block])
-            if grid.share > 1 and block_bytes * grid.blocks.count > gemm_cost.FIRST_LEVEL_BYTES:
+            if grid.share > 1 and block_bytes * grid.blocks.count > frame.isa.target.l1_bytes:
                 prefetch = Prefetch.of(fn, w, block_bytes, member, grid.share)
         else:
             w = frame.pointer(self.w, [*pixel, *[0] * len(self.loops), first])

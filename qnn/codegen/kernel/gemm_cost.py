@@ -6,10 +6,6 @@ from typing import NamedTuple
 from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.target import DotStep, Isa
 
-FIRST_LEVEL_BYTES = 32 << 10
-SECOND_LEVEL_BYTES = 1 << 20
-#: Weights up to this size stay in the first-level cache beside the pixels that pass through it.
-RESIDENT_BYTES = FIRST_LEVEL_BYTES * 3 // 4
 #: With this few pixels to share them, weights stay 8-bit in memory and widen in registers.
 FEW_PIXELS = 4
 #: What the second-level cache delivers to a loop that also loads from the first.
@@ -84,7 +80,7 @@ def best_tiles(isa: Isa, step: DotStep, problem: Problem) -> tuple[Tile, ...]:
 def _tile_cycles(isa: Isa, step: DotStep, problem: Problem, pixels: int, vectors: int) -> float:
     effort, totals = step.effort(pixels, vectors), pixels * vectors
     step_bytes = vectors * isa.lanes * step.depth * step.w.itemsize
-    streamed = problem.streamed or step_bytes * problem.steps > RESIDENT_BYTES
+    streamed = problem.streamed or step_bytes * problem.steps > resident_bytes(isa)
     # A lone pixel reads each weight once, whatever the tile.
     streamed &= problem.height * problem.width > 1
     waiting = streamed * step_bytes / _STREAMED_BYTES_PER_CYCLE
@@ -106,15 +102,22 @@ def overlapped(a: float, b: float) -> float:
     return max(a, b) + min(a, b) ** 2 / max(a, b, 1) / 4
 
 
-def with_cold_weights(cycles: float, weight_bytes: int) -> float:
+def resident_bytes(isa: Isa) -> int:
+    """Weights up to this size stay in the first-level cache beside the pixels that pass by."""
+    return isa.target.l1_bytes * 3 // 4
+
+
+def with_cold_weights(isa: Isa, cycles: float, weight_bytes: int) -> float:
     """Allow for weights too large to be near from one call to the next."""
-    cold = max(weight_bytes - SECOND_LEVEL_BYTES // 4, 0)
+    cold = max(weight_bytes - isa.target.l2_bytes // 4, 0)
     return overlapped(cycles, cold / _COLD_BYTES_PER_CYCLE)
 
 
-def pixel_tiles_per_pass(tiles: int, input_bytes: int, block_bytes: int, blocks: int) -> int:
+def pixel_tiles_per_pass(
+    isa: Isa, tiles: int, input_bytes: int, block_bytes: int, blocks: int
+) -> int:
     """How many pixel tiles meet one block of filters before the next block has its turn."""
-    if blocks == 1 or blocks * block_bytes <= RESIDENT_BYTES:
+    if blocks == 1 or blocks * block_bytes <= resident_bytes(isa):
         return 1
-    passes = ceil_div(input_bytes, SECOND_LEVEL_BYTES // 4)
+    passes = ceil_div(input_bytes, isa.target.l2_bytes // 4)
     return ceil_div(tiles, passes)

@@ -12,6 +12,7 @@ from qnn.codegen.emit.frame import Frame, Tiling
 from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.kernel.product import Product
 from qnn.codegen.llvm.text import Index
+from qnn.codegen.target import Isa
 
 
 @attrs.frozen
@@ -26,7 +27,9 @@ class Grid:
     share: int
 
     @staticmethod
-    def of(product: Product, tile: gemm_cost.Tile, blocks: Tiling, block_bytes: int) -> Grid:
+    def of(
+        isa: Isa, product: Product, tile: gemm_cost.Tile, blocks: Tiling, block_bytes: int
+    ) -> Grid:
         *outer, height, width = pixels = product.epilogue.shape[:-1]
         axes = enumerate(zip(pixels, product.w.strides, strict=False))
         own = max((axis + 1 for axis, (size, stride) in axes if stride and size > 1), default=0)
@@ -34,7 +37,7 @@ class Grid:
         tiles = math.prod(outer[own:]) * rows.count * columns.count
         per_pixel = min(abs(product.x.strides[-2]) or product.run, product.terms)
         input_bytes = math.prod(pixels[own:]) * per_pixel * product.x.dtype.itemsize
-        share = gemm_cost.pixel_tiles_per_pass(tiles, input_bytes, block_bytes, blocks.count)
+        share = gemm_cost.pixel_tiles_per_pass(isa, tiles, input_bytes, block_bytes, blocks.count)
         return Grid(tuple(outer), own, rows, columns, blocks, share)
 
     def __str__(self) -> str:

@@ -25,7 +25,7 @@ from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, aligned, ceil_div
-from qnn.codegen.target import amx
+from qnn.codegen.target import Isa, amx
 from qnn.dtypes import INT8, INT32
 
 #: A product takes a cycle for each row, but hardly less than this.
@@ -78,18 +78,18 @@ class MatrixUnitGemm(KernelPlan):
         inside = product.x.may_overread or product.run % _depth(product.run) == 0
         if w is not None and w.dtype == product.step.w == INT8 and inside:
             for tile in tiles(product.shape, product.epilogue.cost):
-                build = functools.partial(cls._calls, product, tile)
+                build = functools.partial(cls._calls, product, tile, task.isa)
                 yield Candidate(product.cost(tile, task.isa), build, copies)
 
     @classmethod
-    def _calls(cls, product: Product, tile: gemm_cost.Tile) -> list[Call]:
+    def _calls(cls, product: Product, tile: gemm_cost.Tile, isa: Isa) -> list[Call]:
         blocks, depth = product.blocks(tile, amx.LANES), _depth(product.run)
         width, inner = aligned(blocks.tile, amx.LANES), slice(product.axes + 1, None)
         packing, shape = product.packing(blocks, width, 4, aligned(product.run, depth) // 4, INT8)
         w = product.over_pixels(packing.view(shape, INT8))
         taps = [Level(*tap, at) for tap, at in zip(product.taps, w.strides[inner], strict=False)]
         levels = (*taps, Level(ceil_div(product.run, depth), depth, depth * width))
-        grid = Grid.of(product, tile, blocks, math.prod(shape[inner]))
+        grid = Grid.of(isa, product, tile, blocks, math.prod(shape[inner]))
         return [product.call(cls(grid, depth, levels, product.x, w, product.epilogue), tile)]
 
     @property

@@ -83,7 +83,7 @@ class Product:
         """The cycles with the wait for weights, and without what any kernel's epilogue takes."""
         shared = math.prod(self.epilogue.shape) / isa.lanes * self.epilogue.cost / isa.ports
         size = self.terms * self.shape.filters * self.step.w.itemsize
-        return gemm_cost.with_cold_weights(self.cycles(tile) - shared, size)
+        return gemm_cost.with_cold_weights(isa, self.cycles(tile) - shared, size)
 
     def call(self, plan: KernelPlan, tile: gemm_cost.Tile) -> Call:
         return Call.of(plan, 2 * math.prod(self.epilogue.shape) * self.terms, self.cycles(tile))

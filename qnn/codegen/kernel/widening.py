@@ -23,12 +23,12 @@ def keeps_bytes(
     few = pixels <= gemm_cost.FEW_PIXELS
     wide = shape.tiles(isa, isa.word_step, few * shape.taps * shape.run / 2 / pixels)[0].cycles
     wide += pixels * channels / isa.lanes / isa.ports
-    wide = gemm_cost.with_cold_weights(wide, w.size * (2 - few))
+    wide = gemm_cost.with_cold_weights(isa, wide, w.size * (2 - few))
     rates = excess.rates(runs, isa.matrix_steps, isa.lanes)
     tiles = [shape.tiles(isa, step, 0, rate)[0] for step, rate in rates]
     if isa.matrix_unit and w.dtype == INT8:
         tiles += matrix_unit.tiles(shape, 0)
-    if any(gemm_cost.with_cold_weights(tile.cycles, w.size) <= wide for tile in tiles):
+    if any(gemm_cost.with_cold_weights(isa, tile.cycles, w.size) <= wide for tile in tiles):
         return True
     schemes = winograd_cost.schemes(op, x, w, result, isa) if isinstance(op, prim.Conv) else []
     return any(scheme.cost < wide for scheme in schemes)

@@ -20,7 +20,6 @@ from qnn.codegen.emit.arithmetic import widen
 from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame, Tiling
 from qnn.codegen.emit.summation import Level, Prefetch, Summation, pack_weights
-from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.kernel.winograd_cost import Scheme, schemes
 from qnn.codegen.kernel.winograd_forms import Form, Transform
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, splat
@@ -30,11 +29,12 @@ from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.program import ALIGNMENT
+from qnn.codegen.target import Isa
 from qnn.dtypes import INT32, UINT8, Array, DType
 from qnn.op import prim
 
-#: The transformed input that meets one block of filters before the next block has its turn.
-_CHUNK_BYTES = gemm_cost.SECOND_LEVEL_BYTES * 5 // 16
+#: The share of the second-level cache for the transformed input that meets one block of filters.
+_CHUNK_SHARE = 5 / 16
 
 
 @attrs.frozen
@@ -106,7 +106,7 @@ class WinogradInput(KernelPlan):
         return "winograd input"
 
     def emit(self, frame: Frame) -> None:
-        layout = _Layout(self.scheme, self.x.shape[3], self.result, frame.isa.lanes)
+        layout = _Layout(self.scheme, self.x.shape[3], self.result, frame.isa)
         with frame.items([self.scheme.tiles]) as (tile,):
             place = frame.fn.advance(frame.pointer(self.spread), tile, layout.tile_bytes)
             layout.spread(frame, self.x, tile, place)
@@ -132,12 +132,12 @@ class Winograd(KernelPlan):
             return
         x = x if x.has_dense_rows and x.may_overread else copies.dense(x)
         for scheme in schemes(op, x.dtype, w.array(), epilogue.shape, task.isa):
-            build = functools.partial(cls._calls, scheme, x, w, epilogue, task.isa.lanes)
+            build = functools.partial(cls._calls, scheme, x, w, epilogue, task.isa)
             yield Candidate(scheme.cost, build, copies)
 
     @classmethod
-    def _calls(cls, scheme: Scheme, x: View, w: View, epilogue: Epilogue, lanes: int) -> list[Call]:
-        layout, step = _Layout(scheme, w.shape[3], epilogue.shape, lanes), scheme.step
+    def _calls(cls, scheme: Scheme, x: View, w: View, epilogue: Epilogue, isa: Isa) -> list[Call]:
+        layout, step = _Layout(scheme, w.shape[3], epilogue.shape, isa), scheme.step
         blocks, inner = layout.blocks, (layout.block_width, step.depth)
         packing = Packing(_pack, w, (scheme.down, scheme.across, step.w, blocks, *inner))
         shape = (blocks.count, scheme.positions, ceil_div(x.shape[3], step.depth), *inner)
@@ -165,8 +165,8 @@ class Winograd(KernelPlan):
 class _Layout:
     """The tiles of a layer, and where their transforms lie."""
 
-    def __init__(self, scheme: Scheme, channels: int, result: tuple[int, ...], lanes: int) -> None:
-        self.scheme, self.lanes = scheme, lanes
+    def __init__(self, scheme: Scheme, channels: int, result: tuple[int, ...], isa: Isa) -> None:
+        self.scheme, self.lanes = scheme, isa.lanes
         self.step = step = scheme.step
         batch, height, width, filters = result
         self.rows = Tiling(height, scheme.down.outputs)
@@ -180,7 +180,8 @@ class _Layout:
         self.tile_bytes = ceil_div(channels, self.words) * self.vector_bytes
         group = scheme.tile.columns
         groups = ceil_div(scheme.tiles, group)
-        fit = max(_CHUNK_BYTES // (scheme.positions * self.tile_bytes * group), 2)
+        chunk_bytes = int(_CHUNK_SHARE * isa.target.l2_bytes)
+        fit = max(chunk_bytes // (scheme.positions * self.tile_bytes * group), 2)
         together = ceil_div(groups, ceil_div(groups, fit)) if scheme.staged else 1
         self.chunks = Tiling(scheme.tiles, min(together * group, scheme.tiles))
         self.groups = Tiling(self.chunks.tile, group)
@@ -222,7 +223,7 @@ class _Layout:
 
 class _Emitter(_Layout):
     def __init__(self, frame: Frame, kernel: Winograd) -> None:
-        super().__init__(kernel.scheme, kernel.channels, kernel.epilogue.shape, frame.isa.lanes)
+        super().__init__(kernel.scheme, kernel.channels, kernel.epilogue.shape, frame.isa)
         self.frame, self.fn, self.kernel = frame, frame.fn, kernel
 
     @functools.cached_property
@@ -263,7 +264,7 @@ class _Emitter(_Layout):
             first = groups.start(fn, group.index)
             x = fn.advance(source, position.index, self.position_bytes)
             w, prefetch = self.frame.pointer(weights, [block, position.index]), None
-            if math.prod(weights.shape) * step.w.itemsize > gemm_cost.SECOND_LEVEL_BYTES // 2:
+            if math.prod(weights.shape) * step.w.itemsize > self.frame.isa.target.l2_bytes // 2:
                 prefetch = Prefetch.of(fn, w, level.trips * level.w, group.index, groups.count)
             totals = summation.run(fn.advance(x, first, self.tile_bytes), w, zeros, prefetch)
             result = fn.advance(sums, position.index, self.sum_bytes)

@@ -95,8 +95,8 @@ def _scheme(
     tiles = batch * ceil_div(height, down.outputs) * ceil_div(width, across.outputs)
     positions = down.size * across.size
     size = step.w.itemsize * positions * channels * filters
-    steps, streamed = ceil_div(channels, step.depth), size > gemm_cost.RESIDENT_BYTES
-    staged = size > gemm_cost.SECOND_LEVEL_BYTES // 2 or tiles < _ITEMS * _LEAST_GROUP
+    steps, streamed = ceil_div(channels, step.depth), size > gemm_cost.resident_bytes(isa)
+    staged = size > isa.target.l2_bytes // 2 or tiles < _ITEMS * _LEAST_GROUP
     parts = 1 if staged else _ITEMS
     problem = gemm_cost.Problem(1, ceil_div(tiles, parts), filters, steps, 0, streamed)
     tile = gemm_cost.best_tiles(isa, step, problem)[0]
@@ -110,5 +110,5 @@ def _scheme(
     transforms += collecting * ceil_div(filters, isa.lanes)
     cycles = positions * parts * tile.cycles + tiles * (transforms / isa.ports + _OVERHEAD)
     return Scheme(
-        down, across, step, tiles, tile, staged, gemm_cost.with_cold_weights(cycles, size)
+        down, across, step, tiles, tile, staged, gemm_cost.with_cold_weights(isa, cycles, size)
     )

@@ -1,19 +1,17 @@
-"""Instruction sets: the few operations that differ between targets."""
+"""Targets: the few operations that differ between CPUs, and the entries that name them."""
 
 import functools
 
-from qnn.codegen.target.arm import Arm
-from qnn.codegen.target.generic import Isa, TowardZero
+from qnn.codegen.target import aarch64, armv7, cortex_m, x86  # noqa: F401
+from qnn.codegen.target.isa import Isa, TowardZero
 from qnn.codegen.target.steps import ChainStep, DotStep, Operands
-from qnn.codegen.target.x86 import X86
-from qnn.target import TARGETS, Target
+from qnn.target import Target
 
 __all__ = ["ChainStep", "DotStep", "Isa", "Operands", "TowardZero", "isa_for"]
-
-_BY_ARCHITECTURE: dict[str, type[Isa]] = {"x86_64": X86, "aarch64": Arm, "": Isa}
 
 
 @functools.cache
 def isa_for(target: Target) -> Isa:
-    isa = _BY_ARCHITECTURE[TARGETS[target.name].architecture](target)
+    isa: Isa = target.isa(target)
+    isa.finish()
     return isa.twin() if target.portable else isa

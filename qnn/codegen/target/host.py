@@ -11,27 +11,31 @@ from pathlib import Path
 import numpy as np
 
 from qnn.codegen import llvm
-from qnn.codegen.target import arm_features
-from qnn.codegen.target.machine import Machine, architecture_of
+from qnn.codegen.target import aarch64_features
+from qnn.codegen.target.machine import Machine
 from qnn.errors import InputError, TargetError
-from qnn.target import TARGETS, Target, find_target
+from qnn.target import Target, find_target, registered_targets, target_names
+from qnn.triples import architecture_of, normalize
 
 
 def runnable_targets() -> list[Target]:
     """Best first."""
-    return [target for target in TARGETS.values() if _obstacle(target) is None]
+    return list(_runnable())
+
+
+def _runnable() -> Iterator[Target]:
+    """Lazily, so that the process asks for AMX only if it may use it."""
+    return (target for target in map(resolve, target_names()) if _obstacle(target) is None)
 
 
 def resolve(target: str | Target) -> Target:
-    """Return the target of this name, whether or not this CPU can run it."""
+    """Return the target of this name, for this CPU's architecture if there is one."""
     if isinstance(target, Target):
         return target
-    return _native() if target == "native" else find_target(target)
-
-
-def _native() -> Target:
-    """Stop at the first that runs, so that the process asks for AMX only if it may use it."""
-    return next(target for target in TARGETS.values() if _obstacle(target) is None)
+    if target == "native":
+        return next(_runnable())
+    here = (each for each in registered_targets() if _architecture() in each.architectures)
+    return next((each for each in here if each.name == target), None) or find_target(target)
 
 
 def require_runnable(target: Target) -> None:
@@ -42,20 +46,26 @@ def require_runnable(target: Target) -> None:
 
 def machine_for(target: Target, *, jit: bool = True) -> Machine:
     """The machine that code for `target` is compiled for: this one, if the architecture fits."""
-    triple = llvm.host_triple()
-    if target.architecture not in ("", architecture_of(triple)):
-        triple = f"{target.architecture}-unknown-linux-gnu"
-    machine = Machine.of(_native() if target.portable else target, triple)
+    triple = llvm.host_triple() if _fits(target) else normalize(target.triples[0])
+    machine = Machine.of(resolve("native") if target.portable else target, triple)
     return machine.for_jit() if jit else machine
 
 
+def _architecture() -> str:
+    return architecture_of(llvm.host_triple())
+
+
+def _fits(target: Target) -> bool:
+    return not target.triples or _architecture() in target.architectures
+
+
 def _obstacle(target: Target) -> str | None:
-    triple = llvm.host_triple()
-    if target.architecture not in ("", architecture_of(triple)):
-        return f"it is for {target.architecture}, and this CPU is {architecture_of(triple)}"
-    is_arm = architecture_of(triple) == "aarch64"
-    features = arm_features.detect() if is_arm else llvm.host_features()
-    if missing := [name for name in Machine.of(target, triple).requires if name not in features]:
+    if target.portable:
+        return None
+    if not _fits(target):
+        return f"it is for {', '.join(target.architectures)}, and this CPU is {_architecture()}"
+    features = aarch64_features.detect() if _architecture() == "aarch64" else llvm.host_features()
+    if missing := [name for name in target.features if name not in features]:
         return f"this CPU lacks {', '.join(missing)}"
     if "amx-tile" in target.features and not _request_amx():
         return "this system does not let the process use AMX"

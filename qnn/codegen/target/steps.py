@@ -74,9 +74,9 @@ class DotStep:
     A tile's accumulators are ordered pixel by pixel.
     """
 
-    x: DType
-    w: DType
-    total: DType
+    x: DType = attrs.field(converter=dtypes.as_dtype)
+    w: DType = attrs.field(converter=dtypes.as_dtype)
+    total: DType = attrs.field(converter=dtypes.as_dtype)
     depth: int
     emit: Emit
     #: Vector instructions per step, and the registers that they need besides their operands.

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import attrs
 
+from qnn import triples
 from qnn.codegen.llvm.text import Function, Pointer, Vec, like, splat
 from qnn.codegen.target.amx import Amx
-from qnn.codegen.target.generic import FloatUnit, TowardZero
+from qnn.codegen.target.isa import GENERIC, FloatUnit, TowardZero
 from qnn.codegen.target.steps import ChainStep, DotStep, portable_dot
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
-from qnn.target import Target
+from qnn.target import Target, define_target
 
 _TOWARD_ZERO = "i32 11"
 _CURRENT_ROUNDING = "i32 4"
@@ -23,10 +24,11 @@ class X86(FloatUnit):
         self.wide = target.vector_bytes == 64
         self.winograd = True
         self.toward_zero = TowardZero.BY_INSTRUCTION if self.wide else TowardZero.BY_MODE
-        if target.name == "avx2":
+        has_vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(target.features)
+        if not has_vnni and not self.wide:
             self.ports, self.load_cost = 3.3, 0.7
         self.matrix_unit = Amx if "amx-int8" in target.features else None
-        if target.name in ("avx2", "avx512"):
+        if not has_vnni:
             # Measured beside the 8-bit steps on Zen 3, its two instructions cost less than two.
             cost = 2 if self.wide else 1.75
             self.word_step = attrs.evolve(self.word_step, emit=self._pmaddwd, cost=cost)
@@ -180,3 +182,37 @@ class X86(FloatUnit):
             return found[0]
         place = fn.binary("mul", fn.binary("and", index, per_word - 1), 8 * width)
         return fn.binary("lshr", found[0], place)
+
+
+def _extended(base: Target, name: str, *features: str) -> Target:
+    return attrs.evolve(base, name=name, features=(*base.features, *features))
+
+
+_TRIPLES = triples.of_64_bit_systems("x86_64")
+# A level brings LLVM's scheduling model and tuning for that generation. Every CPU with the
+# feature that selects a level has the rest of it too, but a hypervisor might hide some.
+_AVX2 = Target(
+    name="avx2",
+    triples=_TRIPLES,
+    isa=X86,
+    cpu="x86-64-v3",
+    features=("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"),
+    # Otherwise LLVM may split vpdpwssd in two, for a latency that the tiles already hide.
+    options=("+fast-dpwssd",),
+    vector_bytes=32,
+)
+_AVX512 = attrs.evolve(
+    _extended(_AVX2, "avx512", "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    cpu="x86-64-v4",
+    options=(*_AVX2.options, "-prefer-256-bit"),
+    vector_bytes=64,
+    registers=32,
+)
+
+define_target(_extended(_AVX512, "avx512vnni", "avx512vnni"))
+# Second until it has been tested on hardware, so that "native" does not pick it.
+define_target(_extended(_AVX512, "amx", "avx512vnni", "amx-tile", "amx-int8"))
+define_target(_extended(_AVX2, "avxvnni", "avxvnni"))
+define_target(_AVX512)
+define_target(_AVX2)
+define_target(attrs.evolve(GENERIC, triples=_TRIPLES, cpu="x86-64"))

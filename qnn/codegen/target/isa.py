@@ -11,8 +11,9 @@ from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Pointer, Vec, like, scalar_type, splat
 from qnn.codegen.target.amx import MatrixUnit
 from qnn.codegen.target.steps import DotStep, portable_dot
-from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
-from qnn.target import Target
+from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
+from qnn.errors import TargetError
+from qnn.target import Target, define_target
 
 
 class TowardZero(enum.Enum):
@@ -25,6 +26,8 @@ class TowardZero(enum.Enum):
 
 
 class Isa:
+    """The dot steps of a target, what they cost, and its other instructions."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.lanes = target.lanes
@@ -39,25 +42,44 @@ class Isa:
         #: Sums four 8-bit products a lane without saturating, if the target can.
         self.byte_step: DotStep | None = None
         #: The 8-bit steps for constant matrices. Each is faster than the one before, and takes
-        #: smaller weights.
+        #: smaller weights. With none, `byte_step` serves.
         self.matrix_steps: tuple[DotStep, ...] = ()
         self.word_step = DotStep(INT16, INT16, INT32, 2, portable_dot, 2, 1)
         self.float_step = DotStep(FLOAT32, FLOAT32, FLOAT32, 1, portable_dot, 2, 1)
-        if target.small:
-            self.word_step = DotStep(INT16, INT16, INT32, 1, portable_dot, 3)
-            self.byte_step = DotStep(INT8, INT8, INT32, 1, portable_dot, 2)
+
+    def finish(self) -> None:
+        """Refuse a step that the kernels would feed the wrong types, and fill in defaults."""
+        bytes_ = {(INT8, INT8, INT32), (UINT8, INT8, INT32)}
+        roles = [
+            ("word_step", self.word_step, {(INT16, INT16, INT32)}),
+            ("float_step", self.float_step, {(FLOAT32, FLOAT32, FLOAT32)}),
+            *(("byte_step", step, bytes_) for step in [self.byte_step] if step),
+            *(("matrix_steps", step, bytes_) for step in self.matrix_steps),
+        ]
+        for role, step, allowed in roles:
+            fits = isinstance(step, DotStep) and (step.x, step.w, step.total) in allowed
+            if not fits or step.word_bytes not in (1, 2, 4, 8):
+                types = " or ".join(sorted(", ".join(map(str, each)) for each in allowed))
+                raise TargetError(
+                    f"the {role} of the target {self.target.name!r} must be a DotStep of "
+                    f"{types}, with 1, 2, 4 or 8 bytes of x a lane"
+                )
+        if self.byte_step and not self.matrix_steps:
             self.matrix_steps = (self.byte_step,)
 
     def twin(self) -> "Isa":
+        """The same numbers and steps, with none of the overrides."""
+
+        def portable(value: object) -> object:
+            if isinstance(value, tuple):
+                return tuple(map(portable, value))
+            return value.twin() if isinstance(value, DotStep) else value
+
         twin = Isa(self.target)
-        twin.ports, twin.load_cost, twin.winograd = self.ports, self.load_cost, self.winograd
+        vars(twin).update({name: portable(getattr(self, name)) for name in vars(twin)})
         if self.toward_zero is not TowardZero.UNAVAILABLE:
             twin.toward_zero = TowardZero.BY_INSTRUCTION
-        twin.rounds_integers = self.rounds_integers
         twin.matrix_unit = self.matrix_unit and MatrixUnit
-        twin.byte_step = self.byte_step and self.byte_step.twin()
-        twin.matrix_steps = tuple(step.twin() for step in self.matrix_steps)
-        twin.word_step, twin.float_step = self.word_step.twin(), self.float_step.twin()
         return twin
 
     @property
@@ -187,6 +209,22 @@ class FloatUnit(Isa):
 
     def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
         return fn.intrinsic("fma", x, y, z)
+
+
+class Scalar(Isa):
+    """A microcontroller with no vectors: a tile is a few scalar registers."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.word_step = DotStep(INT16, INT16, INT32, 1, portable_dot, 3)
+        self.byte_step = DotStep(INT8, INT8, INT32, 1, portable_dot, 2)
+
+
+#: What each family starts its `generic` entries from.
+GENERIC = define_target(Target(name="generic", isa=Isa))
+SCALAR = Target(
+    name="generic", isa=Scalar, vector_bytes=8, registers=6, pointer_bytes=4, small=True
+)
 
 
 def _sum_rounded_to_odd(fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:

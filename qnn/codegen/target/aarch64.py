@@ -6,12 +6,12 @@ from typing import Self
 
 import attrs
 
-from qnn import dtypes
+from qnn import dtypes, triples
 from qnn.codegen.llvm.text import Function, Pointer, Vec, like
-from qnn.codegen.target.generic import FloatUnit
+from qnn.codegen.target.isa import GENERIC, FloatUnit
 from qnn.codegen.target.steps import ChainStep, DotStep, Effort, Operands, outlined, portable_dot
 from qnn.dtypes import FLOAT32, INT8, INT16, INT32, INT64, DType
-from qnn.target import Target
+from qnn.target import Target, define_target
 
 
 def _neon(fn: Function, name: str, dtype: DType, lanes: int, *operands: Vec) -> Vec:
@@ -131,7 +131,7 @@ _SMULL_CHAIN = ChainStep(
 )
 
 
-class Arm(FloatUnit):
+class AArch64(FloatUnit):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.load_cost, self.winograd, self.rounds_integers = 0.5, True, True
@@ -192,3 +192,12 @@ class Arm(FloatUnit):
         if x.dtype != FLOAT32 or x.lanes != 4:
             return super().nearest_int(fn, x)
         return _neon(fn, "fcvtns", INT32, 4, x)
+
+
+_TRIPLES = triples.of_64_bit_systems("aarch64")
+_NEON = Target(name="neon", triples=_TRIPLES, isa=AArch64, features=("neon",), registers=32)
+
+define_target(attrs.evolve(_NEON, name="i8mm", features=("neon", "dotprod", "i8mm")))
+define_target(attrs.evolve(_NEON, name="neondot", features=("neon", "dotprod")))
+define_target(attrs.evolve(_NEON, default=True))
+define_target(attrs.evolve(GENERIC, triples=_TRIPLES))

@@ -1,0 +1,42 @@
+"""Arm's microcontrollers."""
+
+from typing import NamedTuple
+
+import attrs
+
+from qnn.codegen.target.isa import SCALAR
+from qnn.target import Target, define_target
+
+
+class Core(NamedTuple):
+    cpu: str
+    #: The smallest floating-point unit that it can have.
+    float_unit: str | None = None
+    options: tuple[str, ...] = ()
+
+
+#: The usual core of each architecture.
+_CORES = {
+    "thumbv6m": Core("cortex-m0", options=("+strict-align",)),
+    "thumbv7m": Core("cortex-m3"),
+    "thumbv7em": Core("cortex-m4", "vfp4d16sp"),
+    "thumbv8m.base": Core("cortex-m23", options=("+strict-align",)),
+    # LLVM's Cortex-M33 has the DSP extension, which a chip may leave out.
+    "thumbv8m.main": Core("cortex-m33", "fp-armv8d16sp", ("-dsp",)),
+}
+
+
+def _define(target: Target, architecture: str) -> None:
+    """Define a target on an architecture, with floats in software and, if it can, in hardware."""
+    cpu, float_unit, options = _CORES[architecture]
+    options = (*(each for each in options if each[1:] not in target.features), *target.options)
+    target = attrs.evolve(target, cpu=cpu, options=options)
+    triple = f"{architecture}-none-eabi"
+    define_target(attrs.evolve(target, triples=(triple,), options=("-fpregs", *options)))
+    if float_unit:
+        features = (float_unit, *target.features)
+        define_target(attrs.evolve(target, triples=(f"{triple}hf",), features=features))
+
+
+for _architecture in _CORES:
+    _define(SCALAR, _architecture)
