@@ -10,8 +10,7 @@ from qnn.codegen.kernel import excess
 from qnn.codegen.kernel.gemm import Gemm
 from qnn.codegen.plan.packing import Packing, Weights
 from qnn.codegen.plan.text import format_model
-from qnn.target import TARGETS
-from tests.support.native import Case
+from tests.support.native import TARGETS, Case
 
 b = qnn.Builder()
 AVX2 = TARGETS["avx2"]

@@ -1,5 +1,7 @@
 """The registry of targets, through a target from outside the package."""
 
+import re
+
 import attrs
 import numpy as np
 import pytest
@@ -129,3 +131,9 @@ def test_a_step_of_the_wrong_types_is_refused():
 
     with pytest.raises(qnn.TargetError, match="word_step of the target 'acme' must be"):
         qnn.compile(graphs.affine(), target=attrs.evolve(ACME, isa=Wrong))
+
+
+def test_indices_are_as_wide_as_a_pointer():
+    for triple, width in (("thumbv7m-none-eabi", "32"), ("x86_64-linux", "64")):
+        text = inspection.llvm_ir(graphs.convolution(), qnn.find_target("generic", triple))
+        assert set(re.findall(r"(?:phi|getelementptr i8, ptr \S+) i(\d+)", text)) == {width}

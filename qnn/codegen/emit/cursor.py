@@ -179,20 +179,23 @@ class Cursor:
         indices, at = self._place(leaf.indices, point)
         uniform = indices.strides[-1] == 0 or point.valid == 1
         count = 1 if uniform else point.valid
-        index = fn.resize(access.load(fn, indices, at, count, count), INT64)
+        index = access.load(fn, indices, at, count, count)
+        index = fn.resize(index, INT64 if index.dtype.itemsize == 8 else fn.index_dtype)
         if leaf.error is not None:
             outside = fn.compare("uge", index, leaf.size)
             status, code = (self.epilogue.extras[extra] for extra in leaf.error)
             with fn.when(fn.call_scalar("i1", f"llvm.vector.reduce.or.v{count}i1", outside)):
                 fn.store(self.frame.pointer(status), fn.load(self.frame.pointer(code), INT32, 1))
             index = fn.select(outside, like(index, 0), index)
-        width = view.dtype.itemsize
+        index, width = fn.resize(index, fn.index_dtype), view.dtype.itemsize
         if uniform:
             row = fn.advance(base, fn.extract(index, 0), leaf.stride * width)
             return access.load(fn, view, row, point.valid, self.lanes)
-        ramp = ", ".join(f"i64 {lane * view.strides[-1] * width}" for lane in range(count))
+        ramp = ", ".join(
+            f"{fn.index_type} {lane * view.strides[-1] * width}" for lane in range(count)
+        )
         offsets = fn.binary(
-            "add", fn.binary("mul", index, leaf.stride * width), Vec(f"<{ramp}>", INT64, count)
+            "add", fn.binary("mul", index, leaf.stride * width), index._replace(ref=f"<{ramp}>")
         )
         found = self.frame.isa.gather(
             fn, base, offsets, UINT8 if view.dtype == BOOL else view.dtype

@@ -57,7 +57,7 @@ class Tiling:
 class Frame:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self.fn = Function()
+        self.fn = Function(isa.target.pointer_bytes)
         self.toward_zero = False
         self._arguments: dict[int, int] = {}
         self._parameters: dict[int, int | Array] = {}
@@ -109,7 +109,7 @@ class Frame:
         if self._items == 1:
             yield [0] * len(sizes)
             return
-        begin, end = (self.fn.emit(f"zext i32 %{name} to i64") for name in ("begin", "end"))
+        begin, end = self.fn.as_index("%begin"), self.fn.as_index("%end")
         with self.fn.loop(end, start=begin) as loop:
             yield self.fn.unravel(loop.index, sizes)
 

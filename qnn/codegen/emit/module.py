@@ -77,7 +77,7 @@ class _Module:
         self._names: dict[str, str] = {}
         self._counters: dict[Counter | None, Index] = {}
         self._emitted = 0
-        self.fn = fn = Function()
+        self.fn = fn = Function(model.isa.target.pointer_bytes)
         slots = max((len(code.arguments) for code in codes), default=0) + 1
         self._args = fn.at_entry(f"alloca [{slots} x ptr], align {ALIGNMENT}")
         fn.do(f"store i32 0, ptr {fn.address(self._pointer(status))}")
@@ -166,4 +166,5 @@ class _Module:
 
     def _address(self, pointer: Pointer) -> str:
         """Computed afresh, so that no value stays live across the whole function."""
-        return self.fn.emit(f"getelementptr i8, ptr {pointer.ref}, i64 {pointer.offset}")
+        fn = self.fn
+        return fn.emit(f"getelementptr i8, ptr {pointer.ref}, {fn.index_type} {pointer.offset}")

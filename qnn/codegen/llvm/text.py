@@ -14,9 +14,9 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from qnn.dtypes import BOOL, DType
+from qnn.dtypes import BOOL, INT32, INT64, DType
 
-#: A constant, or the name of an i64.
+#: A constant, or the name of an integer as wide as a pointer: see `Function.index_type`.
 Index: TypeAlias = int | str
 
 
@@ -89,7 +89,9 @@ class Loop:
 class Function:
     """The body of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, pointer_bytes: int = 8) -> None:
+        self.index_dtype = INT64 if pointer_bytes == 8 else INT32
+        self.index_type = scalar_type(self.index_dtype)
         self.declarations: set[str] = set()
         self._prologue: list[str] = []
         self._lines: list[str] = []
@@ -158,15 +160,15 @@ class Function:
         loop = Loop(index, list(carried))
         with self._scope():
             yield loop
-        following = self.emit(f"add nuw nsw i64 {index}, 1")
-        edges = [(index, "i64", str(start), following)]
+        following = self.emit(f"add nuw nsw {self.index_type} {index}, 1")
+        edges = [(index, self.index_type, str(start), following)]
         for phi, first, last in zip(carried, values, loop.values, strict=True):
             edges.append((phi.ref, phi.type, first.ref, last.ref))
         self._lines[place:place] = [
             f"  {name} = phi {type_} [{first}, %{before}], [{last}, %{self._block}]"
             for name, type_, first, last in edges
         ]
-        done, after = self.emit(f"icmp eq i64 {following}, {stop}"), self._fresh("b")
+        done, after = self.emit(f"icmp eq {self.index_type} {following}, {stop}"), self._fresh("b")
         self.do(f"br i1 {done}, label %{after}, label %{header}")
         self._enter(after)
 
@@ -174,7 +176,7 @@ class Function:
     def loop_if_any(self, stop: str, values: Sequence[Vec], start: str) -> Iterator[Loop]:
         """A loop that may have no trips."""
         before = self._block
-        with self.when(self.emit(f"icmp ne i64 {start}, {stop}")):
+        with self.when(self.emit(f"icmp ne {self.index_type} {start}, {stop}")):
             with self.loop(stop, values, start) as loop:
                 yield loop
             last = self._block
@@ -199,22 +201,35 @@ class Function:
     def add(self, a: Index, b: Index) -> Index:
         if isinstance(a, int) and isinstance(b, int):
             return a + b
-        return a if b == 0 else b if a == 0 else self.pure(f"add nsw i64 {a}, {b}")
+        if a == 0 or b == 0:
+            return b if a == 0 else a
+        return self.pure(f"add nsw {self.index_type} {a}, {b}")
 
     def times(self, a: Index, factor: int) -> Index:
         if isinstance(a, int):
             return a * factor
-        return a if factor == 1 else 0 if factor == 0 else self.pure(f"mul nsw i64 {a}, {factor}")
+        if factor in (0, 1):
+            return a if factor else 0
+        return self.pure(f"mul nsw {self.index_type} {a}, {factor}")
 
     def at_most(self, a: Index, limit: int) -> Index:
         if isinstance(a, int):
             return min(a, limit)
-        return self.call_scalar("i64", "llvm.umin.i64", f"i64 {a}", f"i64 {limit}")
+        type_ = self.index_type
+        return self.call_scalar(type_, f"llvm.umin.{type_}", f"{type_} {a}", f"{type_} {limit}")
+
+    def as_index(self, word: str, opcode: str = "zext") -> str:
+        """Turn an i32 into an index."""
+        return word if self.index_dtype == INT32 else self.pure(f"{opcode} i32 {word} to i64")
+
+    def as_word(self, index: Index) -> str:
+        """Turn an index into an i32."""
+        return str(index) if self.index_dtype == INT32 else self.pure(f"trunc i64 {index} to i32")
 
     def unravel(self, flat: Index, sizes: Sequence[int]) -> list[Index]:
         """Split a row-major index that is under 2^31."""
         indices: list[Index] = []
-        rest = self.pure(f"trunc i64 {flat} to i32")
+        rest = self.as_word(flat)
         outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
         for axis, size in reversed(list(enumerate(sizes))):
             if size == 1:
@@ -224,7 +239,7 @@ class Function:
             if axis != outermost:
                 rest = self.pure(f"udiv i32 {part}, {size}")
                 part = self.pure(f"sub i32 {part}, {self.pure(f'mul i32 {rest}, {size}')}")
-            indices.append(self.pure(f"zext i32 {part} to i64"))
+            indices.append(self.as_index(part))
         return indices[::-1]
 
     def advance(self, pointer: Pointer, index: Index, stride: int) -> Pointer:
@@ -232,13 +247,13 @@ class Function:
         distance = self.times(index, stride)
         if isinstance(distance, int):
             return pointer.plus(distance)
-        moved = self.pure(f"getelementptr i8, ptr {pointer.ref}, i64 {distance}")
+        moved = self.pure(f"getelementptr i8, ptr {pointer.ref}, {self.index_type} {distance}")
         return Pointer(moved, pointer.offset)
 
     def address(self, pointer: Pointer) -> str:
         if pointer.offset == 0:
             return pointer.ref
-        return self.pure(f"getelementptr i8, ptr {pointer.ref}, i64 {pointer.offset}")
+        return self.pure(f"getelementptr i8, ptr {pointer.ref}, {self.index_type} {pointer.offset}")
 
     # Memory
 
@@ -257,7 +272,7 @@ class Function:
 
     def load_index(self, pointer: Pointer) -> str:
         """Load an int32 as an index."""
-        return self.pure(f"sext i32 {self.load_scalar(pointer, 'i32')} to i64")
+        return self.as_index(self.load_scalar(pointer, "i32"), "sext")
 
     def load_splat(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
         return self.spread(self.load_scalar(pointer, scalar_type(dtype), fixed), dtype, lanes)

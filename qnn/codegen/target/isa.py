@@ -178,7 +178,7 @@ class Isa:
     def gather(self, fn: Function, base: Pointer, offsets: Vec, dtype: DType) -> Vec:
         """Load one element from each of the given byte offsets."""
         result = Vec("poison", dtype, offsets.lanes)
-        wide = fn.resize(offsets, INT64)
+        wide = fn.resize(offsets, fn.index_dtype)
         for lane in range(offsets.lanes):
             element = fn.load_scalar(
                 fn.advance(base, fn.extract(wide, lane), 1), scalar_type(dtype)
