@@ -19,10 +19,12 @@ from qnn.errors import (
     TargetError,
     UnsupportedError,
 )
-from qnn.ir import Graph, Op, QType, Tensor, Value, broadcast, const, define_op, input
+from qnn.ir import Graph, Op, QType, State, Tensor, Value, broadcast, const, define_op, input
 from qnn.op.builder import Builder
+from qnn.op.external import external_kernel
 from qnn.op.forms import quantized_form
 from qnn.op.lowering import lowering
+from qnn.op.prim.external import CFunction
 from qnn.op.rounding import Rounding
 from qnn.resources import limits
 from qnn.rewrite import rule
@@ -37,6 +39,7 @@ __all__ = [
     "Target",
     "define_target",
     "find_target",
+    "CFunction",
     "Graph",
     "GraphError",
     "InputError",
@@ -47,6 +50,7 @@ __all__ = [
     "QType",
     "QnnError",
     "Rounding",
+    "State",
     "TargetError",
     "Tensor",
     "UnsupportedError",
@@ -58,6 +62,7 @@ __all__ = [
     "const",
     "define_op",
     "dtypes",
+    "external_kernel",
     "input",
     "interpret",
     "limits",

@@ -16,11 +16,12 @@ from qnn.errors import QnnError
 
 GROUP = "qnn.plugins"
 
-#: What an extension applies to: an op class with its subclasses, or a name such as "target avx2".
+#: What an extension applies to: an op class with its subclasses, or a name such as "onnx Conv".
 Topic: TypeAlias = type | str
 Entry = TypeVar("Entry")
 
-_FOREIGN_OP = "an op of a plug-in"
+#: Stands among the names of topics for a plug-in's op, or for any work that a plug-in has done.
+_FOREIGN = "foreign"
 
 _loading = threading.RLock()
 _started = False
@@ -61,7 +62,7 @@ def _import_all() -> QnnError | None:
 
 def declare(topic: Topic, code: object) -> None:
     """Note that `code` has been registered for a topic. qnn's own is passed over."""
-    if not _is_built_in(code):
+    if not is_built_in(code):
         _declared.append((_name_of(topic), code))
 
 
@@ -89,20 +90,22 @@ def recording(names: set[str]) -> Iterator[None]:
         if isinstance(topic, str):
             names.add(topic)
         else:
-            names.update(map(_name_of, topic.__mro__) if _is_built_in(topic) else [_FOREIGN_OP])
+            names.update(map(_name_of, topic.__mro__) if is_built_in(topic) else [_FOREIGN])
+    if have_a_say(names):
+        names.add(_FOREIGN)  # since what the block made outlasts a withdrawal
 
 
 def have_a_say(names: Iterable[str]) -> bool:
     """Whether any of these topics is a plug-in's own op, or one that a plug-in is declared for."""
     load()
-    return not {_FOREIGN_OP, *(name for name, _ in _declared)}.isdisjoint(names)
+    return not {_FOREIGN, *(name for name, _ in _declared)}.isdisjoint(names)
 
 
 def _name_of(topic: Topic) -> str:
     return topic if isinstance(topic, str) else f"{topic.__module__}.{topic.__qualname__}"
 
 
-def _is_built_in(code: object) -> bool:
+def is_built_in(code: object) -> bool:
     # A wrapper may borrow the `__module__` of what it wraps, but not its globals.
     module = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
     return str(module).startswith("qnn.")

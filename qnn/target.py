@@ -76,7 +76,6 @@ def define_target(target: Target, *, before: str = "generic") -> Target:
     names = [other.name for other in _TARGETS]
     last = target.name == before or before not in names
     _TARGETS.insert(len(names) if last else names.index(before), target)
-    plugins.declare(f"target {target.name}", target.isa)
     return target
 
 

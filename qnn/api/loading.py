@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import attrs
 
-from qnn import files
+from qnn import files, plugins
 from qnn.errors import InputError, ModelError, QnnError
 from qnn.ir import Graph
 from qnn.ir.measure import check_limits
@@ -102,6 +102,7 @@ class ModelFile:
 
     @refusing_when_memory_ends()
     def parse(self, shapes: Shapes | None = None, reference: str | None = None) -> Graph:
+        plugins.load()
         try:
             graph = self._import(shapes, reference)
             check_limits(graph)

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from qnn import plugins
 from qnn.api import arguments
 from qnn.api.dispatch import Dispatcher
 from qnn.api.loading import ModelFile
@@ -30,6 +31,7 @@ class Model:
     def __init__(
         self, source: Graph | ModelFile, target: str | Target, threads: int | None
     ) -> None:
+        plugins.load()
         resolved = host.resolve(target)
         host.require_runnable(resolved)
         count = host.thread_count(threads)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
+import attrs
+
 from qnn.codegen.emit.module import emit_program
 from qnn.codegen.kernel.table import KERNELS
 from qnn.codegen.kernel.widening import keeps_bytes
 from qnn.codegen.passes import signs
+from qnn.codegen.passes.foreign import imports_of, refuse_unknown_primitives
 from qnn.codegen.passes.legalize import legalize
 from qnn.codegen.passes.tables import tabulate, tabulate_words
 from qnn.codegen.plan.model import ModelPlan, plan_model
@@ -29,6 +32,7 @@ def _for_target(name: str, change: Callable[[Graph, Isa], Graph]) -> Pass:
 
 
 def _with_tables(graph: Graph, isa: Isa) -> Graph:
+    refuse_unknown_primitives(graph)
     return tabulate(graph) if isa.target.small else tabulate_words(tabulate(graph))
 
 
@@ -50,9 +54,20 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     return pipeline.stages(PIPELINE, graph, target)
 
 
+def make_legal(graph: Graph, target: Target) -> Graph:
+    """Run the passes. No plug-in but the target has a say in what follows."""
+    return pipeline.run(PIPELINE, graph, target)
+
+
 def plan(graph: Graph, target: Target, choose: Choose = cheapest) -> ModelPlan:
-    return plan_model(pipeline.run(PIPELINE, graph, target), isa_for(target), KERNELS, choose)
+    return plan_model(make_legal(graph, target), isa_for(target), KERNELS, choose)
 
 
 def generate(graph: Graph, target: Target, *, timed: bool = False) -> Program:
-    return emit_program(plan(graph, target), timed)
+    return generate_legal(make_legal(graph, target), target, timed)
+
+
+def generate_legal(legal: Graph, target: Target, timed: bool) -> Program:
+    imports = imports_of(legal)
+    program = emit_program(plan_model(legal, isa_for(target), KERNELS, cheapest), timed)
+    return attrs.evolve(program, imports=imports)

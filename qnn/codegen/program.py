@@ -6,7 +6,7 @@ The module defines one external function:
 
 `constants`, `arena` and `state` are aligned to ALIGNMENT. `io` points to the addresses of the
 inputs, then of the outputs, all dense and in row-major order. The result is 0, or 1 + the index
-of a message in `Program.errors`. The code is reentrant and calls nothing but `parallel_for`:
+of a message in `Program.errors`. The code is reentrant and calls only its imports and this:
 
     void parallel_for(ptr pool, ptr kernel, ptr args, i32 count, ptr scratch, i32 scratch_size)
     void kernel(ptr args, i32 begin, i32 end, ptr scratch)
@@ -18,7 +18,8 @@ everything runs on the calling thread.
 
 import attrs
 
-from qnn.dtypes import Array
+from qnn.dtypes import Array, DType
+from qnn.op.prim.external import CFunction
 
 ALIGNMENT = 64
 ENTRY = "qnn_run"
@@ -32,6 +33,19 @@ class StepInfo:
     algorithm: str
     #: Multiplies plus adds of the direct algorithm, or elements for a kernel without products.
     operations: int
+
+
+@attrs.frozen
+class Import:
+    """A C function that a program calls."""
+
+    function: CFunction
+    #: Each one's dtype, and whether it goes by value.
+    operands: tuple[tuple[DType, bool], ...]
+    results: tuple[DType, ...]
+
+    def address(self) -> int:
+        return self.function.address(len(self.operands) + len(self.results))
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +64,7 @@ class Program:
     steps: tuple[StepInfo, ...]
     #: How many threads its kernels are large enough for. If 1, it never calls `parallel_for`.
     most_threads: int
+    imports: tuple[Import, ...] = ()
 
     def arena_bytes(self, workers: int) -> int:
         return self.tensor_bytes + workers * self.scratch_bytes

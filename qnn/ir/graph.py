@@ -6,7 +6,9 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
+import numpy as np
 
+from qnn import plugins
 from qnn.dtypes import Array
 from qnn.errors import GraphError, InputError
 from qnn.ir import dims, text
@@ -50,7 +52,7 @@ class Graph:
     ) -> None:
         self.inputs = _values("inputs", inputs)
         self.outputs, unnamed = _named_outputs(_values("outputs", outputs), self.inputs)
-        self.states = tuple(states)
+        self.states = _states(states, self.inputs)
         if unnamed:
             self._name_copies(unnamed)
         #: The nodes that each of the source file's names stands for. Passes and saving drop them.
@@ -138,7 +140,10 @@ class Graph:
         for state in self.states:
             kinds = {(each.shape, each.dtype) for each in (state.value, state.update)}
             if kinds != {(state.initial.shape, state.initial.dtype)}:
-                raise GraphError(f"Graph: the state {state.value} is updated by {state.update}")
+                raise GraphError(
+                    f"Graph: the state {state.value} is updated by {state.update}, "
+                    f"and starts as {state.initial.dtype}{list(state.initial.shape)}"
+                )
 
     def __reduce__(self) -> tuple[object, ...]:
         return _from_flat, (FlatGraph.of(self),)
@@ -170,7 +175,17 @@ def bodies(op: Op) -> list[Graph]:
     return found
 
 
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """The graph's nodes, and those of their bodies."""
+    for node in graph.nodes:
+        yield node
+        for body in bodies(node.op):
+            yield from all_nodes(body)
+
+
 def require_graph(role: str, graph: object) -> None:
+    """What each public function does first with a graph, which is when plug-ins must be in."""
+    plugins.load()
     if not isinstance(graph, Graph):
         raise InputError(f"{role} is a {type(graph).__name__}; expected a Graph, as from qnn.load")
 
@@ -182,6 +197,20 @@ def _from_flat(flat: FlatGraph) -> Graph:
         [values[place] for place in flat.outputs],
         [State(values[value], values[update], initial) for value, update, initial in flat.states],
     )
+
+
+def _states(states: Sequence[State], inputs: Sequence[Value]) -> tuple[State, ...]:
+    if not isinstance(states, Iterable):
+        raise GraphError(f"Graph: states is a {type(states).__name__}; takes a list of qnn.State")
+    states, taken = tuple(states), set(inputs)
+    for state in states:
+        parts = attrs.astuple(state, recurse=False) if isinstance(state, State) else ()
+        if not (parts and all(map(isinstance, parts, (Value, Value, np.ndarray | np.generic)))):
+            raise GraphError("Graph: each state must be a qnn.State of two values and an array")
+        if state.value.node is not None or state.value.data is not None or state.value in taken:
+            raise GraphError(f"Graph: the state {state.value} needs a qnn.input of its own")
+        taken.add(state.value)
+    return states
 
 
 def _values(role: str, values: Sequence[Value]) -> tuple[Value, ...]:

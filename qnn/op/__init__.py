@@ -6,8 +6,9 @@ from qnn.op.quantized.clipping import clip, relu, relu6
 from qnn.op.quantized.conv_transpose import conv2d_transpose
 from qnn.op.quantized.leaky import leaky_relu, prelu
 from qnn.op.quantized.linear import conv2d, dense
+from qnn.op.quantized.lstm import lstm_layer
 from qnn.op.quantized.matmul import batch_matmul
-from qnn.op.quantized.movement import concatenate, pad, reshape, transpose
+from qnn.op.quantized.movement import concatenate, gather, pad, reshape, slice, transpose
 from qnn.op.quantized.pooling import avg_pool2d, max_pool2d, mean
 from qnn.op.quantized.quantization import dequantize, quantize, requantize
 from qnn.op.quantized.resizing import resize
@@ -28,9 +29,11 @@ __all__ = [
     "conv2d_transpose",
     "dense",
     "dequantize",
+    "gather",
     "leaky_relu",
     "logistic",
     "lookup",
+    "lstm_layer",
     "max_pool2d",
     "mean",
     "mul",
@@ -45,6 +48,7 @@ __all__ = [
     "reshape",
     "simulated_dequantize",
     "simulated_quantize",
+    "slice",
     "softmax",
     "sub",
     "tanh",

@@ -38,6 +38,16 @@ def op_class(caller: str, op: type[Op] | str) -> type[Op]:
     return cls
 
 
+def lowerable(caller: str, op: type[Op] | str, target: str | None) -> type[Op]:
+    """The class that a rule is for, unless the rule could never apply."""
+    cls = op_class(caller, op)
+    if getattr(cls, "name", "").startswith("prim."):
+        raise GraphError(f"{caller}: {cls.name} is a primitive, and is never lowered")
+    if target is not None:
+        find_target(target)  # a misspelt one would silently never apply
+    return cls
+
+
 def lowering(
     op: type[Op] | str, *, target: str | None = None, arithmetic: str | None = None
 ) -> Callable[[Function], Function]:
@@ -47,12 +57,8 @@ def lowering(
     earlier one. So a plug-in overrides a built-in rule, and falls back on it by declining.
     Given `arithmetic`, the rule sees only the ops that follow that runtime.
     """
-    cls = op_class("lowering", op)
+    cls = lowerable("lowering", op, target)
     check_arithmetic("lowering", arithmetic)
-    if getattr(cls, "name", "").startswith("prim."):
-        raise GraphError(f"lowering: {cls.name} is a primitive, and is never lowered")
-    if target is not None:
-        find_target(target)  # a misspelt one would silently never apply
 
     def register(function: Function) -> Function:
         _RULES.setdefault(cls, []).insert(0, Lowering(function, target, arithmetic))
@@ -66,22 +72,12 @@ def remove_lowering(function: Callable[..., Any]) -> None:
     """Undo every registration of a rule."""
     for rules in _RULES.values():
         rules[:] = [rule for rule in rules if rule.function is not function]
+    plugins.withdraw(function)
 
 
 def rules_for(op: Op, target: str | None) -> list[Lowering]:
     """The rules to try, in order."""
-    load_plugins()
+    plugins.load()
     rules = [rule for rule in _RULES.get(type(op), []) if rule.target in (None, target)]
     rules = [rule for rule in rules if covers(rule.arithmetic, arithmetic_of(op))]
     return sorted(rules, key=lambda rule: rule.target is None)
-
-
-def has_third_party_code() -> bool:
-    """Whether any op or rule that is registered comes from outside this package."""
-    load_plugins()
-    functions = [rule.function for rules in _RULES.values() for rule in rules]
-    everything = [*functions, *_RULES, *registered_ops().values()]
-    return any(not str(each.__module__).startswith("qnn.") for each in everything)
-
-
-load_plugins = plugins.load

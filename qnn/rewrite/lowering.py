@@ -12,6 +12,7 @@ from qnn.ir.node import next_serial
 from qnn.ir.rewrite import map_bodies, replay, rewrite
 from qnn.op import prim
 from qnn.op.builder import Builder, Declined
+from qnn.op.external import kernels_for
 from qnn.op.lowering import Lowering, rules_for
 from qnn.rewrite.outcome import Attempt, Trace, checked, retyped
 
@@ -39,6 +40,8 @@ class Lowerer:
     until: Callable[[Node], bool] = is_primitive
     target: str | None = None
     trace: Trace | None = None
+    #: Native code is being made, so external kernels are offered each op first.
+    is_native: bool = False
     #: The rules whose output is being lowered. They sit out, so that a rule may emit its own op.
     active: list[Lowering] = attrs.Factory(list)
 
@@ -61,7 +64,9 @@ class Lowerer:
     ) -> tuple[Lowering, tuple[Value, ...]] | Declined:
         """The first of the node's rules that applies, and its checked results."""
         reasons = []
-        rules = rules_for(node.op, self.target) if rules is None else rules
+        if rules is None:
+            kernels = kernels_for(node.op, self.target) if self.is_native else []
+            rules = [*kernels, *rules_for(node.op, self.target)]
         for rule in sorted(rules, key=lambda rule: rule in self.active):
             answer = rule.function(builder or Builder(self.target), node.op, *operands)
             reason = answer.reason if isinstance(answer, Declined) else None

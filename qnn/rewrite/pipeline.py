@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from qnn import plugins
 from qnn.errors import GraphError
 from qnn.ir import Graph
 from qnn.ir.graph import require_graph
-from qnn.op.lowering import load_plugins
 from qnn.rewrite.driver import PASSES, Function, Options, Pass, Rule
 from qnn.rewrite.outcome import Trace
 from qnn.rewrite.pattern import Kind, Pattern
@@ -31,7 +31,10 @@ def rule(
         raise GraphError(f"rule: exact is {exact!r}; expected True or False")
 
     def register(function: Function) -> Function:
-        chosen.set_rules((Rule.of(function, pattern, exact), *chosen.rules))
+        added = Rule.of(function, pattern, exact)
+        chosen.set_rules((added, *chosen.rules))
+        for root in added.roots:
+            plugins.declare(root, function)
         return function
 
     return register
@@ -41,13 +44,7 @@ def remove_rule(function: Callable[..., Any]) -> None:
     """Undo every registration of a rule."""
     for each in PASSES.values():
         each.set_rules([rule for rule in each.rules if rule.function is not function])
-
-
-def added_rules() -> list[tuple[str, Rule]]:
-    """The rules from outside this package, in order, each with the name of its pass."""
-    load_plugins()
-    rules = [(name, rule) for name, each in PASSES.items() for rule in each.rules]
-    return [(name, rule) for name, rule in rules if not rule.name.startswith("qnn.")]
+    plugins.withdraw(function)
 
 
 def apply(
@@ -69,7 +66,7 @@ def stages(
     pipeline: Sequence[Pass], graph: Graph, target: Target | None = None, *, lossy: bool = False
 ) -> Iterator[tuple[str, Graph]]:
     """Run the passes, yielding each one's name and result."""
-    load_plugins()
+    plugins.load()
     options = Options(target, lossy, _trace.get())
     for each in pipeline:
         graph = each(graph, options)

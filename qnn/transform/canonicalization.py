@@ -4,8 +4,9 @@ from qnn import interpreter
 from qnn.dtypes import Array
 from qnn.ir import Graph, Value, retype
 from qnn.ir.graph import nodes_behind
+from qnn.ir.rewrite import rewrite
 from qnn.rewrite.driver import Options, Pass
-from qnn.rewrite.lowering import lower
+from qnn.rewrite.lowering import Lowerer, lower
 from qnn.rewrite.outcome import Trace
 
 
@@ -15,7 +16,9 @@ def canonicalize(graph: Graph, *, target: str | None = None, trace: Trace | None
 
 
 def _for_target(graph: Graph, options: Options) -> Graph:
-    return lower(graph, target=options.target.name if options.target else None, trace=options.trace)
+    target = options.target.name if options.target else None
+    lowerer = Lowerer(target=target, trace=options.trace, is_native=target is not None)
+    return rewrite(graph, lowerer.visit)
 
 
 CANONICALIZE = Pass("canonicalize", function=_for_target)

@@ -8,7 +8,8 @@ optimizer would leave an op in float and that changes the result, the op stays a
 import functools
 from typing import Any
 
-from qnn.ir import Op, Value, const, dims
+from qnn.ir import Graph, Op, Value, const, dims
+from qnn.ir.graph import require_graph
 from qnn.ir.node import next_serial
 from qnn.op import nn
 from qnn.op.builder import Declined
@@ -19,6 +20,7 @@ from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.rewrite import constant, match, once, where
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
+from qnn.rewrite.pipeline import run
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.pairing import Moved, Pairing
 
@@ -40,6 +42,12 @@ JOIN_BIASES = Pass("join_biases", _Recognizer)
 QDQ = Pass("qdq", _Recognizer)
 #: Each needs to see the whole of what the one before it made.
 RECOGNIZE_QDQ = (MERGE_QUANTIZES, JOIN_BIASES, QDQ)
+
+
+def recognize_qdq(graph: Graph) -> Graph:
+    """Turn float ops between a dequantize and a quantize into integer ops, as ONNX Runtime does."""
+    require_graph("graph", graph)
+    return run(RECOGNIZE_QDQ, graph)
 
 
 @MERGE_QUANTIZES.rule(match(Quantize, "x", name="y"))

@@ -92,6 +92,8 @@ def _apply(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
 
 def _fold(node: Node, operands: tuple[Value, ...]) -> Value | None:
     result = node.outputs[0]
+    if isinstance(node.op, prim.Call):
+        return None
     if not dims.is_static((*result.shape, *getattr(node.op, "sizes", ()))):
         return None
     if 0 in result.shape:

@@ -14,14 +14,13 @@ from tests.support.small_graphs import INPUT, affine
 
 @pytest.fixture
 def work(monkeypatch):
-    """The imports and compiles that have been done, as if no test had defined an op."""
+    """The imports and compiles that have been done."""
     done = []
 
     def noting(name, function):
         return lambda *args, **kwargs: done.append(name) or function(*args, **kwargs)
 
-    monkeypatch.setattr(recipe, "has_third_party_code", lambda: False)
-    monkeypatch.setattr(recipe, "program_for", noting("compile", recipe.program_for))
+    monkeypatch.setattr(recipe, "generate_legal", noting("compile", recipe.generate_legal))
     monkeypatch.setattr(loading.ModelFile, "parse", noting("import", loading.ModelFile.parse))
     return done
 

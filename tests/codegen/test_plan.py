@@ -8,8 +8,11 @@ from qnn.codegen.emit.module import emit_program
 from qnn.codegen.generate import generate, plan
 from qnn.codegen.kernel import excess
 from qnn.codegen.kernel.gemm import Gemm
+from qnn.codegen.kernel.table import KERNELS
+from qnn.codegen.plan.model import plan_model
 from qnn.codegen.plan.packing import Packing, Weights
 from qnn.codegen.plan.text import format_model
+from qnn.codegen.target import isa_for
 from tests.support.native import TARGETS, Case
 
 b = qnn.Builder()
@@ -87,7 +90,7 @@ def test_every_candidate_gives_the_same_integers(target, monkeypatch):
             return candidates[min(index, len(candidates) - 1)]
 
         def generate(graph, target, timed):
-            model = plan(graph, target, choose)
+            model = plan_model(graph, isa_for(target), KERNELS, choose)
             algorithms.update(call.plan.algorithm.split()[0] for call in model.calls)
             return emit_program(model)
 
@@ -95,7 +98,7 @@ def test_every_candidate_gives_the_same_integers(target, monkeypatch):
 
     index = 0
     while index < max(counts):
-        monkeypatch.setattr("qnn.api.recipe.generate", generate_with(index))
+        monkeypatch.setattr("qnn.api.recipe.generate_legal", generate_with(index))
         case.check(outputs, target)
         index += 1
     assert index > 4 and algorithms >= {"gemm", "winograd", "depthwise"}

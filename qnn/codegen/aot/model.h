@@ -37,7 +37,7 @@ typedef void (*${name}_kernel)(void *args, int32_t begin, int32_t end, void *scr
    returns when all have ended. Worker i must pass (char *)scratch + i * scratch_bytes. */
 typedef void (*${name}_parallel_for)(void *pool, ${name}_kernel kernel, void *args,
     int32_t count, void *scratch, int32_t scratch_bytes);
-
+${imports}
 /* Gives `state` its initial contents. Call it before the first run. */
 void ${name}_reset(void *state);
 

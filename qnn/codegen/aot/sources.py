@@ -5,13 +5,14 @@ Text from a model reaches them only inside string literals, never in a comment o
 
 import math
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
 
 import numpy as np
 
 from qnn.codegen.aot.bundle import Bundle
-from qnn.codegen.program import ALIGNMENT
+from qnn.codegen.program import ALIGNMENT, Import
+from qnn.dtypes import DType
 from qnn.ir import Value, dims
 
 #: Not `?`, which starts a trigraph, nor `*`, for the sake of tools that look for comments.
@@ -40,9 +41,10 @@ def header(bundle: Bundle) -> str:
         output_count=len(bundle.outputs),
         tensors="\n\n".join(_macros(f"{prefix}_{port.upper()}", value) for port, value in ports),
         parameters="\n".join(
-            f"    {'const ' if port.startswith('input') else ''}{_c_type(value)} *{port},"
+            f"    {'const ' if port.startswith('input') else ''}{_c_type(value.dtype)} *{port},"
             for port, value in ports
         ),
+        imports=_prototypes(program.imports),
         errors="\n".join(
             f"    case {status}: return {_string(message)};"
             for status, message in enumerate(("success", *program.errors))
@@ -77,7 +79,7 @@ def _macros(prefix: str, value: Value) -> str:
     shape = dims.static(value.shape)
     macros: dict[str, object] = {
         "NAME": _string(value.name),
-        "TYPE": _c_type(value),
+        "TYPE": _c_type(value.dtype),
         "DTYPE": _string(value.dtype.name),
         "RANK": len(shape),
         "SHAPE": _initializer(shape or (1,)),
@@ -96,8 +98,23 @@ def _macros(prefix: str, value: Value) -> str:
     return "\n".join(f"#define {prefix}_{suffix} {text}" for suffix, text in macros.items())
 
 
-def _c_type(value: Value) -> str:
-    return _C_TYPES.get(value.dtype.name, f"{value.dtype.name}_t")
+def _prototypes(imports: Sequence[Import]) -> str:
+    lines = [
+        "",
+        "/* The model calls these, so link it with them. Each returns 0 unless it failed. */",
+    ]
+    for each in imports:
+        parameters = [
+            _c_type(dtype) if by_value else f"const {_c_type(dtype)} *"
+            for dtype, by_value in each.operands
+        ]
+        parameters += [f"{_c_type(dtype)} *" for dtype in each.results]
+        lines.append(f"int32_t {each.function.name}({', '.join(parameters)});")
+    return "\n".join([*lines, ""]) if imports else ""
+
+
+def _c_type(dtype: DType) -> str:
+    return _C_TYPES.get(dtype.name, f"{dtype.name}_t")
 
 
 def _initializer(numbers: Iterable[float]) -> str:

@@ -22,6 +22,7 @@ import numpy as np
 from qnn import files
 from qnn.codegen import llvm
 from qnn.codegen.jit import memory
+from qnn.codegen.llvm.compiler import Machine
 from qnn.dtypes import Array
 from qnn.errors import InputError, ModelError
 
@@ -131,6 +132,16 @@ def write(key: str, record: object, constants: Array | None = None) -> None:
             file.write(header + pickled)
             file.write(block.data)
         _trim()
+
+
+def object_code(llvm_ir: str, machine: Machine) -> bytes:
+    """What LLVM makes of this IR, out of the cache if possible."""
+    key = key_of("object", llvm_ir, machine)
+    entry = read(key)
+    code: bytes = entry[0] if entry else llvm.object_code(llvm_ir, machine)
+    if not entry:
+        write(key, code)
+    return code
 
 
 def _path_of(key: str) -> Path | None:

@@ -93,7 +93,8 @@ class Executable:
         self.threads = min(threads, binary.program.most_threads)
         self.arena_bytes = binary.program.arena_bytes(self.threads)
         limits.check("arena_bytes", self.arena_bytes, "the model's arena")
-        self._library = llvm.Library(binary.code, [ENTRY])
+        imports = {each.function.name: each.address() for each in binary.program.imports}
+        self._library = llvm.Library(binary.code, [ENTRY], imports)
         self._arenas = _Arenas(self.arena_bytes)
 
     def function(

@@ -88,12 +88,7 @@ def _library() -> llvm.Library:
         raise TargetError("running a model needs a 64-bit Python; `qnn build` serves 32-bit CPUs")
     machine = host.machine_for(host.resolve("generic"))
     text = llvm_ir(architecture_of(machine.triple))
-    key = cache.key_of("runtime", text, machine)
-    if entry := cache.read(key):
-        code = entry[0]
-    else:
-        code = llvm.object_code(text, machine)
-        cache.write(key, code)
+    code = cache.object_code(text, machine)
     library = llvm.Library(code, ["call", "run", "ticks"], _imports(text))
     _immortal.append(library)
     return library

@@ -3,6 +3,7 @@
 from qnn.codegen.kernel.border import Border
 from qnn.codegen.kernel.depthwise import Depthwise
 from qnn.codegen.kernel.elementwise import Elementwise
+from qnn.codegen.kernel.external import External
 from qnn.codegen.kernel.gemm import Gemm
 from qnn.codegen.kernel.matrix_unit import MatrixUnitGemm
 from qnn.codegen.kernel.row import Rows
@@ -17,4 +18,5 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     Rows,
     Elementwise,
     Border,
+    External,
 )

@@ -9,6 +9,7 @@ from qnn.codegen.passes.ops import Flip
 from qnn.dtypes import Array, DType
 from qnn.ir import Node, Value, dims
 from qnn.op import prim
+from qnn.op.prim.movement import Movement
 
 #: From here on, float64 rounds integers.
 _INEXACT = 2.0**53
@@ -119,7 +120,7 @@ class Ranges:
             if dtype.kind == "f":
                 return _of_float(node, operands)
             return _of_integer(node, operands)
-        if dtype.kind == "f" or isinstance(op, prim.Scan) or not node.inputs:
+        if dtype.kind == "f" or not node.inputs:
             return None
         x = self[node.inputs[0]].overall()
         if isinstance(op, prim.Conv | prim.MatMul):
@@ -130,6 +131,8 @@ class Ranges:
             (count,) = dims.static([dims.product(sizes)])
             by_kind = {"sum": _bounds(x.low * count, x.high * count), "max": x, "min": x}
             return by_kind.get(op.kind)
+        if not isinstance(op, Movement | prim.Identity):
+            return None
         data = node.inputs[:1] if isinstance(op, prim.Gather) else node.inputs
         return _corners(*(end for value in data for end in self[value].overall()))
 

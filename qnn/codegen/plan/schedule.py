@@ -57,11 +57,17 @@ class Scheduler:
     def move(self, source: View, destination: View) -> None:
         self.steps += copy_tasks(self.name, self.isa, source, destination)
 
-    def _add(self, node: Node | None, results: Sequence[Value], epilogue: Epilogue | None) -> None:
+    def _add(
+        self,
+        node: Node | None,
+        results: Sequence[Value],
+        epilogue: Epilogue | None,
+        extras: Sequence[View] = (),
+    ) -> None:
         self.views.update((value, self._destination(value)) for value in results)
         op, inputs = (node.op, node.inputs) if node else (None, ())
         operands, written = (tuple(map(self._view, each)) for each in (inputs, results))
-        self.steps.append(Task(self.name, self.isa, op, operands, written, epilogue))
+        self.steps.append(Task(self.name, self.isa, op, (*operands, *extras), written, epilogue))
 
     def _copy(self, source: View) -> View:
         destination = View.dense(source.shape, source.dtype)
@@ -130,6 +136,9 @@ class Scheduler:
             self.views[result] = self._moved(
                 op, self._view(node.inputs[0]), dims.static(result.shape)
             )
+        elif isinstance(op, prim.Call):
+            failure = self.status.code(f"the C function {op.function} failed at {self.name!r}")
+            self._add(node, node.outputs, None, (self.status.view, failure))
         elif not isinstance(op, FUSABLE):
             self._add(node, node.outputs, None)
 

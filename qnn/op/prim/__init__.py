@@ -29,6 +29,7 @@ from qnn.op.prim.elementwise import (
     Sub,
     Xor,
 )
+from qnn.op.prim.external import Call
 from qnn.op.prim.movement import (
     Broadcast,
     Concat,
@@ -48,6 +49,7 @@ __all__ = [
     "And",
     "Bitcast",
     "Broadcast",
+    "Call",
     "Cast",
     "Clz",
     "Compare",

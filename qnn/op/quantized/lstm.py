@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import FLOAT32, INT8, INT16, INT32, INT64, Array
+from qnn.errors import GraphError
 from qnn.ir import Op, Tensor, Value, define_op
 from qnn.op import nn, runtimes
 from qnn.op.builder import Builder, qtype_of
@@ -132,3 +133,17 @@ def loop_over_time(b: Builder, op: Lstm, *operands: Value, kind: type[Cell] = Ce
 
     last, outputs = b.scan(step, initial, sequences, list(fixed.values()), reverse=op.reverse)
     return [*outputs, *last]
+
+
+def lstm_layer(
+    x: Value, w: Value, r: Value, bias: Value, hidden: Value, cell: Value, **options: Any
+) -> tuple[Value, ...]:
+    """`qnn.lstm` over x (steps, batch, inputs): all outputs, then the last hidden state and cell.
+
+    `options` are the op's attrs and its extra operands, by name.
+    """
+    extras = {name: each for name, each in options.items() if isinstance(each, Value)}
+    given = {n: each for n, each in options.items() if n not in extras and each is not None}
+    if unknown := given.keys() - (attrs.fields_dict(Lstm).keys() - {"extras"}):
+        raise GraphError(f"qnn.lstm: {min(unknown)} is no attr of it, and no value")
+    return Lstm(extras=tuple(extras), **given).apply(x, w, r, bias, hidden, cell, *extras.values())

@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.dtypes import BOOL, Array
 from qnn.errors import GraphError
-from qnn.ir import Op, QType, Shape, Size, Tensor, Value, define_op, dims
+from qnn.ir import Op, Operand, QType, Shape, Size, Tensor, Value, define_op, dims
 from qnn.op import nn, prim
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
@@ -115,3 +115,15 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
 def transpose(x: Value, axes: Sequence[int]) -> Value:
     """Make axis i of the result axis `axes[i]` of x. Keeps any QType."""
     return prim.Transpose(axes)(x)
+
+
+def slice(x: Value, axis: int, start: Size, size: Size, step: int = 1) -> Value:
+    """`size` entries of one axis from `start`, `step` apart. Keeps any QType."""
+    if not isinstance(x, Value):
+        raise GraphError(f"prim.slice: x is a {type(x).__name__}; takes a value")
+    return Builder().slice(x, axis, start, size, step)
+
+
+def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
+    """The entries of `axis` at `indices`, as in `numpy.take`, none negative. Keeps any QType."""
+    return Builder().gather(x, indices, axis)
