@@ -53,7 +53,7 @@ def test_float_ops_between_pairs_become_integer_ops():
     x = qnn.input("x", (1, 2), qnn.QType("int8", 0.5, 10))
     w = qnn.const([[1, 2], [3, -4]], qnn.QType("int8", 0.25))
     product = nn.Dense()(qnn.op.dequantize(x), qnn.op.dequantize(w))
-    y = qnn.op.quantize(product, qnn.QType("int8", 0.125, 100), rounding=qnn.Rounding.HALF_EVEN)
+    y = qnn.op.quantize(product, qnn.QType("int8", 0.125, 100), rounding=qnn.Rounding.FLOAT32_EVEN)
     graph = qnn.transform.recognize_qdq(qnn.Graph([x], [y]))
     assert [node.op.name for node in graph.nodes] == ["qnn.dense", "qnn.requantize"]
     assert qnn.compile(graph)([[11, 13]]).tolist() == [[107, 91]]

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from tests.released.surface import MODULES, OPS_PAGE
@@ -38,9 +39,14 @@ def _is_public(name):
     path, _, last = name.rpartition(".")
     if not inspect.ismodule(module := _find(path)):
         return _is_public(path)
-    if f"`{name.removeprefix('qnn.op.')}`" in OPS_PAGE.read_text():
+    if re.search(rf"\| `{re.escape(name.removeprefix('qnn.op.'))}(\.[A-Z]|`)", _op_classes()):
         return True
     return _is_public(path) and last in getattr(module, "__all__", ())
+
+
+def _op_classes():
+    """The rows of the quantized ops, which give each class's path."""
+    return "\n".join(re.findall(r"^\| `qnn\.\w+` (\| \S+)", OPS_PAGE.read_text(), re.MULTILINE))
 
 
 def _find(name):
