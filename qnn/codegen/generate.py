@@ -23,12 +23,12 @@ from qnn.transform.pipelines import TO_PRIMITIVES
 from qnn.transform.simplification import SIMPLIFY
 
 
-def _for_target(name: str, change: Callable[[Graph, Isa], Graph]) -> Pass:
+def _for_target(name: str, change: Callable[[Graph, Isa], Graph], *then: Pass) -> Pass:
     def with_isa(graph: Graph, options: Options) -> Graph:
         assert options.target is not None
         return change(graph, isa_for(options.target))
 
-    return Pass(name, function=with_isa)
+    return Pass(name, function=with_isa, then=then)
 
 
 def _with_tables(graph: Graph, isa: Isa) -> Graph:
@@ -39,13 +39,13 @@ def _with_tables(graph: Graph, isa: Isa) -> Graph:
 def _legalized(graph: Graph, isa: Isa) -> Graph:
     if isa.stored_bytes is not None:
         graph = signs.prefer(graph, isa.stored_bytes)
-    return SIMPLIFY(legalize(graph, isa, keeps_bytes))
+    return legalize(graph, isa, keeps_bytes)
 
 
 PIPELINE = (
     *TO_PRIMITIVES,
     _for_target("tabulate", _with_tables),
-    _for_target("legalize", _legalized),
+    _for_target("legalize", _legalized, SIMPLIFY),
 )
 
 

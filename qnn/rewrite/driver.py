@@ -117,7 +117,7 @@ class Rewriter(Builder):
 
     def step(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         """What becomes of a node of the old graph, given what became of its operands."""
-        op = map_bodies(node.op, lambda body: self.stage(body, self.options))
+        op = map_bodies(node.op, lambda body: self.stage.sweep(body, self.options))
         if op is node.op:
             results = self.visit(node, operands)
         else:
@@ -174,7 +174,8 @@ class Rewriter(Builder):
             self.options.trace(Attempt(node.label, rule.name, reason, self.stage.name))
         if reason is not None:
             return None
-        if not self.keeps_types:
+        alike = isinstance(answer, Value) and [answer.type] == [x.type for x in node.outputs]
+        if alike or not self.keeps_types:
             return as_tuple(answer)
         results = checked(node, rule.name, answer)
         pairs = zip(node.outputs, results, strict=True)
@@ -218,9 +219,12 @@ class Pass:
         rewriter: type[Rewriter] = Rewriter,
         *,
         function: Callable[[Graph, Options], Graph] | None = None,
+        then: Sequence[Pass] = (),
         is_open: bool = False,
     ) -> None:
         self.name, self.rewriter, self.function = name, rewriter, function
+        #: The passes that tidy up after it, if it changes the graph.
+        self.then = then
         #: Plug-ins may add rules to it.
         self.is_open = is_open
         self.set_rules(())
@@ -249,6 +253,12 @@ class Pass:
 
     def __call__(self, graph: Graph, options: Options | None = None) -> Graph:
         options = options or Options()
+        result = self.sweep(graph, options)
+        for each in () if result is graph else self.then:
+            result = each(result, options)
+        return result
+
+    def sweep(self, graph: Graph, options: Options) -> Graph:
         if self.function:
             if any(bodies(node.op) for node in graph.nodes):
                 graph = Rewriter(self, options, graph.nodes, graph.results).run(graph)

@@ -6,7 +6,7 @@ constant with that one entry. A name that is used twice matches only the same va
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -26,15 +26,15 @@ ONCE = "#once"
 class Pattern:
     """Made by `match`, `constant`, `either`, `once` and `where`."""
 
-    #: Yields each way in which a value matches, as the given captures with its own added.
-    bind: Callable[[Value, Captures], Iterator[Captures]]
+    #: Lists each way in which a value matches, as the given captures with its own added.
+    bind: Callable[[Value, Captures], list[Captures]]
     names: frozenset[str] = frozenset()
     #: The ops that can make a value which matches, or none if it need not come from a node.
     roots: tuple[type[Op], ...] = ()
 
     def find(self, value: Value) -> Captures | None:
         """What the first match captures. This does not count uses."""
-        return next(self.bind(value, {}), None)
+        return next(iter(self.bind(value, {})), None)
 
 
 PatternLike: TypeAlias = Pattern | str | float
@@ -64,23 +64,25 @@ def match(
     for attr in wanted:
         if not any(hasattr(cls, attr) for cls in classes):
             raise GraphError(f"match: {classes[0].__name__} has no attr {attr!r}")
-    parts = [as_pattern(operand) for operand in operands]
+    parts, count = [as_pattern(operand) for operand in operands], len(operands)
 
-    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
+    def bind(value: Value, captures: Captures) -> list[Captures]:
         node = value.node
         if node is None or not isinstance(node.op, classes) or node.outputs[0] is not value:
-            return
-        if len(node.inputs) < len(parts) or (len(node.inputs) > len(parts) and not rest):
-            return
+            return []
+        inputs = node.inputs
+        if len(inputs) != count and (len(inputs) < count or not rest):
+            return []
         if wanted and any(getattr(node.op, attr, None) != wanted[attr] for attr in wanted):
-            return
+            return []
         if name:
             if captures.get(name, value) is not value:
-                return
+                return []
             captures = {**captures, name: value}
-        for inputs in (node.inputs, node.inputs[::-1]) if any_order else (node.inputs,):
-            given = {**captures, rest: inputs[len(parts) :]} if rest else captures
-            yield from bind_all(parts, inputs, given)
+        found = []
+        for order in (inputs, inputs[::-1]) if any_order else (inputs,):
+            found += bind_all(parts, order, {**captures, rest: order[count:]} if rest else captures)
+        return found
 
     return Pattern(bind, names_in(parts) | ({name, rest} - {""}), classes)
 
@@ -94,9 +96,8 @@ def either(*choices: PatternLike) -> Pattern:
     """What any of the choices matches, tried in order."""
     parts = [as_pattern(choice) for choice in choices]
 
-    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
-        for part in parts:
-            yield from part.bind(value, captures)
+    def bind(value: Value, captures: Captures) -> list[Captures]:
+        return [found for part in parts for found in part.bind(value, captures)]
 
     roots = tuple(root for part in parts for root in part.roots)
     return Pattern(bind, names_in(parts), roots if all(part.roots for part in parts) else ())
@@ -106,9 +107,8 @@ def once(pattern: PatternLike) -> Pattern:
     """A value that matches, has no other user and is no result of the graph."""
     inner = as_pattern(pattern)
 
-    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
-        for found in inner.bind(value, captures):
-            yield {**found, ONCE: (*found.get(ONCE, ()), value)}
+    def bind(value: Value, captures: Captures) -> list[Captures]:
+        return [{**x, ONCE: (*x.get(ONCE, ()), value)} for x in inner.bind(value, captures)]
 
     return Pattern(bind, inner.names | {ONCE})
 
@@ -117,11 +117,9 @@ def where(pattern: PatternLike, test: Callable[[Value], object]) -> Pattern:
     """A value that matches and passes the test."""
     inner = as_pattern(pattern)
 
-    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
-        for found in inner.bind(value, captures):
-            if not test(value):
-                return
-            yield found
+    def bind(value: Value, captures: Captures) -> list[Captures]:
+        found = inner.bind(value, captures)
+        return found if found and test(value) else []
 
     return Pattern(bind, inner.names, inner.roots)
 
@@ -131,30 +129,30 @@ def as_pattern(given: PatternLike) -> Pattern:
         return given
     if isinstance(given, str) and given.isidentifier():
 
-        def capture(value: Value, captures: Captures) -> Iterator[Captures]:
-            if captures.get(given, value) is value:
-                yield {**captures, given: value}
+        def capture(value: Value, captures: Captures) -> list[Captures]:
+            return [{**captures, given: value}] if captures.get(given, value) is value else []
 
         return Pattern(capture, frozenset([given]))
     if isinstance(given, int | float):
 
-        def compare(value: Value, captures: Captures) -> Iterator[Captures]:
-            if value.data is not None and value.data.size == 1 and value.data == given:
-                yield captures
+        def compare(value: Value, captures: Captures) -> list[Captures]:
+            data = value.data
+            return [captures] if data is not None and data.size == 1 and data == given else []
 
         return Pattern(compare)
     raise GraphError(f"match: {given!r} is no pattern; expected one, a name or a number")
 
 
 def bind_all(
-    parts: Sequence[Pattern], values: Sequence[Value], captures: Captures, at: int = 0
-) -> Iterator[Captures]:
-    """Each way in which the values match the parts, one by one."""
-    if at == len(parts):
-        yield captures
-        return
-    for found in parts[at].bind(values[at], captures):
-        yield from bind_all(parts, values, found, at + 1)
+    parts: Sequence[Pattern], values: Sequence[Value], captures: Captures
+) -> list[Captures]:
+    """Each way in which the first values match the parts, one by one."""
+    ways = [captures]
+    for part, value in zip(parts, values, strict=False):
+        ways = [found for way in ways for found in part.bind(value, way)]
+        if not ways:
+            break
+    return ways
 
 
 def names_in(parts: Sequence[Pattern]) -> frozenset[str]:

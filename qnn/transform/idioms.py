@@ -4,7 +4,6 @@ Results change only by float rounding.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from qnn.dtypes import FLOAT32
@@ -43,11 +42,11 @@ def _product(coefficient: float, *factors: PatternLike) -> Pattern:
     """The factors times the coefficient, however that is bracketed or spelled."""
     parts = [as_pattern(factor) for factor in factors]
 
-    def bind(value: Value, captures: Captures) -> Iterator[Captures]:
+    def bind(value: Value, captures: Captures) -> list[Captures]:
         found, number = _factors(value)
-        if len(found) == len(parts) and math.isclose(number, coefficient, rel_tol=2e-7):
-            yield from bind_all(parts, found, captures)
-            yield from bind_all(parts, found[::-1], captures)
+        if len(found) != len(parts) or not math.isclose(number, coefficient, rel_tol=2e-7):
+            return []
+        return bind_all(parts, found, captures) + bind_all(parts, found[::-1], captures)
 
     return Pattern(bind, names_in(parts), (nn.Mul, nn.Div))
 

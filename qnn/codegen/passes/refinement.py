@@ -15,7 +15,7 @@ from qnn.codegen.target import Isa, TowardZero
 from qnn.dtypes import INT32, INT64
 from qnn.ir import Node, Op, Value, const
 from qnn.ir.graph import nodes_behind
-from qnn.ir.rewrite import replay
+from qnn.ir.rewrite import rebuild, replay
 from qnn.op import prim
 from qnn.rewrite import Pattern, constant, either, match, where
 from qnn.rewrite.driver import Options, Pass, Rewriter
@@ -27,20 +27,22 @@ class _Refiner(Rewriter):
     rounding: TowardZero
 
     def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
-        return (self.apply(node.op, *operands),)
+        return (self._refined(*rebuild(node, operands)),)
 
     def apply(self, op: Op, *operands: Value) -> Value:
         """Build a node through the rules."""
-        kept = op(*operands)
+        return self._refined(op(*operands))
+
+    def _refined(self, kept: Value) -> Value:
         assert kept.node is not None
-        (result,) = self.fire(kept.node, operands, kept) or (kept,)
+        (result,) = self.fire(kept.node, kept.node.inputs, kept) or (kept,)
         self.ranges[result]  # now, while those of its operands are known, so that none recurses
         return result
 
 
 class _Rescaler(_Refiner):
     def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
-        kept = node.op(*operands)
+        (kept,) = rebuild(node, operands)
         self.ranges[kept] = self.ranges[node.outputs[0]]
         return self.fire(node, operands, kept) or (kept,)
 
