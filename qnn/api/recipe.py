@@ -58,7 +58,7 @@ class Recipe:
         elif isinstance(source, Graph) and source.states:
             # Unlike constants, these are still the caller's arrays.
             states = [attrs.evolve(each, initial=snapshot(each.initial)) for each in source.states]
-            source = Graph(source.inputs, source.outputs, states)
+            source = Graph(source.inputs, source.outputs, states, definitions=source.definitions)
         self.source = source
         self.target = target
         self._graph: Graph | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -37,10 +38,49 @@ def nodes_behind(values: Iterable[Value], since: int = -1) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
-class Graph:
-    """A function from `inputs` to `outputs`. Nodes that no output needs are not part of it."""
+def nodes_needed(
+    values: Sequence[Value], definitions: Sequence[Value], since: int = -1
+) -> list[Node]:
+    """`nodes_behind`, with those nodes of the `definitions` whose sizes the others use."""
+    defining = {x.node for x in definitions if x.node and x.node.op.defines}
+    nodes = nodes_behind(values, since)
+    if not defining:
+        return nodes
+    found, used = set(nodes), set[str]().union(*map(sizes_used, nodes))
+    for node in sorted(defining, key=lambda node: -node.serial):
+        if node not in found and used.intersection(node.op.defines):
+            further = [each for each in nodes_behind(node.outputs, since) if each not in found]
+            found.update(further)
+            used.update(*map(sizes_used, further))
+    return sorted(found, key=lambda node: node.serial)
 
-    __slots__ = ("__weakref__", "aliases", "inputs", "nodes", "outputs", "states")
+
+def sizes_used(node: Node) -> set[str]:
+    """The open sizes that must be known before a node runs."""
+    op: Any = node.op
+    shapes = tuple(value.shape for value in (*node.inputs, *node.outputs))
+    fields = tuple(getattr(op, field.name) for field in attrs.fields(type(op)))
+    return _sizes_in((shapes, fields)).difference(op.defines)
+
+
+def _sizes_in(attr: object) -> set[str]:
+    if isinstance(attr, dims.Dim | dims.Formula):
+        return dims.names(attr)
+    if isinstance(attr, Graph):
+        return set[str]().union(*map(sizes_used, attr.nodes)) - attr.defined_sizes
+    if type(attr) is tuple:
+        return set[str]().union(*(_sizes_in(item) for item in attr if type(item) is not int))
+    return set()
+
+
+class Graph:
+    """A function from `inputs` to `outputs`. Nodes that no output needs are not part of it.
+
+    A node that defines a size may be needed for that alone. No value then leads to it, so one of
+    its results must be among the `definitions`, which may hold any other values too.
+    """
+
+    __slots__ = ("__weakref__", "aliases", "definitions", "inputs", "nodes", "outputs", "states")
 
     def __init__(
         self,
@@ -49,15 +89,18 @@ class Graph:
         states: Sequence[State] = (),
         *,
         aliases: Mapping[str, Sequence[str]] | None = None,
+        definitions: Sequence[Value] = (),
     ) -> None:
         self.inputs = _values("inputs", inputs)
         self.outputs, unnamed = _named_outputs(_values("outputs", outputs), self.inputs)
         self.states = _states(states, self.inputs)
+        self.definitions = tuple(definitions)
         if unnamed:
             self._name_copies(unnamed)
         #: The nodes that each of the source file's names stands for. Passes and saving drop them.
         self.aliases = dict(aliases or {})
-        self.nodes = tuple(nodes_behind(self.results))
+        self.nodes = tuple(nodes_needed(self.results, self.definitions))
+        self.definitions = tuple(node.outputs[0] for node in self.nodes if node.op.defines)
         self._check()
 
     @property
@@ -75,7 +118,14 @@ class Graph:
         """Whether every input's shape is known."""
         return all(dims.is_static(value.shape) for value in self.inputs)
 
-    def with_results(self, sources: Sequence[Value], results: Sequence[Value]) -> Graph:
+    @property
+    def defined_sizes(self) -> set[str]:
+        """The open sizes that the graph's own nodes define."""
+        return {name for x in self.definitions if x.node for name in x.node.op.defines}
+
+    def with_results(
+        self, sources: Sequence[Value], results: Sequence[Value], definitions: Sequence[Value] = ()
+    ) -> Graph:
         """A graph with the same split into inputs, outputs and state, over other values."""
         inputs, outputs = len(self.inputs), len(self.outputs)
         states = zip(sources[inputs:], results[outputs:], self.states, strict=True)
@@ -83,6 +133,7 @@ class Graph:
             sources[:inputs],
             results[:outputs],
             [State(value, update, state.initial) for value, update, state in states],
+            definitions=definitions,
         )
 
     def values(self) -> Iterator[Value]:
@@ -107,7 +158,8 @@ class Graph:
     def _name_copies(self, names: Mapping[Value, str]) -> None:
         """The values are the caller's, so they are copied, with all that depends on them."""
         copies = {value: copy.copy(value) for value in names if value.node is None}
-        for node in nodes_behind(self.results, min((x.node or x).serial for x in names) - 1):
+        since = min((x.node or x).serial for x in names) - 1
+        for node in nodes_behind((*self.results, *self.definitions), since):
             if any(x in names for x in node.outputs) or any(x in copies for x in node.inputs):
                 twin = copy.copy(node)  # with the same serial, and so the same place in the order
                 twin.inputs = tuple(copies.get(x, x) for x in node.inputs)
@@ -118,6 +170,7 @@ class Graph:
             copies[value].name = name
         self.inputs = tuple(copies.get(x, x) for x in self.inputs)
         self.outputs = tuple(copies.get(x, x) for x in self.outputs)
+        self.definitions = tuple(copies.get(x, x) for x in self.definitions)
         self.states = tuple(
             State(copies.get(s.value, s.value), copies.get(s.update, s.update), s.initial)
             for s in self.states
@@ -196,6 +249,7 @@ def _from_flat(flat: FlatGraph) -> Graph:
         [values[place] for place in flat.inputs],
         [values[place] for place in flat.outputs],
         [State(values[value], values[update], initial) for value, update, initial in flat.states],
+        definitions=values,
     )
 
 

@@ -38,6 +38,11 @@ class Op:
         """The runtime that the op follows, where its `rounding` does not say so."""
         return None
 
+    @property
+    def defines(self) -> tuple[str, ...]:
+        """The open sizes to which running the op gives a value. Any later node may use them."""
+        return ()
+
     def infer(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """The type rule: take the operands' `Tensor` types, and raise `GraphError` to refuse."""
         raise GraphError("has no type rule; define infer()")

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from qnn.errors import GraphError
+from qnn.ir.dims import Dim, Formula, Size, substitute_real
 from qnn.ir.graph import Graph, body_fields
 from qnn.ir.node import Node, Op, Value, next_serial, retype
 
@@ -44,6 +45,18 @@ def map_bodies(op: Op, change: Callable[[Graph], Graph]) -> Op:
     return attrs.evolve(op, **changes) if changes else op  # type: ignore[misc]
 
 
+def with_sizes(op: Op, sizes: Mapping[str, Size]) -> Op:
+    """The op with these open sizes replaced in its attrs, though not in its bodies."""
+
+    def changed(attr: object) -> object:
+        if isinstance(attr, Dim | Formula):
+            return substitute_real(attr, sizes)
+        return tuple(map(changed, attr)) if type(attr) is tuple else attr
+
+    fields = [field for field in attrs.fields(type(op)) if field.init]  # type: ignore[arg-type]
+    return attrs.evolve(op, **{f.alias: changed(getattr(op, f.name)) for f in fields})  # type: ignore[misc]
+
+
 def replay(nodes: Iterable[Node], memo: dict[Value, Value], rule: Rule | None = None) -> None:
     """Rebuild `nodes` through `rule`, recording in `memo` what each value became.
 
@@ -66,11 +79,15 @@ def replay(nodes: Iterable[Node], memo: dict[Value, Value], rule: Rule | None = 
 
 
 def rewrite(
-    graph: Graph, rule: Rule | None = None, replace: Mapping[Value, Value] | None = None
+    graph: Graph,
+    rule: Rule | None = None,
+    replace: Mapping[Value, Value] | None = None,
+    definitions: Sequence[Value] = (),
 ) -> Graph:
     """Return `graph` with `rule` applied to each node. Outputs keep their names and QTypes.
 
-    `replace` swaps inputs, state or constants for other values beforehand.
+    `replace` swaps inputs, state or constants for other values beforehand. A rule that makes
+    nodes which define sizes adds them to `definitions` as it goes.
     """
     memo = dict(replace or {})
     mark = next_serial()
@@ -85,11 +102,18 @@ def rewrite(
                 new = retype(new, new.qtype or (old.qtype if lost_qtype else None))
             restored[old] = new.named(old.name)
         results[index] = restored[old]
-    return graph.with_results([memo.get(value, value) for value in graph.sources], results)
+    sources = [memo.get(value, value) for value in graph.sources]
+    return graph.with_results(
+        sources, results, [*map(memo.__getitem__, graph.definitions), *definitions]
+    )
 
 
-def inline(graph: Graph, operands: Sequence[Value]) -> tuple[Value, ...]:
+def inline(
+    graph: Graph, operands: Sequence[Value], definitions: list[Value] | None = None
+) -> tuple[Value, ...]:
     """Copy the graph's nodes onto `operands`, which stand for its sources; return its results."""
     memo = dict(zip(graph.sources, operands, strict=True))
     replay(graph.nodes, memo)
+    if definitions is not None:
+        definitions += map(memo.__getitem__, graph.definitions)
     return tuple(memo.get(value, value) for value in graph.results)

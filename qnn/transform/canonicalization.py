@@ -3,7 +3,7 @@
 from qnn import interpreter
 from qnn.dtypes import Array
 from qnn.ir import Graph, Value, retype
-from qnn.ir.graph import nodes_behind
+from qnn.ir.graph import nodes_behind, sizes_used
 from qnn.ir.rewrite import rewrite
 from qnn.rewrite.driver import Options, Pass
 from qnn.rewrite.lowering import Lowerer, lower
@@ -31,5 +31,7 @@ def constant_value(value: Value) -> Array | None:
     nodes = nodes_behind([value])
     operands = [operand for node in nodes for operand in node.inputs]
     if not nodes or any(each.node is None and each.data is None for each in operands):
+        return None
+    if any(map(sizes_used, nodes)):
         return None
     return interpreter.run(lower(Graph([], [retype(value, None).named("value")])), [])[0]

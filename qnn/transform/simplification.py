@@ -8,6 +8,7 @@ import numpy as np
 from qnn import interpreter
 from qnn.dtypes import Array
 from qnn.ir import Node, Op, Value, broadcast, const, dims, retype
+from qnn.ir.graph import sizes_used
 from qnn.ir.ownership import adopt
 from qnn.ir.rewrite import rebuild
 from qnn.op import prim
@@ -92,9 +93,9 @@ def _apply(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
 
 def _fold(node: Node, operands: tuple[Value, ...]) -> Value | None:
     result = node.outputs[0]
-    if isinstance(node.op, prim.Call):
+    if isinstance(node.op, prim.Call) or len(node.outputs) > 1 or node.op.defines:
         return None
-    if not dims.is_static((*result.shape, *getattr(node.op, "sizes", ()))):
+    if not dims.is_static(result.shape):
         return None
     if 0 in result.shape:
         return const(np.zeros(dims.static(result.shape), result.dtype))
@@ -104,7 +105,7 @@ def _fold(node: Node, operands: tuple[Value, ...]) -> Value | None:
         if dims.is_static(v.shape)
     ]
     known = [array for array in arrays if array is not None]
-    if len(known) == len(operands):
+    if len(known) == len(operands) and not sizes_used(node):
         return shared_const(interpreter.evaluate(node, known)[0])
     if isinstance(node.op, prim.Conv | prim.MatMul) and any(0 in v.shape for v in operands):
         return const(np.zeros(dims.static(result.shape), result.dtype))

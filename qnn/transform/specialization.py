@@ -1,13 +1,14 @@
 """Gives open dimensions their sizes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import attrs
 
 from qnn.errors import GraphError, InputError
-from qnn.ir import Dim, Graph, Node, Size, Tensor, Value, dims
-from qnn.ir.rewrite import rewrite
+from qnn.ir import Dim, Graph, Node, Shape, Size, Tensor, Value, const, dims
+from qnn.ir.rewrite import inline, map_bodies, rewrite, with_sizes
+from qnn.op import prim
+from qnn.transform.canonicalization import constant_value
 
 
 def bind_sizes(graph: Graph, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -33,7 +34,7 @@ def specialize(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
         return graph
     try:
         return _substitute_graph(graph, sizes)
-    except GraphError as error:
+    except (GraphError, InputError) as error:
         given = ", ".join(f"{name}={size}" for name, size in sizes.items())
         raise InputError(
             f"the model does not take {given}: {error}{_inputs(graph, sizes)}"
@@ -43,7 +44,7 @@ def specialize(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
 def _inputs(graph: Graph, sizes: Mapping[str, Size]) -> str:
     """The shapes of the open inputs, if there are several that may be at odds."""
     shapes = [
-        f"input {x.name!r} is {_substitute(x.shape, sizes)}"
+        f"input {x.name!r} is {_shape(x.shape, sizes)}"
         for x in graph.inputs
         if not dims.is_static(x.shape)
     ]
@@ -61,26 +62,77 @@ def pin_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
     return specialize(graph, bind_sizes(Graph(pinned, pinned), list(shapes.values())))
 
 
+def _shape(shape: Shape, sizes: Mapping[str, Size]) -> Shape:
+    return tuple(dims.substitute(size, sizes) for size in shape)
+
+
 def _substitute_graph(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
-    def rule(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
-        op: Any = node.op
-        fields = [field for field in attrs.fields(type(op)) if field.init]
-        changes = {field.alias: _substitute(getattr(op, field.name), sizes) for field in fields}
-        results: tuple[Value, ...] = attrs.evolve(op, **changes).apply(*operands)
+    sources = {
+        x: Value(Tensor(_shape(x.shape, sizes), x.type.element), x.name) for x in graph.sources
+    }
+    specializer = _Specializer(dict(sizes))
+    return rewrite(graph, specializer.visit, sources, specializer.definitions)
+
+
+@attrs.define
+class _Specializer:
+    """Sizes and conditions that data decides are settled too, if that data becomes constant."""
+
+    sizes: dict[str, Size]
+    definitions: list[Value] = attrs.Factory(list)
+
+    def visit(self, node: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
+        op = with_sizes(node.op, self.sizes)
+        if isinstance(op, prim.If):
+            return self._branch(op, operands[0], operands[1:])
+        results = map_bodies(op, lambda body: _substitute_graph(body, self.sizes)).apply(*operands)
+        if isinstance(op, prim.DefineSize) and (size := constant_value(results[0])) is not None:
+            self.sizes[op.size] = int(size)
+            return [const(size)]
+        if isinstance(op, prim.Check) and (holds := constant_value(operands[1])) is not None:
+            if not holds:
+                raise GraphError(op.complaint)
+            return operands[:1]
         return results
 
-    sources = {
-        value: Value(Tensor(_substitute(value.shape, sizes), value.type.element), value.name)
-        for value in graph.sources
+    def _branch(self, op: prim.If, condition: Value, operands: Sequence[Value]) -> Sequence[Value]:
+        branches = {True: op.then, False: op.otherwise}
+        if (known := constant_value(condition)) is not None:
+            return self._inlined(op, _substitute_graph(branches[bool(known)], self.sizes), operands)
+        complaint = None
+        for taken, branch in list(branches.items()):
+            try:
+                branches[taken] = _substitute_graph(branch, self.sizes)
+            except (GraphError, InputError) as error:
+                if complaint:
+                    raise
+                complaint = f"the branch that was taken does not fit the sizes: {error}"
+                del branches[taken]
+        if complaint:
+            ((taken, branch),) = branches.items()
+            check, holds = prim.Check(complaint), condition if taken else condition ^ True
+            return [check(x, holds) for x in self._inlined(op, branch, operands)]
+        then, otherwise = branches.values()
+        inner = then.defined_sizes | otherwise.defined_sizes
+        others = _axes(op, otherwise.outputs)
+        for name, size in _axes(op, then.outputs).items():
+            if size == others[name] and inner.isdisjoint(dims.names(size)):
+                self.sizes[name] = size
+        shapes = tuple(_shape(shape, self.sizes) for shape in op.shapes)
+        varying = tuple(name for name in op.varying if name not in self.sizes)
+        return prim.If(then, otherwise, shapes, varying).apply(condition, *operands)
+
+    def _inlined(self, op: prim.If, branch: Graph, operands: Sequence[Value]) -> Sequence[Value]:
+        results = inline(branch, operands, self.definitions)
+        self.sizes.update(_axes(op, results))
+        return results
+
+
+def _axes(op: prim.If, results: Sequence[Value]) -> dict[str, Size]:
+    """What each varying size is in one branch's results."""
+    return {
+        size.name: actual
+        for shape, result in zip(op.shapes, results, strict=True)
+        for size, actual in zip(shape, result.shape, strict=True)
+        if isinstance(size, Dim) and size.name is not None and size.name in op.varying
     }
-    return rewrite(graph, rule, sources)
-
-
-def _substitute(attr: Any, sizes: Mapping[str, Size]) -> Any:
-    if isinstance(attr, Dim | dims.Formula):
-        return dims.substitute_real(attr, sizes)
-    if isinstance(attr, Graph):
-        return _substitute_graph(attr, sizes)
-    if type(attr) is tuple:
-        return tuple(_substitute(item, sizes) for item in attr)
-    return attr

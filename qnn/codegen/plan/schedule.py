@@ -152,6 +152,7 @@ class Scheduler:
         return x.reshape(shape) or self._copy(x).split(shape)
 
     def _scan(self, node: Node, op: prim.Scan) -> None:
+        assert op.length is not None
         counter = Counter(dims.static([op.length])[0], op.reverse)
         operands = [self._view(value) for value in node.inputs]
         carries = [self._copy(view) for view in operands[: op.carries]]

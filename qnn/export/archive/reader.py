@@ -35,7 +35,8 @@ class Reader:
             State(value, _at(values, entry["update"]), _at(self._arrays, entry["initial"]))
             for value, entry in zip(held, body["states"], strict=True)
         ]
-        return Graph(inputs, [_at(values, index) for index in body["outputs"]], states)
+        outputs = [_at(values, index) for index in body["outputs"]]
+        return Graph(inputs, outputs, states, definitions=values)
 
     def _value(self, entry: dict[str, Any]) -> Value:
         element = entry["type"]

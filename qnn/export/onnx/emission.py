@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from qnn.errors import GraphError, UnsupportedError
 from qnn.export.onnx.writer import Held, Writer
 from qnn.ir import Graph, Node, Op, Value, const, dims
+from qnn.ir.graph import bodies, sizes_used
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import rebuild, replay
 from qnn.op import prim
@@ -95,10 +96,7 @@ def _folded(node: Node) -> Value | None:
     if not isinstance(node.op, prim.Primitive) or len(arrays) < len(node.inputs):
         return None
     result = node.outputs[0]
-    moves_openly = isinstance(node.op, prim.Slice) and not dims.is_static(node.op.starts)
-    if isinstance(node.op, prim.Scan | prim.Sizes) or moves_openly:
-        return None
-    if not dims.is_static(result.shape):
+    if bodies(node.op) or node.op.defines or sizes_used(node):
         return None
     size = sum(array.nbytes for array in arrays)
     if math.prod(dims.static(result.shape)) * result.dtype.itemsize > max(size, 4096):

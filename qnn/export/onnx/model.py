@@ -125,8 +125,8 @@ def _declared(names: list[str], values: Iterable[Value]) -> list[onnx.ValueInfoP
     return [declaration(*entry) for entry in dict(zip(names, values, strict=True)).items()]
 
 
-def _open_sizes(graph: Graph, names: list[str]) -> dict[str, tuple[str, int]]:
-    found: dict[str, tuple[str, int]] = {}
+def _open_sizes(graph: Graph, names: list[str]) -> dict[str, tuple[str, int | None]]:
+    found: dict[str, tuple[str, int | None]] = {}
     for name, value in zip(names, graph.inputs, strict=True):
         for axis, size in enumerate(value.shape):
             if isinstance(size, Dim) and size.name:

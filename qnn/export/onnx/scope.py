@@ -1,4 +1,4 @@
-"""The nodes and initializers of one ONNX graph: the model's own, or the body of a loop."""
+"""The nodes and initializers of one ONNX graph: the model's own, a branch or the body of a loop."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ class Names:
 @attrs.define
 class Scope:
     names: Names
-    #: For each open size, an input of the model that has it, and on which axis.
-    open_sizes: dict[str, tuple[str, int]]
+    #: For each open size, a tensor that has it and on which axis, or a scalar that holds it.
+    open_sizes: dict[str, tuple[str, int | None]]
     is_loop: bool = False
     #: What unnamed tensors are named after.
     hint: str = ""
@@ -141,4 +141,6 @@ class Scope:
         if factor not in self.open_sizes:
             raise UnsupportedError(f"the open size {factor!r} is not an axis of any input")
         tensor, axis = self.open_sizes[factor]
+        if axis is None:
+            return self.once(factor, lambda: self("Unsqueeze", tensor, self.sizes([0])))
         return self.once(factor, lambda: self("Shape", tensor, start=axis, end=axis + 1))

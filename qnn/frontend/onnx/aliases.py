@@ -25,4 +25,6 @@ def with_aliases(graph: Graph, source: GraphProto) -> Graph:
         if kept:
             heirs.update(dict.fromkeys(original.input, kept))
             aliases.update(dict.fromkeys(filter(None, (original.name, *results)), kept))
-    return Graph(graph.inputs, graph.outputs, graph.states, aliases=aliases)
+    return Graph(
+        graph.inputs, graph.outputs, graph.states, aliases=aliases, definitions=graph.definitions
+    )

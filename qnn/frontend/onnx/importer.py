@@ -103,4 +103,5 @@ def _convert(
         if not isinstance(result, Laid):
             raise UnsupportedError(f"the output {name!r} is not a tensor")
         outputs[name] = result.plain.named(name)
-    return run(AFTER_ONNX, Graph(inputs, [outputs[name] for name in names]))
+    listed = [outputs[name] for name in names]
+    return run(AFTER_ONNX, Graph(inputs, listed, definitions=source.sizes.definitions))

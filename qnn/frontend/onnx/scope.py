@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
 from qnn.frontend.answers import first_answer
+from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import float16, structure
 from qnn.frontend.onnx.file.constants import FOUR_BIT, read_tensor
@@ -40,6 +41,7 @@ class Source:
     batch: Dim | None = None
     repeats: Repeats = attrs.Factory(Repeats)
     folder: Folder = attrs.Factory(Folder)
+    sizes: DataSizes = attrs.Factory(DataSizes)
     converted: int = 0
     #: A DequantizeLinear has been met, so it matters which operators move floats.
     dequantizes: bool = False
@@ -63,6 +65,10 @@ class Scope:
     @property
     def folder(self) -> Folder:
         return self.source.folder
+
+    @property
+    def sizes(self) -> DataSizes:
+        return self.source.sizes
 
     def lookup(self, name: str) -> Bound:
         if name not in self._tensors and name in self._stored:

@@ -10,6 +10,7 @@ import tflite
 
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.tflite.file.custom_options import option_names, read_option
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.sizes import symbolic_sizes
@@ -70,6 +71,7 @@ class TfliteOperator:
     inline: Callable[[Subgraph, Sequence[Value]], list[Value]]
     #: Runs a subgraph, to give variables their first values.
     initialize: Callable[[Subgraph], None]
+    data_sizes: DataSizes
     _heeded: set[str] = attrs.field(factory=set, init=False)
     _custom_names: set[str] = attrs.field(factory=set, init=False)
 

@@ -9,6 +9,7 @@ import numpy as np
 from qnn.dtypes import INT64
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.answers import first_answer
+from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.tflite.call import TfliteOperator, b, dtype_of, type_of
 from qnn.frontend.tflite.file.constants import PACKED_BITS
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
@@ -33,6 +34,7 @@ class Conversion:
     depth: int = attrs.field(default=0, kw_only=True)
     #: Numbers the operators of every subgraph, since calls that nest can multiply them.
     count: Iterator[int] = attrs.field(factory=lambda: itertools.count(1), kw_only=True)
+    sizes: DataSizes = attrs.field(factory=DataSizes, kw_only=True)
 
     def graph(self, shapes: Sequence[Shape]) -> Graph:
         """Convert the first subgraph, for inputs of these shapes."""
@@ -49,7 +51,8 @@ class Conversion:
         for operator in main.operators:
             self.add(operator)
         try:
-            return Graph(inputs, list(map(self.value_of, main.outputs)), self.variables.states())
+            outputs, states = list(map(self.value_of, main.outputs)), self.variables.states()
+            return Graph(inputs, outputs, states, definitions=self.sizes.definitions)
         except GraphError as error:
             raise ModelError(str(error)) from None
 
@@ -70,7 +73,7 @@ class Conversion:
             if operator.name not in _TAKE_COMPLEX:
                 _refuse_complex(operator.inputs)
             scope = (self.value_of, self.variables, self.subgraphs, self.inline, self.initialize)
-            results = self.convert(TfliteOperator(operator, self.reference, *scope))
+            results = self.convert(TfliteOperator(operator, self.reference, *scope, self.sizes))
             # A resource is only a name for a variable.
             outputs = [tensor for tensor in operator.outputs if tensor.type_name != "RESOURCE"]
             if len(results) != len(outputs):
@@ -103,7 +106,9 @@ class Conversion:
         limits.check("nesting", self.depth + 1, "the model")
         if len(operands) != len(subgraph.inputs):
             raise ModelError(f"its subgraph has {len(subgraph.inputs)} inputs; got {len(operands)}")
-        inner = Conversion(self.subgraphs, self.reference, depth=self.depth + 1, count=self.count)
+        inner = Conversion(
+            self.subgraphs, self.reference, depth=self.depth + 1, count=self.count, sizes=self.sizes
+        )
         for tensor, value in zip(subgraph.inputs, operands, strict=True):
             if value.dtype != dtype_of(tensor):
                 raise ModelError(f"gives {value.dtype} to {tensor.name!r}, a {tensor.type_name}")

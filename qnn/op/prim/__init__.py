@@ -2,7 +2,7 @@
 
 from qnn.op.prim.anchor import Conv, MatMul, Reduce, ReduceWindow
 from qnn.op.prim.base import Primitive
-from qnn.op.prim.control import Scan
+from qnn.op.prim.control import Check, DefineSize, If, Scan
 from qnn.op.prim.elementwise import (
     Abs,
     Add,
@@ -51,15 +51,18 @@ __all__ = [
     "Broadcast",
     "Call",
     "Cast",
+    "Check",
     "Clz",
     "Compare",
     "Concat",
     "Conv",
+    "DefineSize",
     "Div",
     "Elementwise",
     "Fma",
     "Gather",
     "Identity",
+    "If",
     "Iota",
     "Lut",
     "MatMul",

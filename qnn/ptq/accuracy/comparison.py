@@ -167,7 +167,12 @@ def _top1(
 
 def _returning(graph: Graph, values: Sequence[Value]) -> Graph:
     states = [attrs.evolve(state, update=state.value) for state in graph.states]
-    return Graph(graph.inputs, [retype(value, None) for value in values], states)
+    return Graph(
+        graph.inputs,
+        [retype(value, None) for value in values],
+        states,
+        definitions=graph.definitions,
+    )
 
 
 def _real(array: Array, value: Value) -> Array:

@@ -41,7 +41,8 @@ class Observer:
             raise InputError("the model has no float32 tensor to profile")
         outputs = [retype(value, None) for value in taps.values()]
         states = [attrs.evolve(state, update=state.value) for state in parts.states]
-        return cls(Graph(parts.inputs, outputs, states), tuple(taps), sums)
+        tapped = Graph(parts.inputs, outputs, states, definitions=list(memo.values()))
+        return cls(tapped, tuple(taps), sums)
 
     def profile(self, run: Runner, calls: Iterable[Call]) -> Profile:
         """The profile of one or more calls."""

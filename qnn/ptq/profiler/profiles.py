@@ -29,20 +29,24 @@ class Profile:
         if not isinstance(other, Profile):
             raise InputError(f"cannot merge a profile with a {type(other).__name__}")
         self.require_weights(other.checksums)
-        if lone := sorted(self._layout() ^ other._layout()):
+        if lone := sorted(self._layout(other) ^ other._layout(self)):
             raise InputError(
                 f"cannot merge the profiles: they disagree on the tensor {lone[0][0]!r}; "
                 "they must be of one model, with the same do_not_lower"
             )
+        # A tensor that was always empty has no channels.
+        channels = {**self.channels, **other.channels}
+        for name in self.channels.keys() & other.channels.keys():
+            channels[name] = self.channels[name].merge(other.channels[name])
         return Profile(
             {name: each.merge(other.tensors[name]) for name, each in self.tensors.items()},
-            {name: each.merge(other.channels[name]) for name, each in self.channels.items()},
+            channels,
             self.checksums,
             self.samples + other.samples,
         )
 
-    def _layout(self) -> set[tuple[str, int]]:
-        widths = {(name, len(each.sums)) for name, each in self.channels.items()}
+    def _layout(self, other: Profile) -> set[tuple[str, int]]:
+        widths = {(n, len(each.sums)) for n, each in self.channels.items() if n in other.channels}
         return widths | {(name, 0) for name in self.tensors}
 
     def require_weights(self, checksums: Mapping[str, int]) -> None:

@@ -154,7 +154,7 @@ class Converter:
         if not correctable or self.parts.is_component(node) or x.data is not None or 0 in w.shape:
             return None
         key = input_key(self.parts.keys[node.outputs[0]], profile.checksums)
-        if key is None or not dims.is_static(x.shape[-1:]):
+        if key is None or key not in profile.channels or not dims.is_static(x.shape[-1:]):
             return None
         means = profile.by_channel(key, *dims.static(x.shape[-1:])).mean
         return weights.mean_error(node, w, means)

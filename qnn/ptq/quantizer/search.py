@@ -149,4 +149,9 @@ def _switchable(converter: Converter, units: dict[Node, str], keys: list[str]) -
     memo: dict[Value, Value] = {}
     replay(graph.nodes, memo, rule)
     states = [attrs.evolve(state, update=state.value) for state in graph.states]
-    return Graph([*graph.inputs, switches], [memo.get(x, x) for x in graph.outputs], states)
+    return Graph(
+        [*graph.inputs, switches],
+        [memo.get(x, x) for x in graph.outputs],
+        states,
+        definitions=list(memo.values()),
+    )

@@ -1,9 +1,7 @@
 """What is done to a float graph before it is profiled or quantized. Its meaning stays the same."""
 
-import attrs
-
 from qnn.errors import InputError
-from qnn.ir import Dim, Graph, Op, Value
+from qnn.ir import Graph, Op, Value
 from qnn.ir.graph import bodies, require_graph
 from qnn.op import prim
 from qnn.ptq.source.hybrids import DEQUANTIZE_WEIGHTS
@@ -37,10 +35,9 @@ def _is_known(value: Value) -> bool:
 @FOLD_CONSTANTS.rule(where(match(Op, "*operands", name="result"), _is_known))
 def compute_constant(b: Rewriter, op: Op, operands: tuple[Value, ...], result: Value) -> Answer:
     """Compute what depends on constants alone. Rearranged weights keep their name."""
-    if len(b.node.outputs) > 1 or bodies(op) or b.node.outputs[0] in b.results:
-        return b.decline("it is a loop, has several results or is an output")
-    is_open = _is_open(attrs.astuple(op, recurse=False))  # type: ignore[arg-type]
-    if is_open or (data := constant_value(result)) is None:
+    if len(b.node.outputs) > 1 or bodies(op) or op.defines or b.node.outputs[0] in b.results:
+        return b.decline("it is a loop, has several results, defines a size or is an output")
+    if (data := constant_value(result)) is None:
         return b.decline("it depends on an open size")
     name = b.node.name or _inherited_name(op, operands)
     return Value(result.type, name, data=shared_const(data).data)
@@ -51,7 +48,3 @@ def _inherited_name(op: Op, operands: tuple[Value, ...]) -> str:
     if name and isinstance(op, prim.Slice):
         return f"{name}[{op.starts[0]}:{op.starts[0] + op.sizes[0]}]"
     return name if isinstance(op, REARRANGING) else ""
-
-
-def _is_open(attr: object) -> bool:
-    return isinstance(attr, Dim) or (isinstance(attr, tuple) and any(map(_is_open, attr)))

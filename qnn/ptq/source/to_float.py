@@ -47,7 +47,12 @@ class _Restorer(Rewriter):
             for state in graph.states
         ]
         outputs = [memo[value].named(value.name) for value in graph.outputs]
-        return Graph([memo[value] for value in graph.inputs], outputs, states)
+        return Graph(
+            [memo[value] for value in graph.inputs],
+            outputs,
+            states,
+            definitions=list(memo.values()),
+        )
 
     def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         old = node.outputs[0]

@@ -1,12 +1,12 @@
 """How each op is written, one family a file. Importing this package registers them all."""
 
 from qnn.export.onnx.ops import (  # noqa: F401
+    control,
     elementwise,
     float_layers,
     float_math,
     kernels,
     layers,
-    loop,
     movement,
     quantization,
     recurrent,
