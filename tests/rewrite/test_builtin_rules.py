@@ -67,6 +67,12 @@ CASES = {
             dense(x, f([[2, 4], [1.5, 2]]), f([9, 3])),
         ),
     },
+    "open_composites": {
+        "open_composite": (
+            nn.GatherND()(x, qnn.const([[2]])),
+            b.gather(x, b.reshape(b.slice(qnn.const([[2]]), 1, 0, 1), (1,)), 0),
+        )
+    },
     "idioms": {
         "gelu_by_erf": (
             mul(mul(x, f(0.5)), add(nn.Erf()(div(x, f(math.sqrt(2)))), f(1))),

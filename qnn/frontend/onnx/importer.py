@@ -18,6 +18,7 @@ from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
 from qnn.resources import limits
 from qnn.rewrite.pipeline import run
+from qnn.transform.composites import OPEN_COMPOSITES
 from qnn.transform.pipelines import AFTER_ONNX
 from qnn.transform.specialization import specialize
 
@@ -104,4 +105,5 @@ def _convert(
             raise UnsupportedError(f"the output {name!r} is not a tensor")
         outputs[name] = result.plain.named(name)
     listed = [outputs[name] for name in names]
-    return run(AFTER_ONNX, Graph(inputs, listed, definitions=source.sizes.definitions))
+    passes = (OPEN_COMPOSITES, *AFTER_ONNX) if source.dequantizes else AFTER_ONNX
+    return run(passes, Graph(inputs, listed, definitions=source.sizes.definitions))

@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
 from qnn.frontend.answers import first_answer
+from qnn.frontend.common.folding import Folder
 from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import float16, structure
@@ -20,7 +21,6 @@ from qnn.frontend.onnx.file.constants import FOUR_BIT, read_tensor
 from qnn.frontend.onnx.file.defaults import is_default
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.repeated_dims import Repeats
-from qnn.frontend.onnx.folding import Folder
 from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.frontend.onnx.qdq_marks import marked
 from qnn.frontend.onnx.registry import CONVERTERS, Converter

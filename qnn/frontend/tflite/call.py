@@ -10,10 +10,10 @@ import tflite
 
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.common.folding import Folder
 from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.tflite.file.custom_options import option_names, read_option
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
-from qnn.frontend.tflite.sizes import symbolic_sizes
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import QType, Shape, Size, Tensor, Value, const, dims, retype
 from qnn.op import nn
@@ -121,7 +121,9 @@ class TfliteOperator:
 
     def sizes(self, index: int) -> Shape:
         """An input of integers that are constants, or are computed from open dimensions."""
-        return symbolic_sizes(self.input(index)) or self.ints(index)
+        value = self.input(index)
+        entries = Folder().follow(value) if value.dtype.kind == "i" else None
+        return self.ints(index) if entries is None else dims.as_shape(entries.ravel())
 
     def state(self, index: int, shape: Shape) -> Value:
         """A variable input, in the shape that the operator needs. The first size is the batch."""

@@ -1,6 +1,7 @@
 """The float ops. Apply one as `nn.Conv2d(strides=(2, 2))(x, w, bias)`."""
 
 from qnn.op.nn.assumption import Assume
+from qnn.op.nn.cumulative import Cumulative
 from qnn.op.nn.elementwise.activation import (
     Clip,
     Elu,
@@ -46,12 +47,17 @@ from qnn.op.nn.elementwise.functions import (
     Square,
 )
 from qnn.op.nn.elementwise.narrowing import Narrow
+from qnn.op.nn.layers.conv3d import Conv3d, Conv3dTranspose
+from qnn.op.nn.layers.fourier import Dft, Stft
 from qnn.op.nn.layers.linear import Conv2d, Conv2dTranspose, Dense, MatMul
 from qnn.op.nn.layers.normalization import BatchNorm, LayerNorm, LogSoftmax, Softmax
 from qnn.op.nn.layers.pool import AveragePool2d, MaxPool2d
 from qnn.op.nn.layers.recurrent import Gru, Lstm, Rnn
 from qnn.op.nn.layers.resize import Resize, ResizeNearest
+from qnn.op.nn.movement.blocks import DepthToSpace, SpaceToDepth, Tile
+from qnn.op.nn.movement.gather import GatherElements, GatherND, OneHot, ReverseSequence
 from qnn.op.nn.movement.pad import Pad
+from qnn.op.nn.movement.scatter import ScatterElements, ScatterND, UpdateCache
 from qnn.op.nn.reduction import ArgMax, ArgMin, Mean, Prod, ReduceMax, ReduceMin, Sum
 from qnn.op.nn.selection.detection import DecodeBoxes, SelectDetections
 from qnn.op.nn.selection.ranking import TopK
@@ -68,14 +74,21 @@ __all__ = [
     "Clip",
     "Conv2d",
     "Conv2dTranspose",
+    "Conv3d",
+    "Conv3dTranspose",
     "Cos",
+    "Cumulative",
     "DecodeBoxes",
     "Dense",
+    "DepthToSpace",
+    "Dft",
     "Div",
     "Elu",
     "Erf",
     "Exp",
     "Expm1",
+    "GatherElements",
+    "GatherND",
     "Gelu",
     "Gru",
     "HardSigmoid",
@@ -95,6 +108,7 @@ __all__ = [
     "Mul",
     "Narrow",
     "Neg",
+    "OneHot",
     "PRelu",
     "Pad",
     "Pow",
@@ -105,9 +119,12 @@ __all__ = [
     "Relu",
     "Resize",
     "ResizeNearest",
+    "ReverseSequence",
     "Rnn",
     "Round",
     "Rsqrt",
+    "ScatterElements",
+    "ScatterND",
     "SelectDetections",
     "Sigmoid",
     "Sign",
@@ -116,11 +133,15 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Softsign",
+    "SpaceToDepth",
     "Sqrt",
     "Square",
     "SquaredDifference",
+    "Stft",
     "Sub",
     "Sum",
     "Tanh",
+    "Tile",
     "TopK",
+    "UpdateCache",
 ]

@@ -43,3 +43,9 @@ class Binary(Op):
     def infer(self, x: Tensor, y: Tensor) -> Tensor:
         require_like(x, y=y)
         return Tensor(broadcast(x.shape, y.shape), x.dtype)
+
+
+class Composite(Op):
+    """An op whose lowering is made of moves and float layers, which quantization works on."""
+
+    __slots__ = ()

@@ -9,6 +9,7 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from qnn.errors import ModelError
+from qnn.frontend.common.packing import unpacked
 from qnn.ir.ownership import adopt
 from qnn.resources import limits
 
@@ -34,9 +35,7 @@ def decode(stored: memoryview, type_name: str, shape: tuple[int, ...]) -> Array:
         )
     flat = np.frombuffer(stored, layout.newbyteorder("<"), entries)
     if bits:
-        # The first number of a byte is in its lowest bits.
-        raised = np.stack([flat << shift for shift in range(8 - bits, -1, -bits)], axis=1)
-        flat = raised.view(dtype).ravel()[:count] >> (8 - bits)
+        flat = unpacked(flat, bits, dtype)[:count]
     elif type_name == "BFLOAT16":
         flat = (flat.astype(np.uint32) << 16).view(FLOAT32)
     return adopt(np.require(flat, dtype, "A").reshape(shape))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from qnn.dtypes import BOOL
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.common.symbolic import typical
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math.arithmetic import elementwise
 from qnn.frontend.onnx.layout import Bound, Laid, b, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.frontend.onnx.symbolic import typical
 from qnn.ir import Dim, Size, Value, dims
 from qnn.op import nn
 

@@ -6,7 +6,7 @@ from qnn.frontend.onnx.converters.layers import conv3d, geometry
 from qnn.frontend.onnx.converters.math.arithmetic import arithmetic
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Value, const, dims
+from qnn.ir import Op, Value, const, dims
 from qnn.op import nn
 from qnn.transform.pairing import Moved
 
@@ -15,12 +15,16 @@ def _bias(call: OnnxNode) -> list[Value]:
     return [call.value(2)] if call.has(2) else []
 
 
+def _of_volumes(call: OnnxNode, op: Op, w: Laid) -> Laid:
+    x, order = call.laid(0), conv3d.NDHWC
+    return Laid(op(x.arranged(order), w.arranged(order), *_bias(call)), order)
+
+
 @converter("Conv")
 def conv(call: OnnxNode) -> Laid:
-    return conv3d.convolve(call, call.laid(0), call.laid(1), _convolve)
-
-
-def _convolve(call: OnnxNode, x: Laid, w: Laid) -> Laid:
+    x, w = call.laid(0), call.laid(1)
+    if x.rank == 5:
+        return _of_volumes(call, nn.Conv3d(*conv3d.geometry(call, x, w, geometry.read_window)), w)
     window = geometry.read_window(call, x, w)
     op = nn.Conv2d(window.strides, window.padding, window.dilation, call.integer("group", 1))
     return Laid(op(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
@@ -29,13 +33,8 @@ def _convolve(call: OnnxNode, x: Laid, w: Laid) -> Laid:
 @converter("ConvTranspose")
 def conv_transpose(call: OnnxNode) -> Laid:
     x, w = call.laid(0), _filters_first(call.laid(1), call.integer("group", 1))
-    if x.rank != 5:
-        return _spread_out(call, x, w)
-    deep = _upsampling(conv3d.along(call, 0), *conv3d.depths(x, w))
-    return conv3d.spread_out(call, x, w, deep, _spread_out)
-
-
-def _spread_out(call: OnnxNode, x: Laid, w: Laid) -> Laid:
+    if x.rank == 5:
+        return _of_volumes(call, nn.Conv3dTranspose(*conv3d.geometry(call, x, w, _upsampling)), w)
     return Laid(_upsampling(call, x, w)(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
 
 

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias, get_args
 
 from qnn.dtypes import INT8, UINT8
 from qnn.errors import ModelError
+from qnn.frontend.common.symbolic import is_open, scaled_size
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid
 from qnn.frontend.onnx.registry import converter
-from qnn.frontend.onnx.symbolic import is_open, scaled_size
 from qnn.ir import Size, dims
 from qnn.op import nn
 from qnn.op.compat.onnxruntime.bilinear import TruncatingBilinear, bilinear_axes

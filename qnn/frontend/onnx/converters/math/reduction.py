@@ -1,18 +1,17 @@
 """Reductions, running sums and the top k."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
-from qnn import dtypes
-from qnn.dtypes import BOOL, INT32, INT64, UINT8
+from qnn.dtypes import BOOL, INT64, UINT8
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math import integers
 from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Value, const, dims
+from qnn.ir import Value, dims
 from qnn.op import nn
 from qnn.op.nn.reduction import Reduce, reduced_shape
-from qnn.op.prim.anchor import neutral
 
 _PLAIN: dict[str, type[Reduce]] = {
     "ReduceSum": nn.Sum,
@@ -84,38 +83,19 @@ def axis_first(x: Laid, axis: int) -> Laid:
 def accumulate(call: OnnxNode) -> Laid:
     if call.value(1).dtype.kind != "i":
         raise ModelError("the axis is not an integer")
-    x = axis_first(call.laid(0), int(call.scalar(1)))
-    exclusive, is_sum = call.flag("exclusive"), call.op_type == "CumSum"
-
-    def step(totals: list[Value], entries: list[Value], _: object) -> tuple[list[Value], ...]:
-        following = [totals[0] + entries[0] if is_sum else totals[0] * entries[0]]
-        return following, totals if exclusive else following
-
-    start = b.broadcast(const(int(not is_sum), x.stored.dtype), x.stored.shape[1:])
-    _, (result,) = b.scan(step, [start], [x.stored], reverse=call.flag("reverse"))  # type: ignore[arg-type]
-    return x.like(result)
+    x = call.laid(0)
+    kind: Literal["sum", "prod"] = "sum" if call.op_type == "CumSum" else "prod"
+    options = call.flag("exclusive"), call.flag("reverse")
+    return x.like(nn.Cumulative(x.position(int(call.scalar(1))), kind, *options)(x.stored))
 
 
 @converter("TopK", ignores=("sorted",))
 def top_k(call: OnnxNode) -> list[Laid]:
-    """Picks the extreme element k times. Of equal elements the first comes first."""
     x = call.laid(0)
     axis = dims.normalize_axis(call.integer("axis", -1), x.rank)
-    order = tuple(each for each in x.order if each != axis)
-    rows, size = x.arranged((*order, axis)), x.shape[axis]
+    order = (*(each for each in x.order if each != axis), axis)
     counts = call.sizes(1) if call.has(1) else (call.integer("k"),)
-    if len(counts) != 1 or any(isinstance(n, int) and n < 0 for n in (*counts, size - counts[0])):
-        raise ModelError(f"k is {counts}, but the axis has {size} entries")
-    kind = "max" if call.flag("largest", True) else "min"
-
-    def step(free: list[Value], _: object, fixed: list[Value]) -> tuple[list[Value], list[Value]]:
-        data, positions = fixed
-        best = b.reduce(kind, b.select(free[0], data, neutral(kind, data.dtype)), [-1])  # type: ignore[arg-type]
-        found = free[0] & (b.eq(data, best) | b.ne(data, data))
-        index = b.reduce("min", b.select(found, positions, dtypes.qmax(INT32)), [-1])
-        picked = [b.reshape(each, data.shape[:-1]) for each in (best, b.cast(index, INT64))]
-        return [free[0] & b.ne(positions, index)], picked
-
-    free = b.broadcast(const(True), rows.shape)
-    _, picks = b.scan(step, [free], (), [rows, b.iota(size)], length=counts[0])
-    return [Laid(pick, (axis, *order)) for pick in picks]
+    if len(counts) != 1:
+        raise ModelError(f"k is {list(counts)}; expected one number")
+    values, indices = nn.TopK(counts[0], call.flag("largest", True)).apply(x.arranged(order))
+    return [Laid(values, order), Laid(b.cast(indices, INT64), order)]

@@ -6,12 +6,12 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, INT64
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.onnx import symbolic
+from qnn.frontend.common import symbolic
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import constants
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Shape, Size, Tensor, Value, broadcast, const, dims
+from qnn.ir import Size, Tensor, Value, broadcast, const, dims
 from qnn.op import nn, prim
 
 
@@ -139,40 +139,14 @@ def expand(call: OnnxNode) -> Laid:
 @converter("Tile")
 def tile(call: OnnxNode) -> Laid:
     x = call.laid(0)
-    result = x.stored
-    for at, count in enumerate(x.by_position(call.sizes(1), 1)):
-        if count != 1:
-            before, (size, *after) = result.shape[:at], result.shape[at:]
-            spaced = b.reshape(result, (*before, 1, size, *after))
-            repeated = b.broadcast(spaced, (*before, count, size, *after))
-            result = b.reshape(repeated, (*before, count * size, *after))
-    return x.like(result)
+    return x.like(nn.Tile(x.by_position(call.sizes(1), 1))(x.stored))
 
 
-def _blocks(call: OnnxNode) -> tuple[Value, int, bool]:
-    x, block = call.laid(0), call.integer("blocksize")
-    if x.rank != 4 or block < 1:
-        raise ModelError(f"cannot rearrange the shape {x.shape} in blocks of {block}")
-    return x.nhwc, block, call.choice("mode", "DCR", "CRD") == "DCR"
-
-
-@converter("DepthToSpace")
-def depth_to_space(call: OnnxNode) -> Laid:
-    x, block, depth_last = _blocks(call)
-    batch, height, width, depth = (*x.shape[:3], x.shape[3] // block**2)
-    cell: Shape = (block, block, depth) if depth_last else (depth, block, block)
-    split = b.reshape(x, (batch, height, width, *cell))
-    moved = b.transpose(split, (0, 1, 3, 2, 4, 5) if depth_last else (0, 1, 4, 2, 5, 3))
-    return Laid(b.reshape(moved, (batch, height * block, width * block, depth)), channels_last(4))
-
-
-@converter("SpaceToDepth")
-def space_to_depth(call: OnnxNode) -> Laid:
-    x, block, depth_last = _blocks(call)
-    batch, height, width, depth = x.shape[0], x.shape[1] // block, x.shape[2] // block, x.shape[3]
-    split = b.reshape(x, (batch, height, block, width, block, depth))
-    moved = b.transpose(split, (0, 1, 3, 2, 4, 5) if depth_last else (0, 1, 3, 5, 2, 4))
-    return Laid(b.reshape(moved, (batch, height, width, depth * block**2)), channels_last(4))
+@converter("DepthToSpace", "SpaceToDepth")
+def trade_depth_and_space(call: OnnxNode) -> Laid:
+    move = nn.DepthToSpace if call.op_type == "DepthToSpace" else nn.SpaceToDepth
+    op = move(call.integer("blocksize"), call.choice("mode", "DCR", "CRD") == "DCR")
+    return Laid(op(call.laid(0).arranged(channels_last(4))), channels_last(4))
 
 
 def _diagonals(rows: Size, columns: Size) -> Value:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from qnn.errors import ModelError
+from qnn.frontend.common.symbolic import is_natural, less
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, joined, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.frontend.onnx.symbolic import is_natural, less
 from qnn.ir import Size, Value, const, dims
 from qnn.op import nn
 

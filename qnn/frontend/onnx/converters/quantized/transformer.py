@@ -1,9 +1,8 @@
 """ONNX Runtime's operators for transformers with quantized weights."""
 
-import numpy as np
-
 from qnn.dtypes import FLOAT32, UINT8, Array
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.common.packing import unpacked
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.movement.indexing import from_front
 from qnn.frontend.onnx.converters.quantized.linear import float_product
@@ -42,11 +41,9 @@ def embed(call: OnnxNode) -> list[Value]:
 
 
 def _unpacked(data: Array, bits: int) -> Array:
-    """The numbers in the bytes of the last axis, the low bits first."""
     if data.dtype != UINT8 or not data.ndim:
         raise ModelError(f"packed weights are {data.dtype}{list(data.shape)}; expected bytes")
-    fields = data[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & (2**bits - 1)
-    return np.asarray(fields.reshape(*data.shape[:-1], data.shape[-1] * (8 // bits)))
+    return unpacked(data, bits)
 
 
 def _bits(call: OnnxNode) -> int:

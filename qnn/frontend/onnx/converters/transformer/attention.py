@@ -7,7 +7,6 @@ import operator
 from qnn.dtypes import BOOL, INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.converters.movement.indexing import overwritten
 from qnn.frontend.onnx.converters.transformer import steps
 from qnn.frontend.onnx.layout import Laid, b, joined
 from qnn.frontend.onnx.registry import converter
@@ -96,4 +95,4 @@ def update_cache(call: OnnxNode) -> Value:
     axis = dims.normalize_axis(call.integer("axis", -2), cache.rank)
     starts = call.optional(2) or b.broadcast(b.const(0, INT64), cache.shape[:1])
     circular = call.choice("mode", "linear", "circular") == "circular"
-    return overwritten(cache, update, axis, starts, circular)
+    return nn.UpdateCache(axis, circular)(cache, update, starts)

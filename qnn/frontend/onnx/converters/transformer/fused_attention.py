@@ -6,7 +6,6 @@ from qnn.dtypes import INT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers.linear import matrix_product
-from qnn.frontend.onnx.converters.movement.indexing import overwritten
 from qnn.frontend.onnx.converters.transformer import steps
 from qnn.frontend.onnx.layout import Laid, b, folded, joined, stacked
 from qnn.frontend.onnx.registry import converter
@@ -148,7 +147,7 @@ def _cache(call: OnnxNode, index: int, new: Laid, starts: Value) -> Laid:
     steps.require_heads(past)
     growth = dims.maximum(dims.product(call.sizes(6)) - past.shape[2], 0)
     grown = b.pad(past.plain, [(0, 0), (0, 0), (0, growth), (0, 0)], 0)
-    return Laid.of(overwritten(grown, new.plain, 2, starts, circular=False))
+    return Laid.of(nn.UpdateCache(2)(grown, new.plain, b.reshape(starts, grown.shape[:1])))
 
 
 # The epsilons belong to inputs that are refused.

@@ -51,7 +51,7 @@ def arg_extreme(call: TfliteOperator) -> Value:
 
 @converter("TOPK_V2")
 def top_k(call: TfliteOperator) -> list[Value]:
-    values, indices = nn.TopK(call.integer(1)).apply(call.input())
+    values, indices = nn.TopK(dims.product(call.sizes(1))).apply(call.input())
     return [values, b.cast(indices, call.out_dtype(1))]
 
 
@@ -80,20 +80,9 @@ def add_n(call: TfliteOperator) -> Value:
 
 @converter("CUMSUM")
 def cumsum(call: TfliteOperator) -> Value:
-    x = call.input()
-    axis = dims.normalize_axis(call.integer(1), x.rank)
-    order = [axis, *(at for at in range(x.rank) if at != axis)]
-
-    def step(
-        carries: list[Value], entries: list[Value], _: list[Value]
-    ) -> tuple[list[Value], list[Value]]:
-        total = [carries[0] + entries[0]]
-        return total, carries if call.option("exclusive") else total
-
-    terms = b.transpose(_summands(x), order)
-    zeros = b.broadcast(b.const(0, terms.dtype), terms.shape[1:])
-    _, (sums,) = b.scan(step, [zeros], [terms], reverse=bool(call.option("reverse")))
-    return _from_sums(call, b.transpose(sums, [order.index(at) for at in range(x.rank)]))
+    exclusive, reverse = (bool(call.option(name)) for name in ("exclusive", "reverse"))
+    op = nn.Cumulative(call.integer(1), "sum", exclusive, reverse)
+    return _from_sums(call, op(_summands(call.input())))
 
 
 _SEGMENT_KINDS: dict[str, Reduction] = {"SUM": "sum", "PROD": "prod", "MAX": "max", "MIN": "min"}
@@ -101,15 +90,14 @@ _SEGMENT_KINDS: dict[str, Reduction] = {"SUM": "sum", "PROD": "prod", "MAX": "ma
 
 @converter("SEGMENT_SUM", *(f"UNSORTED_SEGMENT_{kind}" for kind in _SEGMENT_KINDS))
 def reduce_segments(call: TfliteOperator) -> Value:
-    """Each result sees every row, with those of other segments masked."""
     x, ids, kind = b.raw(call.input(0)), call.input(1), _SEGMENT_KINDS[call.name.split("_")[-1]]
     require_dtype("the data", x.type, FLOAT32, INT32)
     require_dtype("the ids", ids.type, INT32)
     call.require(x.shape[: ids.rank] == ids.shape, f"{ids.type} has no id for each row of {x.type}")
     count = max(call.ints(1), default=-1) + 1 if call.name == "SEGMENT_SUM" else call.integer(2)
-    rows, rest = dims.product(ids.shape), x.shape[ids.rank :]
     limits = np.finfo(FLOAT32) if x.dtype == FLOAT32 else np.iinfo(INT32)
     neutral = {"sum": 0, "prod": 1, "max": float(limits.min), "min": float(limits.max)}[kind]
-    member = b.eq(b.reshape(ids, (rows, 1, 1)), b.reshape(b.iota(count), (count, 1)))
-    terms = b.select(member, b.reshape(x, (rows, 1, dims.product(rest))), neutral)
-    return b.reshape(b.reduce(kind, terms, [0]), (count, *rest))
+    # Rows with a negative id go to a spare segment.
+    start = b.broadcast(b.const(neutral, x.dtype), (count + 1, *x.shape[ids.rank :]))
+    places = b.reshape(b.max(ids, -1) + 1, (*ids.shape, 1))
+    return b.slice(nn.ScatterND(kind)(start, places, x), 0, 1, count)

@@ -6,7 +6,6 @@ from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn, prim
-from qnn.op.support.checks import require_rank
 
 
 def _pairs(call: TfliteOperator, index: int, count: int) -> list[tuple[int, int]]:
@@ -24,15 +23,7 @@ def broadcast_to(call: TfliteOperator) -> Value:
 
 @converter("TILE")
 def tile(call: TfliteOperator) -> Value:
-    x, repeats = call.input(), call.sizes(1)
-    call.require(len(repeats) == x.rank, f"has {len(repeats)} multiples for {x.rank} axes")
-    for axis, count in enumerate(repeats):
-        if count != 1:
-            before, (size, *after) = x.shape[:axis], x.shape[axis:]
-            x = b.reshape(x, (*before, 1, size, *after))
-            x = b.broadcast(x, (*before, count, size, *after))
-            x = b.reshape(x, (*before, count * size, *after))
-    return x
+    return nn.Tile(call.sizes(1))(call.input())
 
 
 @converter("MIRROR_PAD")
@@ -44,17 +35,8 @@ def mirror_pad(call: TfliteOperator) -> Value:
 
 @converter("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
 def trade_space_and_depth(call: TfliteOperator) -> Value:
-    x, block = call.input(), call.option("block_size")
-    require_rank("the input", x.type, 4)
-    call.require(block > 0, f"the block size is {block}")
-    batch, height, width, depth = x.shape
-    if call.name == "SPACE_TO_DEPTH":
-        split = (batch, height // block, block, width // block, block, depth)
-        shape = (batch, height // block, width // block, depth * block**2)
-    else:
-        split = (batch, height, width, block, block, depth // block**2)
-        shape = (batch, height * block, width * block, depth // block**2)
-    return b.reshape(b.transpose(b.reshape(x, split), (0, 1, 3, 2, 4, 5)), shape)
+    move = nn.SpaceToDepth if call.name == "SPACE_TO_DEPTH" else nn.DepthToSpace
+    return move(call.option("block_size"))(call.input())
 
 
 def _block(call: TfliteOperator) -> tuple[int, ...]:

@@ -1,15 +1,17 @@
 """Computes, while importing, whatever depends on constants and shapes alone."""
 
+import contextlib
 import functools
 
 import numpy as np
 
 from qnn.dtypes import Array
-from qnn.frontend.onnx import symbolic
-from qnn.frontend.onnx.layout import b
+from qnn.frontend.common import symbolic
 from qnn.ir import Node, Value, dims
 from qnn.ir.graph import nodes_behind
-from qnn.op import prim
+from qnn.op import nn, prim
+from qnn.op.builder import Builder
+from qnn.op.nn.movement.indices import Indexed
 from qnn.transform.canonicalization import constant_value
 
 #: A constant may grow to this many elements by folding. Larger ones stay as the ops that make them.
@@ -19,10 +21,16 @@ _MAX_SYMBOLS = 256
 _MOVES = (prim.Reshape, prim.Transpose, prim.Broadcast, prim.Slice, prim.Concat, prim.Identity)
 _STEPS = {"sum": prim.Add(), "prod": prim.Mul(), "max": prim.Max(), "min": prim.Min()}
 
+b = Builder()
+
 
 def _count(value: Value) -> float:
     count = dims.product(value.shape)
     return count if isinstance(count, int) and dims.is_static(value.shape) else np.inf
+
+
+def _as_entries(data: Array) -> Array:
+    return (data.astype(int) if data.dtype.kind == "b" else data).astype(object)
 
 
 class Folder:
@@ -37,9 +45,7 @@ class Folder:
     def entries(self, value: Value) -> Array | None:
         """An array of Python numbers and symbolic ones, if the value is short and known."""
         if value.data is not None and value.data.size <= _MAX_GROWTH:
-            return (value.data.astype(int) if value.dtype.kind == "b" else value.data).astype(
-                object
-            )
+            return _as_entries(value.data)
         return self._symbols.get(value)
 
     def fold(self, value: Value, since: int) -> Value:
@@ -62,6 +68,23 @@ class Folder:
             return value
         return self._rebuilt(value, self._symbols[value])
 
+    def follow(self, value: Value) -> Array | None:
+        """Like `entries`, for a value whose nodes have not been folded one by one."""
+        for node in nodes_behind([value]):
+            result = node.outputs[0]
+            is_open = isinstance(node.op, prim.Sizes) or any(
+                x in self._symbols for x in node.inputs
+            )
+            if not is_open or _count(result) > _MAX_SYMBOLS:
+                continue
+            for x in node.inputs:
+                small = not self.knows(x) and _count(x) <= _MAX_SYMBOLS
+                if small and (data := constant_value(x)) is not None:
+                    self._symbols[x] = _as_entries(data)
+            with contextlib.suppress(symbolic.Inexpressible):
+                self._symbols[result] = np.asarray(self._evaluate(node), object)
+        return self.entries(value)
+
     def _rebuilt(self, value: Value, entries: Array) -> Value:
         """The value, cut loose from the nodes that it came from."""
         flat = list(entries.ravel())
@@ -82,8 +105,16 @@ class Folder:
             raise symbolic.Inexpressible
         if isinstance(op, _MOVES):
             return op.evaluate(*operands)
-        if isinstance(op, prim.Gather) and not any(map(symbolic.is_open, operands[1].ravel())):
-            return op.evaluate(operands[0], operands[1].astype(np.int64))
+        if isinstance(op, nn.Cumulative | nn.Tile) and dims.is_static(node.outputs[0].shape):
+            return op.reference(*operands)
+        if isinstance(op, prim.Gather | Indexed):
+            is_ordered = getattr(op, "reduction", None) in ("max", "min")
+            if is_ordered or any(map(symbolic.is_open, operands[1].ravel())):
+                raise symbolic.Inexpressible
+            operands[1] = operands[1].astype(np.int64)
+            return (
+                op.evaluate(*operands) if isinstance(op, prim.Gather) else op.reference(*operands)
+            )
         dtype = node.inputs[-1].dtype
         if isinstance(op, prim.Reduce) and operands[0].ndim == 1 and operands[0].size and op.axes:
             step = functools.partial(symbolic.apply, _STEPS[op.kind], dtype)
