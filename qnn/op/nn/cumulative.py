@@ -7,9 +7,12 @@ import numpy as np
 
 from qnn.dtypes import BOOL, Array
 from qnn.ir import Op, Tensor, Value, define_op, dims
-from qnn.op.builder import Builder
+from qnn.op.builder import Builder, Declined
 from qnn.op.lowering import lowering
 from qnn.op.support.checks import require
+
+#: A long run of integers is summed in blocks of this many, which take their steps side by side.
+_BLOCK = 32
 
 
 @define_op("nn.cumulative")
@@ -54,3 +57,17 @@ def carry_the_total(b: Builder, op: Cumulative, x: Value) -> Value:
     start = b.broadcast(b.const(int(op.kind == "prod"), x.dtype), terms.shape[1:])
     _, (result,) = b.scan(step, [start], [terms], reverse=op.reverse)
     return b.transpose(result, [order.index(at) for at in range(x.rank)])
+
+
+@lowering(Cumulative)
+def sum_in_blocks(b: Builder, op: Cumulative, x: Value) -> Value | Declined:
+    if x.dtype.kind == "f" or op.kind != "sum" or op.reverse or x.rank != 1:
+        return b.decline("it is no forward sum of a list of integers")
+    (size,) = x.shape
+    if dims.bounds(size)[1] <= 4 * _BLOCK:
+        return b.decline("the list is short")
+    count = (size + _BLOCK - 1) // _BLOCK
+    blocks = b.reshape(b.pad(x, [(0, count * _BLOCK - size)], 0), (count, _BLOCK))
+    before = Cumulative(0, exclusive=True)(b.reduce("sum", blocks, [1]))
+    totals = attrs.evolve(op, axis=1)(blocks) + before
+    return b.slice(b.reshape(totals, (count * _BLOCK,)), 0, 0, size)

@@ -36,6 +36,7 @@ CASES = [
     (nn.DepthToSpace(2, channel_last=False), [reals(2, 3, 2, 12)]),
     (nn.SpaceToDepth(2), [reals(2, 4, 6, 3)]),
     (nn.Cumulative(1, exclusive=True, reverse=True), [below(99, 3, 70, 2)]),
+    (nn.Cumulative(0), [below(99, 300)]),
     (nn.Cumulative(-1, "prod"), [reals(3, 5)]),
     (nn.TopK(3), [reals(2, 3, 20)]),
     (nn.TopK(150, largest=False), [below(40, 3, 150, low=-40) << 30]),

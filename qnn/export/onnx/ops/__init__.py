@@ -5,6 +5,7 @@ from qnn.export.onnx.ops import (  # noqa: F401
     elementwise,
     float_layers,
     float_math,
+    indexing,
     kernels,
     layers,
     movement,

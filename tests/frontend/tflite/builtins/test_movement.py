@@ -154,11 +154,11 @@ def test_a_shape_subgraph_folds(dtype):
         ("STRIDED_SLICE", [[0], [1], [0]], {}, "stride 0 is zero"),
         ("SPLIT_V", [[1], 1], {}, r"pieces of \(1,\) do not make up axis 1"),
         ("SQUEEZE", [], {"options": "Squeeze", "squeeze_dims": [1]}, "do not fill the shape"),
-        ("TILE", [[1, -2, 1, 1]], {}, "negative size"),
-        ("SPACE_TO_DEPTH", [], {"options": "SpaceToDepth"}, "the block size is 0"),
+        ("TILE", [[1, -2, 1, 1]], {}, "repeats is"),
+        ("SPACE_TO_DEPTH", [], {"options": "SpaceToDepth"}, "block is 0"),
         ("SPACE_TO_BATCH_ND", [[3, 1], [[0, 0], [0, 0]]], {}, "do not fill the shape"),
         ("GATHER", [[0]], {"options": "Gather", "axis": 4}, "axis 4 is out of range"),
-        ("GATHER_ND", [[0] * 5], {}, "expected rows of 1 to 4"),
+        ("GATHER_ND", [[0] * 5], {}, "takes rows of coordinates"),
     ],
 )
 def test_refusals(rng, dtype, name, constants, options, message):

@@ -1,0 +1,46 @@
+"""Ops whose lowerings are loops, where ONNX has one operator."""
+
+from qnn.dtypes import INT32, INT64
+from qnn.export.onnx.emission import Answer, b, emits
+from qnn.export.onnx.writer import Held, Writer, plain
+from qnn.ir import Node
+from qnn.op import nn
+
+#: The dtypes for which ONNX Runtime has all of these.
+_COMMON = ("float32", "float64", "int32", "int64")
+_REDUCTIONS = {"sum": "add", "prod": "mul"}
+
+
+@emits(nn.TopK)
+def top_k(w: Writer, op: nn.TopK, node: Node) -> Answer:
+    (x,) = node.inputs
+    if x.dtype.name == "uint64":
+        return None
+    if x.qtype or x.dtype.name not in _COMMON:
+        values, indices = op.apply(b.cast(x, INT64 if x.dtype.itemsize > 2 else INT32))
+        return [b.cast(values, x.dtype), indices]
+    inputs, order = [w.get(x), w.add.sizes([op.k])], plain(x.rank)
+    picked, found = w.add.results("TopK", inputs, [node.name, ""], largest=int(op.largest))
+    return [Held(picked, order), Held(w.add.cast(found, INT64, INT32), order)]
+
+
+@emits(nn.Cumulative)
+def cumulative(w: Writer, op: nn.Cumulative, node: Node) -> Answer:
+    (x,), order = node.inputs, w.order(node.inputs[0])
+    if op.kind != "sum" or x.dtype.name not in _COMMON:
+        return None
+    axis = w.add.constant(order.index(op.axis % x.rank), INT64)
+    options = {"exclusive": int(op.exclusive), "reverse": int(op.reverse)}
+    return Held(w.add("CumSum", w.get(x, order), axis, name=node.name, **options), order)
+
+
+@emits(nn.ScatterND, nn.ScatterElements)
+def scatter(w: Writer, op: nn.ScatterND | nn.ScatterElements, node: Node) -> Answer:
+    x, indices, updates = node.inputs
+    if x.qtype or x.dtype.name not in _COMMON or (isinstance(op, nn.ScatterND) and op.batch_dims):
+        return None
+    inputs = w.get(x), w.add.cast(w.get(indices), indices.dtype, INT64), w.get(updates)
+    axis = op.axis if isinstance(op, nn.ScatterElements) else None
+    reduction = _REDUCTIONS.get(op.reduction, op.reduction)
+    name = w.add(type(op).__name__, *inputs, name=node.name, axis=axis, reduction=reduction)
+    return Held(name, plain(x.rank))
