@@ -37,7 +37,7 @@ static int32_t dot(const int8_t *x, int32_t zero, const int8_t *w, int32_t count
 int32_t acme_lstm(const int8_t *x, const int8_t *w, const int8_t *r, const int32_t *bias,
     const int8_t *hidden, const int16_t *cell, const int32_t *ratios, const int16_t *logistic,
     const int16_t *squash, int32_t steps, int32_t inputs, int32_t units, int32_t x_zero,
-    int32_t zero, int8_t *y, int8_t *last_hidden, int16_t *last_cell)
+    int32_t zero, int32_t limit, int8_t *y, int8_t *last_hidden, int16_t *last_cell)
 {
     logistic += 32768, squash += 32768;
     for (int32_t t = 0; t < steps; t++, x += inputs, hidden = y, cell = last_cell, y += units) {
@@ -52,7 +52,8 @@ int32_t acme_lstm(const int8_t *x, const int8_t *w, const int8_t *r, const int32
             }
             const int32_t *out = ratios + 16 * units;
             int32_t kept = scale(gate[1] * cell[u], 1 << 30, 14);
-            last_cell[u] = (int16_t)clamp(kept + scale(gate[0] * gate[2], 1 << 30, 17), 32767);
+            int32_t next = clamp(kept + scale(gate[0] * gate[2], 1 << 30, 17), 32767);
+            last_cell[u] = (int16_t)(next > limit ? limit : next < -limit ? -limit : next);
             int32_t product = scale(gate[3] * squash[last_cell[u]], *out, out[1]);
             y[u] = last_hidden[u] = (int8_t)clamp(product + zero, 127);
         }
@@ -90,7 +91,7 @@ def multiplier_and_shift(ratio):
 @qnn.external_kernel("qnn.lstm")
 def acme_lstm(b, op, x, w, r, bias, hidden, cell, *extras):
     (steps, batch, inputs), units = x.shape, cell.shape[1]
-    if op != type(op)(kernel="tflite-micro"):
+    if op != type(op)(kernel="tflite-micro", cell_clip=op.cell_clip):
         return b.decline("it takes tflite-micro's plain LSTM")
     if batch != 1 or not steps or cell.qtype != CELL:
         return b.decline("it takes one sequence, and a cell in the scale 2^-12")
@@ -105,7 +106,8 @@ def acme_lstm(b, op, x, w, r, bias, hidden, cell, *extras):
     if not 2.0**-31 <= min(ratios) <= max(ratios) < 1:
         return b.decline("it only scales down")
     constants = (np.int32([multiplier_and_shift(each) for each in ratios]), *tables())
-    numbers = (steps, inputs, units, x.qtype.zero_point, hidden.qtype.zero_point)
+    limit = 32768 if op.cell_clip is None else int(min(op.cell_clip / CELL.scale, 32767))
+    numbers = (steps, inputs, units, x.qtype.zero_point, hidden.qtype.zero_point, limit)
     return b.call(c_function(), x, w, r, bias, hidden, cell, *constants, *numbers)
 
 
@@ -118,7 +120,7 @@ def network(batch, steps=12, inputs=10, units=6):
     bias = qnn.const(random.integers(-5000, 5000, 4 * units), sums)
     hidden = qnn.const(np.full((batch, units), -3), qnn.QType("int8", 2.0**-7, -3))
     cell = qnn.const(np.zeros((batch, units)), CELL)
-    y, _, _ = qnn.op.lstm_layer(x, w, r, bias, hidden, cell, kernel="tflite-micro")
+    y, _, _ = qnn.op.lstm_layer(x, w, r, bias, hidden, cell, cell_clip=1.5, kernel="tflite-micro")
     return qnn.Graph([x], [y]), random.integers(-128, 128, x.shape, np.int8)
 
 

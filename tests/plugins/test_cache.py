@@ -1,6 +1,7 @@
 """No plug-in meets stale code, and one that a model does not use costs it nothing."""
 
 import attrs
+import numpy as np
 import pytest
 
 import qnn
@@ -86,3 +87,21 @@ def test_what_a_model_does_not_use_leaves_the_fast_path_on(register, work):
     work.clear()
     assert qnn.compile(ONNX)(X).tolist() == [0, 2]
     assert work == []
+
+
+def test_a_changed_dot_step_is_seen():
+    class Scaled(qnn.Isa):
+        def __init__(self, target):
+            super().__init__(target)
+            self.word_step = qnn.DotStep("int16", "int16", "int32", 1, multiply_and_add)
+
+    def multiply_and_add(fn, total, x, w):
+        product = fn.binary("mul", fn.resize(x, total.dtype), fn.resize(w, total.dtype))
+        return fn.binary("add", total, fn.binary("mul", product, factors[-1]))
+
+    x, w = qnn.input("x", (4, 16), qnn.QType("int8", 1.0)), np.full((16, 16), 3)
+    graph = qnn.Graph([x], [qnn.op.dense(x, qnn.const(w, x.qtype))])
+    target, factors = attrs.evolve(qnn.find_target("generic"), isa=Scaled), []
+    for factor in (1, 2):
+        factors.append(factor)
+        assert (qnn.compile(graph, target=target)(np.ones((4, 16), "int8")) == 48 * factor).all()
