@@ -4,13 +4,15 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from qnn.codegen.emit.constants import Constants, filled
 from qnn.codegen.emit.frame import Code, Frame
 from qnn.codegen.llvm.text import Function, Index, Pointer
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
-from qnn.codegen.plan.task import Repeat
+from qnn.codegen.plan.task import Control, Guard, Repeat
 from qnn.codegen.plan.views import Buffer, Counter, Space, aligned
 from qnn.codegen.program import ALIGNMENT, ENTRY, Program, StepInfo
 
@@ -76,7 +78,7 @@ class _Module:
         self._clock = Buffer(Space.CALLER, 0, len(model.io)) if timed else None
         self._names: dict[str, str] = {}
         self._counters: dict[Counter | None, Index] = {}
-        self._emitted = 0
+        self._emitted, self._status = 0, status
         self.fn = fn = Function(model.isa.target.pointer_bytes)
         slots = max((len(code.arguments) for code in codes), default=0) + 1
         self._args = fn.at_entry(f"alloca [{slots} x ptr], align {ALIGNMENT}")
@@ -110,7 +112,7 @@ class _Module:
             return Pointer(fn.emit(f"load ptr, ptr {slot}"))
         return Pointer("%arena" if buffer.space is Space.ARENA else "%state", buffer.place)
 
-    def _emit(self, steps: Sequence[Call | Repeat[Call]]) -> None:
+    def _emit(self, steps: Sequence[Call | Control[Call]]) -> None:
         fn = self.fn
         for step in steps:
             if isinstance(step, Call):
@@ -118,12 +120,37 @@ class _Module:
                 fn.begin_block()
                 self._timed(step) if self._clock else self._call(step)
                 self._emitted += 1
-                continue
-            counter = step.counter
-            with fn.loop(counter.length) as loop:
-                backward = fn.add(fn.times(loop.index, -1), counter.length - 1)
-                self._counters[counter] = backward if counter.reverse else loop.index
-                self._emit(step.steps)
+            elif isinstance(step, Repeat):
+                self._repeat(step)
+            elif isinstance(step, Guard):
+                with fn.exits() as leave:
+                    leave(self._test(step))
+                    fn.return_now(f"i32 {step.status}")
+            else:
+                holds = self._test(step)
+                with fn.exits() as leave:
+                    with fn.when(holds):
+                        self._emit(step.blocks[0])
+                    leave(holds)
+                    self._emit(step.blocks[1])
+
+    def _test(self, step: Control[Call]) -> str:
+        assert step.condition is not None
+        flag = self._pointer(step.condition.buffer).plus(step.condition.offset)
+        return self.fn.emit(f"icmp ne i8 {self.fn.load_scalar(flag, 'i8', fixed=False)}, 0")
+
+    def _repeat(self, step: Repeat[Call]) -> None:
+        fn, counter = self.fn, step.counter
+        length = int(np.iinfo(fn.index_dtype).max) if counter.length is None else counter.length
+        with fn.exits() as leave, fn.loop(length) as loop:
+            if step.condition:
+                leave(fn.emit(f"xor i1 {self._test(step)}, true"))
+                # After an error, the condition may never fail.
+                status = fn.load_scalar(self._pointer(self._status), "i32", fixed=False)
+                leave(fn.emit(f"icmp ne i32 {status}, 0"))
+            backward = fn.add(fn.times(loop.index, -1), length - 1)
+            self._counters[counter] = backward if counter.reverse else loop.index
+            self._emit(step.blocks[0])
 
     def _timed(self, call: Call) -> None:
         assert self._clock is not None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -195,6 +195,24 @@ class Function:
         with self._scope():
             yield
         self.begin_block(after)
+
+    @contextmanager
+    def exits(self) -> Iterator[Callable[[str], None]]:
+        """Gives a function that skips the rest of the `with` block if a condition holds."""
+        end = self._fresh("b")
+
+        def leave(condition: str) -> None:
+            onward = self._fresh("b")
+            self.do(f"br i1 {condition}, label %{end}, label %{onward}")
+            self._enter(onward)
+
+        with self._scope():
+            yield leave
+        self.begin_block(end)
+
+    def return_now(self, result: str) -> None:
+        self.do(f"ret {result}")
+        self._enter(self._fresh("b"))
 
     # Indices and addresses
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from qnn.codegen.plan.call import Call
-from qnn.codegen.plan.task import Repeat
+from qnn.codegen.plan.task import Control
 from qnn.codegen.plan.views import Buffer, Space, aligned
 
 
-def lifetimes(steps: Sequence[Call | Repeat[Call]], always: Buffer) -> dict[Buffer, range]:
+def lifetimes(steps: Sequence[Call | Control[Call]], always: Buffer) -> dict[Buffer, range]:
     """The moments, counted in steps, at which each arena buffer holds something."""
     spans: dict[Buffer, range] = {}
     now = 0
@@ -19,13 +19,14 @@ def lifetimes(steps: Sequence[Call | Repeat[Call]], always: Buffer) -> dict[Buff
                 spans[buffer] = range(spans[buffer].start if buffer in spans else now, now + 1)
         now += 1
 
-    def walk(steps: Sequence[Call | Repeat[Call]]) -> None:
+    def walk(steps: Sequence[Call | Control[Call]]) -> None:
         for step in steps:
             if isinstance(step, Call):
                 touch([buffer.root for buffer, _ in step.operands])
             else:
-                touch(step.lasting)
-                walk(step.steps)
+                touch([*step.lasting, *([step.condition.buffer.root] if step.condition else [])])
+                for block in step.blocks:
+                    walk(block)
                 touch(step.lasting)
 
     touch([always])

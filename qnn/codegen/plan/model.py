@@ -9,7 +9,7 @@ from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.outlining import Status
 from qnn.codegen.plan.schedule import Scheduler
 from qnn.codegen.plan.selection import Choose, select
-from qnn.codegen.plan.task import Repeat, flatten
+from qnn.codegen.plan.task import Control, flatten
 from qnn.codegen.plan.views import OVERREAD, Buffer, Space, View, aligned
 from qnn.codegen.target import Isa
 from qnn.dtypes import Array
@@ -19,7 +19,7 @@ from qnn.ir import Graph, dims
 @attrs.frozen(eq=False)
 class ModelPlan:
     isa: Isa
-    steps: list[Call | Repeat[Call]]
+    steps: list[Call | Control[Call]]
     status: Status
     #: The inputs, then the outputs.
     io: list[View]

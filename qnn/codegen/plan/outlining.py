@@ -43,10 +43,13 @@ class Status:
     view: View = attrs.Factory(lambda: View.dense((), INT32))
     messages: list[str] = attrs.Factory(list)
 
-    def code(self, message: str) -> View:
+    def number(self, message: str) -> int:
         if message not in self.messages:
             self.messages.append(message)
-        return View.of(np.array(self.messages.index(message) + 1, INT32))
+        return self.messages.index(message) + 1
+
+    def code(self, message: str) -> View:
+        return View.of(np.array(self.number(message), INT32))
 
 
 def copy_epilogue(source: View, destination: View) -> Epilogue:

@@ -14,7 +14,7 @@ from qnn.codegen.passes.ranges import Ranges
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.fusion import FUSABLE, fuse
 from qnn.codegen.plan.outlining import Status, build_epilogue
-from qnn.codegen.plan.task import Repeat, Task, copy_tasks
+from qnn.codegen.plan.task import Branch, Control, Guard, Repeat, Task, copy_tasks
 from qnn.codegen.plan.views import Buffer, Counter, View
 from qnn.codegen.target import Isa
 from qnn.ir import Graph, Node, Value, dims
@@ -26,11 +26,11 @@ def _new(value: Value) -> View:
 
 
 class Scheduler:
-    """Schedules one graph, or one loop's body."""
+    """Schedules one graph, one branch or one loop's body."""
 
     def __init__(self, graph: Graph, isa: Isa, status: Status) -> None:
         self.graph, self.isa, self.status = graph, isa, status
-        self.steps: list[Task | Repeat[Task]] = []
+        self.steps: list[Task | Control[Task]] = []
         self.groups = fuse(graph)
         self.ranges = Ranges().visit(graph.nodes)
         self.views: dict[Value, View] = {}
@@ -89,7 +89,7 @@ class Scheduler:
         """Suggest that `value` be computed in `view`, passing the suggestion back through views."""
         while view is not None and value.node is not None and value not in self.destinations:
             op, group = value.node.op, self.groups.get(value)
-            if group is not None or isinstance(op, prim.Pad | prim.Concat):
+            if group is not None or isinstance(op, prim.Pad | prim.Concat | prim.If):
                 any_order = group is not None and group.anchor is None and not group.reduces_rows
                 if any_order or view.has_dense_rows:
                     self.destinations[value] = view
@@ -124,6 +124,12 @@ class Scheduler:
             self._add(group.anchor, [result], epilogue)
         elif isinstance(op, prim.Scan):
             self._scan(node, op)
+        elif isinstance(op, prim.If):
+            self._branch(node, op)
+        elif isinstance(op, prim.Check):
+            status = self.status.number(f"{node.label}: {op.complaint}")
+            self.steps.append(Guard(status, condition=self._flag(node.inputs[1])))
+            self.views[result] = self._view(node.inputs[0])
         elif isinstance(op, prim.Pad | prim.Concat):
             self.views[result] = self._destination(result)
             for part, view in self._parts(node):
@@ -151,9 +157,26 @@ class Scheduler:
             return x.slice(dims.static(op.starts), shape, op.steps)
         return x.reshape(shape) or self._copy(x).split(shape)
 
+    def _flag(self, condition: Value) -> View:
+        """Where the entry point can read a bool. Constants are laid out only for kernels."""
+        view = self._view(condition)
+        return view if view.buffer.data is None else self._copy(view)
+
+    def _within(self, body: Graph, sources: Sequence[View], results: Sequence[View]) -> Scheduler:
+        inner = Scheduler(body, self.isa, self.status)
+        inner.name = self.name
+        inner.run(sources, results)
+        return inner
+
+    def _branch(self, node: Node, op: prim.If) -> None:
+        condition, operands = self._flag(node.inputs[0]), list(map(self._view, node.inputs[1:]))
+        results = list(map(self._destination, node.outputs))
+        self.views.update(zip(node.outputs, results, strict=True))
+        blocks = (self._within(body, operands, results).steps for body in (op.then, op.otherwise))
+        self.steps.append(Branch(blocks=tuple(blocks), condition=condition))
+
     def _scan(self, node: Node, op: prim.Scan) -> None:
-        assert op.length is not None
-        counter = Counter(dims.static([op.length])[0], op.reverse)
+        counter = Counter(None if op.length is None else dims.static([op.length])[0], op.reverse)
         operands = [self._view(value) for value in node.inputs]
         carries = [self._copy(view) for view in operands[: op.carries]]
         stacks = [_new(value) for value in node.outputs[op.carries :]]
@@ -170,13 +193,13 @@ class Scheduler:
         # Constants are laid out per kernel, so a constant sequence moves to the arena first.
         sequences = [v if v.buffer.data is None else self._copy(v) for v in rest[: op.sequences]]
         following = [View.dense(view.shape, view.dtype) for view in carries]
-        body = Scheduler(op.body, self.isa, self.status)
-        body.name = self.name
-        body.run(
+        body = self._within(
+            op.body,
             [*carries, *map(entry, sequences), *rest[op.sequences :]],
             [*following, *map(entry, stacks)],
         )
         for source, destination in zip(following, carries, strict=True):
             body.move(source, destination)
         lasting = [view.buffer.root for view in (*carries, *sequences, *rest, *stacks)]
-        self.steps.append(Repeat(counter, body.steps, lasting))
+        going = carries[0] if op.steps else None
+        self.steps.append(Repeat(counter, blocks=(body.steps,), condition=going, lasting=lasting))

@@ -1,11 +1,12 @@
 """Chooses the kernel, the dot step and the tile of every task."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import attrs
 
 from qnn.codegen.plan.call import Call, Candidate, KernelPlan
-from qnn.codegen.plan.task import Repeat, Task, copy_tasks
+from qnn.codegen.plan.task import Control, Task, copy_tasks
 from qnn.errors import UnsupportedError
 
 Choose = Callable[[Task, Sequence[Candidate]], Candidate]
@@ -17,11 +18,12 @@ def cheapest(task: Task, candidates: Sequence[Candidate]) -> Candidate:
 
 
 def select(
-    steps: Sequence[Task | Repeat[Task]], kernels: Sequence[type[KernelPlan]], choose: Choose
-) -> Iterator[Call | Repeat[Call]]:
+    steps: Sequence[Task | Control[Task]], kernels: Sequence[type[KernelPlan]], choose: Choose
+) -> Iterator[Call | Control[Call]]:
     for task in steps:
-        if isinstance(task, Repeat):
-            yield Repeat(task.counter, list(select(task.steps, kernels, choose)), task.lasting)
+        if isinstance(task, Control):
+            blocks = tuple(list(select(block, kernels, choose)) for block in task.blocks)
+            yield attrs.evolve(cast(Control[Call], task), blocks=blocks)
             continue
         candidates = [candidate for kernel in kernels for candidate in kernel.candidates(task)]
         if not candidates:

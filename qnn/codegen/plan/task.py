@@ -37,20 +37,41 @@ def copy_tasks(name: str, isa: Isa, source: View, destination: View) -> list[Tas
     return [Task(name, isa, None, (), (destination,), copy_epilogue(source, destination))]
 
 
+@attrs.frozen(eq=False, kw_only=True)
+class Control(Generic[Step]):
+    """A step that decides which others run. Those are tasks, or the calls that they become."""
+
+    blocks: tuple[list[Step | Control[Step]], ...] = ()
+    #: The bool that it tests.
+    condition: View | None = None
+    #: The buffers whose contents must last from its start to its end.
+    lasting: Sequence[Buffer] = ()
+
+
 @attrs.frozen(eq=False)
-class Repeat(Generic[Step]):
-    """A loop over tasks, or over the calls that they become."""
+class Repeat(Control[Step]):
+    """A loop over one block, which ends early once its condition, if it has one, is false."""
 
     counter: Counter
-    steps: list[Step | Repeat[Step]]
-    #: The buffers whose contents must outlast an iteration.
-    lasting: list[Buffer]
 
 
-def flatten(steps: Sequence[Step | Repeat[Step]]) -> Iterator[Step]:
+@attrs.frozen(eq=False)
+class Branch(Control[Step]):
+    """Runs the first of two blocks if the condition holds, or else the second."""
+
+
+@attrs.frozen(eq=False)
+class Guard(Control[Step]):
+    """Ends the call with this status, unless the condition holds."""
+
+    status: int
+
+
+def flatten(steps: Sequence[Step | Control[Step]]) -> Iterator[Step]:
     for step in steps:
-        if isinstance(step, Repeat):
-            inner: Sequence[Step | Repeat[Step]] = step.steps
-            yield from flatten(inner)
+        if isinstance(step, Control):
+            blocks: Sequence[Sequence[Step | Control[Step]]] = step.blocks
+            for block in blocks:
+                yield from flatten(block)
         else:
             yield step

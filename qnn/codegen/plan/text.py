@@ -9,7 +9,7 @@ from qnn.codegen.plan.call import Call, KernelPlan, Operand
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
-from qnn.codegen.plan.task import Repeat
+from qnn.codegen.plan.task import Control, Guard, Repeat
 from qnn.codegen.plan.views import Space
 from qnn.codegen.target import DotStep
 
@@ -41,14 +41,22 @@ def _field(value: object) -> str:
     return f"({', '.join(map(_field, value))})" if type(value) is tuple else str(value)
 
 
-def _lines(steps: Sequence[Call | Repeat[Call]], numbers: dict[KernelPlan, int]) -> Iterator[str]:
+def _lines(steps: Sequence[Call | Control[Call]], numbers: dict[KernelPlan, int]) -> Iterator[str]:
     for step in steps:
-        if isinstance(step, Repeat):
-            head = f"repeat {step.counter.length}{' backward' * step.counter.reverse}:"
-            yield head + _block(list(_lines(step.steps, numbers)))
+        if isinstance(step, Control):
+            blocks = [_block(list(_lines(block, numbers))) for block in step.blocks]
+            yield _heading(step) + "\nelse:".join(blocks)
         else:
             given = ", ".join(f"${at}={_operand(each)}" for at, each in enumerate(step.operands))
             yield f"plan {numbers[step.plan]}({given})" + f"  # {step.name}" * bool(step.name)
+
+
+def _heading(step: Control[Call]) -> str:
+    test = step.condition and _operand(Operand(step.condition.buffer, step.condition.offset))
+    if isinstance(step, Repeat):
+        count = "" if step.counter.length is None else f" {step.counter.length}"
+        return f"repeat{count}{' backward' * step.counter.reverse}{f' while {test}' * bool(test)}:"
+    return f"fail with {step.status} unless {test}" if isinstance(step, Guard) else f"if {test}:"
 
 
 def _operand(operand: Operand) -> str:

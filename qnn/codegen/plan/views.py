@@ -39,7 +39,8 @@ class Space(enum.Enum):
 class Counter:
     """The index of one loop."""
 
-    length: int
+    #: None if only a condition ends the loop.
+    length: int | None
     reverse: bool
 
 
