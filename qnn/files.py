@@ -1,8 +1,12 @@
 """Reading and writing files, with clear refusals and nothing left half-written."""
 
 import contextlib
+import mmap
 import os
+import shutil
 import stat
+import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -12,7 +16,11 @@ from qnn.resources import limits
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+Contents: TypeAlias = bytes | mmap.mmap
+
 _BLOCK = 2**20
+_WORTH_MAPPING = 2**23
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def as_path(path: object) -> Path:
@@ -41,6 +49,33 @@ def read_file(path: PathLike) -> bytes:
             return bytes(data)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def snapshot(source: Path | bytes) -> Contents:
+    """Contents that outlive any change to their file. Large ones stay out of this process's memory.
+
+    They are mapped from a temporary copy that has no name.
+    """
+    with contextlib.suppress(OSError):  # reading gives the error, or needs no room on the disk
+        size = len(source) if isinstance(source, bytes) else source.stat().st_size
+        if _WORTH_MAPPING <= size <= limits.current("file_bytes"):
+            with tempfile.TemporaryFile() as copy:
+                if isinstance(source, bytes):
+                    copy.write(source)
+                else:
+                    with open(source, "rb") as file:
+                        shutil.copyfileobj(file, copy, _BLOCK)
+                copy.flush()
+                _mappings.add(mapping := mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+            return mapping
+    return source if isinstance(source, bytes) else read_file(source)
+
+
+def release_pages() -> None:
+    """Give back the memory of every snapshot. What is read again comes back from its file."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for mapping in list(_mappings):
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def require_folder_of(path: PathLike) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from qnn.api.arguments import as_arrays
 from qnn.api.recipe import Recipe
 from qnn.codegen.jit import memory
-from qnn.codegen.jit.call import Binary, Executable, Function
+from qnn.codegen.jit.call import Executable, Function
 from qnn.codegen.target import host
 from qnn.dtypes import Array
 from qnn.ir import Graph, Shape, Value, dims
@@ -67,7 +67,6 @@ class Dispatcher:
         shapes = tuple(value.shape for value in self._inputs)
         if all(map(dims.is_static, shapes)):
             self._install(self._compile(shapes).function)
-            recipe.forget_graph()
         else:
             self._install(self._call_by_shape)
 
@@ -124,11 +123,12 @@ class Dispatcher:
 
     @refusing_when_memory_ends()
     def _new_variant(self, shapes: Shapes) -> _Variant:
-        binary = self._share_constants(self.recipe.binary(_bind(self._inputs, shapes)))
+        binary = self.recipe.binary(_bind(self._inputs, shapes))
         if self._state is None:
             initial = binary.program.initial_state
             self._state = (memory.copy_of(initial), initial)
-            self.restore(self._restored)
+            if self._restored is not None:
+                self.restore(self._restored)
         # More threads than cores could only take turns.
         executable = Executable(binary, min(self.threads, host.allowed_cores()))
         state = self._state[0]
@@ -136,22 +136,11 @@ class Dispatcher:
         lenient = functools.partial(_convert_and_call, self._inputs, shapes, strict)
         return _Variant(executable, state, executable.function(state, lenient))
 
-    def _share_constants(self, binary: Binary) -> Binary:
-        """Most shapes pack the weights alike, and then one copy serves them all."""
-        for known in self._constants():
-            if np.array_equal(known, binary.program.constants):
-                return binary.with_constants(known)
-        return binary
-
-    def _constants(self) -> list[Array]:
-        blocks = [
-            each.executable.binary.program.constants for each in list(self._variants.values())
-        ]
-        return list({id(block): block for block in blocks}.values())
-
     def _is_crowded(self) -> bool:
-        arenas = sum(each.executable.arena_bytes for each in list(self._variants.values()))
-        held = arenas + sum(block.size for block in self._constants())
+        executables = [each.executable for each in list(self._variants.values())]
+        # The first variant's weights are the model itself, whatever their size.
+        blocks = {block: block.data.size for each in executables for block in each.binary.blocks}
+        held = sum(each.arena_bytes for each in executables) + sum(sorted(blocks.values())[:-1])
         return len(self._variants) > MOST_VARIANTS or held > MOST_VARIANT_BYTES
 
 
@@ -172,7 +161,7 @@ def _convert_and_call(
 def _renew_locks() -> None:
     """A forked child lacks the threads that would have released them."""
     for dispatcher in _dispatchers:
-        dispatcher.lock = threading.RLock()
+        dispatcher.lock, dispatcher.recipe.lock = threading.RLock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,10 +1,8 @@
 """`qnn.load`."""
 
-import contextlib
-import mmap
+import hashlib
 import operator
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -25,7 +23,6 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 REFERENCES = ("litert", "tflite-micro")
 
-_WORTH_SETTING_ASIDE = 2**23
 #: The tags that can open a ModelProto: those of its fields, which protobuf allows in any order.
 _ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
 _LOOKALIKES = {
@@ -61,9 +58,13 @@ def as_graph(source: Graph | Source) -> Graph:
 
 @attrs.define(eq=False)
 class ModelFile:
-    """A model that has been read, but not yet imported."""
+    """A model that has been read, but not yet imported.
 
-    _contents: bytes | mmap.mmap = attrs.field(repr=False)
+    A compiled model needs it again for new shapes and for pickling, and by then the original file
+    may have changed or gone.
+    """
+
+    _contents: files.Contents = attrs.field(repr=False)
     path: Path | None
 
     @staticmethod
@@ -71,26 +72,19 @@ class ModelFile:
     def read(source: Source) -> "ModelFile":
         if isinstance(source, bytes | bytearray | memoryview):
             limits.check("file_bytes", memoryview(source).nbytes, "the model")
-            return ModelFile(bytes(source), None)
+            return ModelFile(files.snapshot(bytes(source)), None)
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"the model is a {type(source).__name__}; expected a path or bytes")
-        return ModelFile(files.read_file(source), files.as_path(source))
+        path = files.as_path(source)
+        return ModelFile(files.snapshot(path), path)
 
     @property
     def data(self) -> bytes:
         return bytes(self._contents)
 
-    def set_aside(self) -> None:
-        """Move a large model out of this process's memory, to a temporary file.
-
-        A compiled model needs it again for new shapes and for pickling, and by then the original
-        file may have changed or gone.
-        """
-        if isinstance(self._contents, bytes) and len(self._contents) >= _WORTH_SETTING_ASIDE:
-            with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
-                file.write(self._contents)
-                file.flush()
-                self._contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self._contents).hexdigest()
 
     def __reduce__(self) -> tuple[object, ...]:
         return ModelFile, (self.data, self.path)
@@ -98,7 +92,7 @@ class ModelFile:
     @property
     def may_name_other_files(self) -> bool:
         """Whether the bytes alone may not be the whole model, as with ONNX's external data."""
-        return self.data[:1] in _ONNX_TAGS and b"location" in self.data
+        return self._contents[:1] in _ONNX_TAGS and self._contents.find(b"location", 0) >= 0
 
     @refusing_when_memory_ends()
     def parse(self, shapes: Shapes | None = None, reference: str | None = None) -> Graph:
@@ -114,22 +108,21 @@ class ModelFile:
 
     def _import(self, shapes: Shapes | None, reference: str | None) -> Graph:
         # Each reader is imported on demand, since its schema package is slow to load.
-        data = self.data
-        kind = _format_of(data)
+        kind = _format_of(self._contents[:64])
         if kind == "TFLite":
             from qnn.frontend.tflite import import_tflite
 
-            graph = import_tflite(data, shapes=shapes, reference=reference or "litert")
+            graph = import_tflite(self.data, shapes=shapes, reference=reference or "litert")
             return run(AFTER_TFLITE, graph)
         if reference is not None:
             raise InputError(f"reference={reference!r} is for TFLite models, and this is {kind}")
         if kind == "ONNX":
             from qnn.frontend.onnx import import_onnx
 
-            return import_onnx(data, path=self.path, shapes=shapes)
+            return import_onnx(self._contents, path=self.path, shapes=shapes)
         from qnn.export import archive
 
-        return pin_shapes(archive.from_bytes(data), shapes or {})
+        return pin_shapes(archive.from_bytes(self.data), shapes or {})
 
 
 def _format_of(data: bytes) -> str:

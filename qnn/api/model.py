@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from qnn import plugins
 from qnn.api import arguments
 from qnn.api.dispatch import Dispatcher
-from qnn.api.loading import ModelFile
-from qnn.api.recipe import Recipe
+from qnn.api.recipe import Recipe, Unparsed
 from qnn.codegen.target import host
 from qnn.dtypes import Array
 from qnn.ir import Graph, Value
@@ -28,9 +27,7 @@ class Model:
     __slots__ = ("__call__", "__weakref__", "_dispatcher", "_interface", "_options")
     __call__: Callable[..., Any]
 
-    def __init__(
-        self, source: Graph | ModelFile, target: str | Target, threads: int | None
-    ) -> None:
+    def __init__(self, source: Graph | Unparsed, target: str | Target, threads: int | None) -> None:
         plugins.load()
         resolved = host.resolve(target)
         host.require_runnable(resolved)
@@ -67,7 +64,7 @@ class Model:
     def constant_bytes(self) -> int:
         """The packed weights and tables. With open dimensions, for the latest shapes, or 0."""
         latest = self._dispatcher.latest()
-        return latest.binary.program.constants.size if latest else 0
+        return latest.binary.constant_bytes if latest else 0
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Take inputs by name, and return outputs by name."""
@@ -80,6 +77,13 @@ class Model:
     def reset(self) -> None:
         """Put the model's state back to what it was before the first call."""
         self._dispatcher.restore(None)
+
+    def _fork(self) -> "Model":
+        """A model with the same code and weights, and a state of its own."""
+        other = object.__new__(Model)
+        other._options, other._interface = self._options, self._interface
+        other._dispatcher = Dispatcher(other, self._dispatcher.recipe, self.threads)
+        return other
 
     @property
     def __signature__(self) -> inspect.Signature:

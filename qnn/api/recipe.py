@@ -4,19 +4,22 @@ An entry that is keyed on a model's source lists the topics that its compile met
 while no plug-in has a say in them. Otherwise the key is the graph that the plug-ins helped to make.
 """
 
-import hashlib
+import threading
+from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 import attrs
-import numpy as np
 
-from qnn import plugins
+from qnn import files, plugins
 from qnn.api.loading import ModelFile
 from qnn.codegen import llvm
 from qnn.codegen.generate import generate_legal, make_legal
-from qnn.codegen.jit import cache, memory
+from qnn.codegen.jit import cache
 from qnn.codegen.jit.call import Binary
+from qnn.codegen.jit.weights import WeightStore
 from qnn.codegen.passes.foreign import imports_of
 from qnn.codegen.program import Program
 from qnn.codegen.target import host
@@ -29,6 +32,10 @@ from qnn.ir.ownership import snapshot
 from qnn.resources import limits, refusing_when_memory_ends
 from qnn.target import Target
 from qnn.transform.specialization import specialize
+
+Sizes: TypeAlias = tuple[tuple[str, int], ...]
+
+_RECENT = 3
 
 
 @attrs.frozen(eq=False)
@@ -48,11 +55,20 @@ class Interface:
         return Interface(inputs, outputs, bool(graph.states))
 
 
+class Unparsed(Protocol):
+    """A model that is turned into a graph only when the cache cannot help, such as a file."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def parse(self) -> Graph: ...
+
+
 class Recipe:
-    """A graph or a file, and a target. A file is imported only when the cache cannot help."""
+    """A model and a target, and the packed weights that all its binaries share."""
 
     @refusing_when_memory_ends()
-    def __init__(self, source: Graph | ModelFile, target: Target) -> None:
+    def __init__(self, source: Graph | Unparsed, target: Target) -> None:
         if isinstance(source, ModelFile) and source.may_name_other_files:
             source = source.parse()
         elif isinstance(source, Graph) and source.states:
@@ -65,9 +81,14 @@ class Recipe:
         #: What the graph holds, and what importing it met.
         self._topics: set[str] = set()
         self._digest = None if cache.folder() is None else _digest_of(source)
+        files.release_pages()
+        self._weights = WeightStore(self._key(self._digest, "weights", target))
+        #: The binaries that are in use, and the last few in case they are again.
+        self._binaries: WeakValueDictionary[Sizes, Binary] = WeakValueDictionary()
+        self._recent: deque[Binary] = deque(maxlen=_RECENT)
+        #: Held to compile.
+        self.lock = threading.RLock()
         self.interface = self._interface()
-        if isinstance(source, ModelFile):
-            source.set_aside()
 
     def graph(self) -> Graph:
         if self._graph is None:
@@ -78,34 +99,55 @@ class Recipe:
             self._graph = graph
         return self._graph
 
-    def forget_graph(self) -> None:
-        """Free what was imported from a file."""
-        self._graph = None
-
     @refusing_when_memory_ends()
     def binary(self, sizes: Mapping[str, int]) -> Binary:
         """Return the binary for these sizes of the open dimensions."""
+        ordered = tuple(sorted(sizes.items()))
+        with self.lock:
+            if (binary := self._binaries.get(ordered)) is None:
+                binary = self._binaries[ordered] = self._load_or_compile(ordered)
+                self._recent.append(binary)
+                # The graph holds a second copy of the weights, and is quick to import again.
+                self._graph = None
+                files.release_pages()
+            return binary
+
+    def _load_or_compile(self, sizes: Sizes) -> Binary:
         code_for = (self.target, host.machine_for(self.target))
-        key = self._key(self._digest, sorted(sizes.items()), code_for)
-        if hit := _cached_binary(key):
+        key = self._key(self._digest, sizes, code_for)
+        if hit := self._cached_binary(key):
             return hit
         graph, topics = self.graph(), set(self._topics)
         with plugins.recording(topics):
-            graph = specialize(graph, sizes)
+            graph = specialize(graph, dict(sizes))
             legal = _legal(graph, self.target)
         if key and plugins.have_a_say(topics):
             key, topics = self._key(fingerprint(legal), "legal", code_for), set()
-            if hit := _cached_binary(key):
+            if hit := self._cached_binary(key):
                 # The C functions are this process's own.
                 program = attrs.evolve(hit.program, imports=imports_of(legal))
                 return attrs.evolve(hit, program=program)
-        program = _program(legal, self.target, timed=False)
-        del legal  # and its weights, before LLVM takes its memory
-        binary = _binary(program, graph, self.target)
+        binary = self._compile(legal, graph)
         if key:
-            record = binary.with_constants(np.empty(0, np.uint8))
-            cache.write(key, (record, topics), binary.program.constants)
+            cache.write(key, (binary.record(), topics), binary.program.constants)
         return binary
+
+    def _compile(self, legal: Graph, graph: Graph) -> Binary:
+        store = self._weights
+        held = store.recall()
+        program = _checked(generate_legal(legal, self.target, False, store.choose, True))
+        # LLVM lets go of the GIL, so the weights are packed meanwhile.
+        with ThreadPoolExecutor(1) as beside:
+            compiling = beside.submit(_binary, program, graph, self.target)
+            places, new = store.add(program.weights)
+        binary = attrs.evolve(compiling.result(), places=places).linked(store)
+        assert binary is not None
+        del held, new  # the binary keeps those that it reads
+        return binary
+
+    def _cached_binary(self, key: str | None) -> Binary | None:
+        entry = _read_unless_extended(key)
+        return Binary.of_record(*entry).linked(self._weights) if entry else None
 
     def _interface(self) -> Interface:
         if isinstance(self.source, Graph) or self._digest is None:
@@ -123,11 +165,6 @@ class Recipe:
         return cache.key_of(digest, parts, _limits())
 
 
-def _cached_binary(key: str | None) -> Binary | None:
-    entry = _read_unless_extended(key)
-    return Binary.with_constants(*entry) if entry else None
-
-
 def _read_unless_extended(key: str | None) -> tuple[Any, Array] | None:
     if key is None or (entry := cache.read(key)) is None:
         return None
@@ -138,7 +175,7 @@ def _read_unless_extended(key: str | None) -> tuple[Any, Array] | None:
 @refusing_when_memory_ends()
 def program_for(graph: Graph, target: Target, *, timed: bool = False) -> Program:
     """Generate code for a static graph that is within the limits."""
-    return _program(_legal(graph, target), target, timed)
+    return _checked(generate_legal(_legal(graph, target), target, timed))
 
 
 def compile_binary(graph: Graph, target: Target, *, timed: bool = False) -> Binary:
@@ -150,8 +187,7 @@ def _legal(graph: Graph, target: Target) -> Graph:
     return make_legal(graph, target)
 
 
-def _program(legal: Graph, target: Target, timed: bool) -> Program:
-    program = generate_legal(legal, target, timed)
+def _checked(program: Program) -> Program:
     limits.check("arena_bytes", program.arena_bytes(1), "the model's arena")
     return program
 
@@ -161,16 +197,14 @@ def _binary(program: Program, graph: Graph, target: Target) -> Binary:
     make_code = llvm.object_code if plugins.is_built_in(target.isa) else cache.object_code
     return Binary(
         make_code(program.llvm_ir, host.machine_for(target)),
-        attrs.evolve(program, llvm_ir="", constants=memory.copy_of(program.constants)),
+        attrs.evolve(program, llvm_ir="", weights=()),
         tuple(value.type for value in graph.inputs),
         tuple(value.type for value in graph.outputs),
     )
 
 
-def _digest_of(source: Graph | ModelFile) -> str | None:
-    if isinstance(source, Graph):
-        return fingerprint(source)
-    return hashlib.sha256(source.data).hexdigest()
+def _digest_of(source: Graph | Unparsed) -> str | None:
+    return fingerprint(source) if isinstance(source, Graph) else source.digest
 
 
 def _limits() -> list[int]:

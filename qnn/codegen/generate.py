@@ -67,7 +67,12 @@ def generate(graph: Graph, target: Target, *, timed: bool = False) -> Program:
     return generate_legal(make_legal(graph, target), target, timed)
 
 
-def generate_legal(legal: Graph, target: Target, timed: bool) -> Program:
-    imports = imports_of(legal)
-    program = emit_program(plan_model(legal, isa_for(target), KERNELS, cheapest), timed)
-    return attrs.evolve(program, imports=imports)
+def generate_legal(
+    legal: Graph,
+    target: Target,
+    timed: bool,
+    choose: Choose = cheapest,
+    weights_apart: bool = False,
+) -> Program:
+    planned = plan_model(legal, isa_for(target), KERNELS, choose)
+    return attrs.evolve(emit_program(planned, timed, weights_apart), imports=imports_of(legal))

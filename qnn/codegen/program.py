@@ -16,10 +16,15 @@ the memory at `scratch + i * scratch_size`, and return when all are done. If it 
 everything runs on the calling thread.
 """
 
+from typing import TYPE_CHECKING
+
 import attrs
 
 from qnn.dtypes import Array, DType
 from qnn.op.prim.external import CFunction
+
+if TYPE_CHECKING:
+    from qnn.codegen.plan.packing import Weights
 
 ALIGNMENT = 64
 ENTRY = "qnn_run"
@@ -52,7 +57,7 @@ class Import:
 class Program:
     #: LLVM IR without a triple or data layout. It needs no optimization passes.
     llvm_ir: str
-    #: Packed weights and tables, as aligned uint8.
+    #: Parameters and packed weights, as aligned uint8.
     constants: Array
     #: What `state` holds before the first call, as uint8.
     initial_state: Array
@@ -65,6 +70,8 @@ class Program:
     #: How many threads its kernels are large enough for. If 1, it never calls `parallel_for`.
     most_threads: int
     imports: tuple[Import, ...] = ()
+    #: Weights that are kept apart, not yet packed. Their addresses begin `constants`.
+    weights: "tuple[Weights, ...]" = ()
 
     def arena_bytes(self, workers: int) -> int:
         return self.tensor_bytes + workers * self.scratch_bytes

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.api import dispatch, inspection, loading
+from qnn import files
+from qnn.api import dispatch, inspection
 from tests.support import small_graphs as graphs
 from tests.support.processes import passes_in_a_fork, resident_bytes
 
@@ -149,7 +150,7 @@ def test_a_model_pickles_without_its_file(tmp_path):
 
 
 def test_a_large_file_may_change_once_it_is_compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_WORTH_SETTING_ASIDE", 1)
+    monkeypatch.setattr(files, "_WORTH_MAPPING", 1)
     path = tmp_path / "model.qnn"
     qnn.save(graphs.affine(("n",)), path)
     qnn.compile(path)

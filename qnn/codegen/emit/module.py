@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qnn.codegen.emit.constants import Constants, filled
+from qnn.codegen.emit.constants import Constants, initial_state
 from qnn.codegen.emit.frame import Code, Frame
 from qnn.codegen.llvm.text import Function, Index, Pointer
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
 from qnn.codegen.plan.task import Control, Guard, Repeat
-from qnn.codegen.plan.views import Buffer, Counter, Space, aligned
+from qnn.codegen.plan.views import Buffer, Counter, Space
 from qnn.codegen.program import ALIGNMENT, ENTRY, Program, StepInfo
 
 #: A kernel that is estimated to be shorter than this stays on the calling thread.
@@ -37,18 +37,19 @@ spread:
 }"""
 
 
-def emit_program(model: ModelPlan, timed: bool = False) -> Program:
-    module = _Module(model, timed)
+def emit_program(model: ModelPlan, timed: bool = False, weights_apart: bool = False) -> Program:
+    module = _Module(model, timed, weights_apart)
     states = {view.buffer.place: initial for view, initial in model.states if initial.size}
     return Program(
         llvm_ir=module.text(),
         constants=module.constants.block,
-        initial_state=filled(sum(aligned(each.nbytes) for each in states.values()), states),
+        initial_state=initial_state(states),
         tensor_bytes=model.tensor_bytes,
         scratch_bytes=module.scratch_bytes,
         errors=tuple(model.status.messages),
         steps=tuple(StepInfo(c.name, c.plan.algorithm, c.operations) for c in model.calls),
         most_threads=module.most_threads,
+        weights=module.constants.weights,
     )
 
 
@@ -61,7 +62,7 @@ def _most_threads(calls: Sequence[Call]) -> int:
 
 
 class _Module:
-    def __init__(self, model: ModelPlan, timed: bool) -> None:
+    def __init__(self, model: ModelPlan, timed: bool, weights_apart: bool) -> None:
         @functools.cache
         def code_of(plan: KernelPlan) -> Code:
             frame = Frame(model.isa)
@@ -72,7 +73,7 @@ class _Module:
         codes, status = self._codes.values(), model.status.view.buffer
         self.scratch_bytes = max((code.scratch_bytes for code in codes), default=0)
         self.most_threads = _most_threads(list(filter(self._is_parallel, self._codes)))
-        self.constants = Constants(self._codes.items())
+        self.constants = Constants(self._codes.items(), weights_apart)
         self._isa, self._scratch = model.isa, Pointer("%arena", model.tensor_bytes)
         #: The caller's buffer to which each step's ticks are added.
         self._clock = Buffer(Space.CALLER, 0, len(model.io)) if timed else None
@@ -106,7 +107,10 @@ class _Module:
                 self._pointer(buffer.parent), self._counters[buffer.counter], buffer.stride
             )
         if isinstance(buffer, Weights):
-            return Pointer("%constants", self.constants.weights[buffer.packing.key])
+            place = Pointer("%constants", self.constants.places[buffer.packing.key])
+            if not self.constants.weights:
+                return place
+            return Pointer(fn.emit(f"load ptr, ptr {self._address(place)}"))
         if buffer.space is Space.CALLER:
             slot = fn.emit(f"getelementptr ptr, ptr %io, i32 {buffer.place}")
             return Pointer(fn.emit(f"load ptr, ptr {slot}"))

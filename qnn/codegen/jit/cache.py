@@ -1,10 +1,11 @@
 """Compiled models on disk. A cache that is damaged, full or unwritable only costs a compile.
 
-An entry is a header, a pickled record and a block of constants, under one checksum. Its key covers
+An entry is a block of constants, a pickled record and a footer, under one checksum. Its key covers
 qnn's own source, so no entry is ever read by another version than the one that wrote it.
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import pickle
@@ -14,6 +15,7 @@ import struct
 import sys
 import time
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,10 @@ from qnn.errors import InputError, ModelError
 _DEFAULT_BYTES = 2**31
 _MAGIC = b"qnn cache 1\n"
 #: The magic, the key, the sizes of the record and of the constants, and their checksum.
-_HEADER = struct.Struct(f"<{len(_MAGIC)}s32sQQI")
+_FOOTER = struct.Struct(f"<{len(_MAGIC)}s32sQQI")
+#: Smaller blocks are read, which is quicker, and keeps later damage from reaching the model.
+#: Windows could neither replace nor remove a file that is mapped.
+_WORTH_MAPPING = 2**22 if os.name == "posix" else 2**63
 #: Only files of these names are ever removed, since the folder may hold a user's files too.
 _OURS = re.compile(r"\.?[0-9a-f]{64}\.entry(\.[0-9a-f]+\.partial)?")
 _ABANDONED_SECONDS = 3600
@@ -96,42 +101,55 @@ def read(key: str) -> tuple[Any, Array] | None:
     try:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            magic, found, *sizes, checksum = _HEADER.unpack(file.read(_HEADER.size))
-            expected = (_MAGIC, key, _HEADER.size + sum(sizes))
+            file.seek(-_FOOTER.size, os.SEEK_END)
+            magic, found, record_bytes, block_bytes, checksum = _FOOTER.unpack(file.read())
+            expected = (_MAGIC, key, block_bytes + record_bytes + _FOOTER.size)
             if (magic, found.hex(), status.st_size) != expected or not _trusted(status):
                 return None
-            # Read, not mapped: huge pages are faster, and later damage cannot reach the model.
-            record, constants = file.read(sizes[0]), memory.allocate(sizes[1])
-            file.readinto(constants.data)
+            file.seek(block_bytes)
+            record = file.read(record_bytes)
+            if block_bytes >= _WORTH_MAPPING:
+                constants = memory.map_file(file, block_bytes)
+            else:
+                file.seek(0)
+                file.readinto((constants := memory.allocate(block_bytes)).data)
     except (OSError, struct.error):
         return None
-    if checksum != _checksum(record, constants):
+    if checksum != zlib.crc32(record, zlib.crc32(constants.data)):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
     return pickle.loads(record), constants
 
 
-def write(key: str, record: object, constants: Array | None = None) -> None:
-    """Keep an entry if there is room for it, dropping those that were used longest ago."""
+def write(key: str, record: object, constants: Array | Iterable[Array] = (), size: int = 0) -> bool:
+    """Keep an entry if there is room for it, dropping those that were used longest ago.
+
+    The constants may come in pieces, of about `size` bytes in all. The record is pickled last.
+    """
     path = _path_of(key)
-    if path is None:
-        return
-    pickled = pickle.dumps(record)
-    block = np.empty(0, np.uint8) if constants is None else constants
-    needed = _HEADER.size + len(pickled) + block.size
-    if needed > capacity():
-        return
-    sizes = (len(pickled), block.size)
-    header = _HEADER.pack(_MAGIC, bytes.fromhex(key), *sizes, _checksum(pickled, block))
+    if isinstance(constants, np.ndarray):
+        size, constants = constants.nbytes, [constants]
+    if path is None or size > (room := capacity()):
+        return False
     with contextlib.suppress(OSError, ModelError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if shutil.disk_usage(path.parent).free < 2 * needed:
-            return
+        if shutil.disk_usage(path.parent).free < 2 * size:
+            return False
         with files.replacing(path) as file:
-            file.write(header + pickled)
-            file.write(block.data)
+            checksum = 0
+            for piece in constants:
+                data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+                file.write(data)
+                checksum = zlib.crc32(data, checksum)
+            pickled = pickle.dumps(record)
+            sizes, checksum = (len(pickled), file.tell()), zlib.crc32(pickled, checksum)
+            file.write(pickled + _FOOTER.pack(_MAGIC, bytes.fromhex(key), *sizes, checksum))
+            if file.tell() > room:
+                raise OSError(errno.EFBIG, "the entry is larger than the cache")
         _trim()
+        return True
+    return False
 
 
 def object_code(llvm_ir: str, machine: Machine) -> bytes:
@@ -147,10 +165,6 @@ def object_code(llvm_ir: str, machine: Machine) -> bytes:
 def _path_of(key: str) -> Path | None:
     base = folder()
     return None if base is None else base / f"{key}.entry"
-
-
-def _checksum(record: bytes, constants: Array) -> int:
-    return zlib.crc32(constants.data, zlib.crc32(record))
 
 
 def _trusted(status: os.stat_result) -> bool:

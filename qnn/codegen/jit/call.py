@@ -12,6 +12,7 @@ import numpy as np
 from qnn import dtypes
 from qnn.codegen import llvm
 from qnn.codegen.jit import layouts, memory, pool, runtime
+from qnn.codegen.jit.weights import Block, Place, WeightStore
 from qnn.codegen.program import ENTRY, Program
 from qnn.dtypes import Array
 from qnn.errors import InputError, LimitError
@@ -26,13 +27,39 @@ class Binary:
     """A program after LLVM, with the types of its inputs and outputs. The cache holds these."""
 
     code: bytes
-    #: Without its IR, and with its constants in memory from `memory.allocate`.
+    #: Without its IR.
     program: Program
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    #: Where the weights lie that the program keeps apart, and the memory that holds them.
+    places: tuple[Place, ...] = ()
+    blocks: tuple[Block, ...] = ()
 
-    def with_constants(self, constants: Array) -> "Binary":
-        return attrs.evolve(self, program=attrs.evolve(self.program, constants=constants))
+    @property
+    def constant_bytes(self) -> int:
+        return self.program.constants.size + sum(block.data.size for block in self.blocks)
+
+    def record(self) -> tuple["Binary", int]:
+        """The binary without its constants, and the size of a state that starts as all zeros."""
+        empty, initial = np.empty(0, np.uint8), self.program.initial_state
+        zeros = initial.size if initial.strides == (0,) else 0
+        program = attrs.evolve(self.program, constants=empty, initial_state=initial[zeros:])
+        return attrs.evolve(self, program=program, blocks=()), zeros
+
+    @staticmethod
+    def of_record(record: tuple["Binary", int], constants: Array) -> "Binary":
+        binary, zeros = record
+        initial = np.broadcast_to(np.uint8(0), zeros) if zeros else binary.program.initial_state
+        program = attrs.evolve(binary.program, constants=constants, initial_state=initial)
+        return attrs.evolve(binary, program=program)
+
+    def linked(self, store: WeightStore) -> "Binary | None":
+        """With the addresses of its weights in its constants. None if they are lost."""
+        constants = memory.copy_of(self.program.constants)
+        if (blocks := store.link(self.places, constants)) is None:
+            return None
+        program = attrs.evolve(self.program, constants=constants)
+        return attrs.evolve(self, program=program, blocks=blocks)
 
 
 class _Port(ctypes.Structure):

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+from typing import BinaryIO
 
 import numpy as np
 
@@ -29,8 +30,18 @@ def allocate(size: int) -> Array:
 
 def copy_of(data: Array) -> Array:
     block = allocate(data.size)
-    block[:] = data
+    # Pages of zeros that are never written take no memory.
+    if data.strides != (0,) or data[:1].any():
+        block[:] = data
     return block
+
+
+def map_file(file: BinaryIO, size: int) -> Array:
+    """The first bytes of a file, read-only, in pages that other processes share."""
+    pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def address_of(array: Array) -> int:

@@ -60,7 +60,7 @@ class Shape(NamedTuple):
 
 @functools.lru_cache(4096)
 def best_tiles(isa: Isa, step: DotStep, problem: Problem) -> tuple[Tile, ...]:
-    """The fastest few tiles by estimate, in order."""
+    """The fastest few tiles by estimate, and the fastest for each packing of the weights."""
     height, width = problem.height, problem.width
     needed = ceil_div(problem.filters, isa.lanes)
     tiles = []
@@ -74,7 +74,9 @@ def best_tiles(isa: Isa, step: DotStep, problem: Problem) -> tuple[Tile, ...]:
                 if not ragged and columns <= width:
                     cycles = each * ceil_div(height, rows) * ceil_div(width, columns)
                     tiles.append(Tile(cycles, rows, columns, vectors))
-    return tuple(sorted(tiles)[:_CANDIDATES])
+    tiles.sort()
+    by_packing = {tile.vectors: tile for tile in reversed(tiles)}
+    return tuple(sorted({*tiles[:_CANDIDATES], *by_packing.values()}))
 
 
 def _tile_cycles(isa: Isa, step: DotStep, problem: Problem, pixels: int, vectors: int) -> float:

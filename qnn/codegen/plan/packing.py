@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
+from qnn import files
 from qnn.codegen.plan.views import Buffer, Space, View, dense_strides
-from qnn.dtypes import DType
+from qnn.dtypes import Array, DType
+
+#: Each candidate for a layer names its own packing of the same constants.
+_digests: weakref.WeakKeyDictionary[Buffer, bytes] = weakref.WeakKeyDictionary()
 
 
 @attrs.frozen(eq=False)
@@ -38,8 +44,15 @@ class Packing:
             assert data is not None
             layout = (source.dtype, source.shape, source.strides, source.offset)
             digest.update(repr((layout, data.shape, data.strides)).encode())
-            digest.update(data.ravel("K").data)
+            if source.buffer not in _digests:
+                _digests[source.buffer] = hashlib.sha256(data.ravel("K").data).digest()
+                files.release_pages()
+            digest.update(_digests[source.buffer])
         return digest.hexdigest()
+
+    @property
+    def root(self) -> View:
+        return self.source.root if isinstance(self.source, Packing) else self.source
 
     def run(self, results: dict[Packing, Any]) -> Any:
         """`results` spares a second run of a source that several packings share."""
@@ -60,3 +73,13 @@ class Weights(Buffer):
     """Constants that a program stores once, however many calls read them."""
 
     packing: Packing = attrs.field(kw_only=True)
+
+
+def pack(weights: Iterable[Weights]) -> Iterator[tuple[str, Array]]:
+    """Each one's key and packed form. Neighbours from one source share their common steps."""
+    for _, neighbours in itertools.groupby(weights, lambda each: each.packing.root):
+        results: dict[Packing, Any] = {}
+        for each in neighbours:
+            packed = each.packing.run(results)
+            assert each.size in (0, packed.nbytes)
+            yield each.packing.key, packed

@@ -6,6 +6,7 @@ from pathlib import Path
 from onnx import FunctionProto, ModelProto
 
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
+from qnn.files import Contents
 from qnn.frontend.onnx.aliases import with_aliases
 from qnn.frontend.onnx.batching import check_independent
 from qnn.frontend.onnx.file import structure
@@ -25,9 +26,10 @@ from qnn.transform.specialization import specialize
 _MAX_ATTEMPTS = 3
 
 
-def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None = None) -> Graph:
+def import_onnx(data: Contents, *, path: Path | None = None, shapes: Shapes | None = None) -> Graph:
     """Import a model. Its external data lies beside its `path`, and `shapes` pins its inputs."""
     model = structure.parse_model(data)
+    files = DataFiles(path, data)
     limits.check("nodes", len(model.graph.node), "the model")
     missing = [f"{name} (x{count})" for name, count, known in _support(model) if not known]
     if missing:
@@ -35,7 +37,7 @@ def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None 
     repeats = Repeats()
     for _ in range(_MAX_ATTEMPTS):
         try:
-            return _import(model, path, shapes, repeats)
+            return _import(model, files, shapes, repeats)
         except Tied:
             continue
         except (GraphError, ModelError, UnsupportedError):
@@ -44,15 +46,15 @@ def import_onnx(data: bytes, *, path: Path | None = None, shapes: Shapes | None 
                 raise
             break
     repeats.tie_all()
-    return _import(model, path, shapes, repeats)
+    return _import(model, files, shapes, repeats)
 
 
-def _import(model: ModelProto, path: Path | None, shapes: Shapes | None, repeats: Repeats) -> Graph:
+def _import(model: ModelProto, files: DataFiles, shapes: Shapes | None, repeats: Repeats) -> Graph:
     inputs, batch = declare_inputs(model.graph, shapes, repeats)
     if batch is None:
-        return with_aliases(_convert(model, inputs, path, repeats, rebatched=False), model.graph)
+        return with_aliases(_convert(model, inputs, files, repeats, rebatched=False), model.graph)
     try:
-        graph = _convert(model, inputs, path, repeats, rebatched=True)
+        graph = _convert(model, inputs, files, repeats, rebatched=True)
         check_independent(graph)
         return with_aliases(specialize(graph, {str(BATCH): batch}), model.graph)
     except (GraphError, InputError, ModelError, UnsupportedError) as error:
@@ -91,11 +93,15 @@ def _support(model: ModelProto) -> list[tuple[str, int, bool]]:
 
 
 def _convert(
-    model: ModelProto, inputs: list[Value], path: Path | None, repeats: Repeats, rebatched: bool
+    model: ModelProto, inputs: list[Value], files: DataFiles, repeats: Repeats, rebatched: bool
 ) -> Graph:
     names = [structure.checked_name(entry.name) for entry in model.graph.output]
     source = Source(
-        DataFiles(path), _functions(model), frozenset(names), BATCH if rebatched else None, repeats
+        files.count_afresh(),
+        _functions(model),
+        frozenset(names),
+        BATCH if rebatched else None,
+        repeats,
     )
     scope = Scope(source, structure.opset_versions(model.opset_import))
     results = scope.run_graph(model.graph, {value.name: Laid.of(value) for value in inputs})

@@ -54,7 +54,9 @@ def _read(tensor: TensorProto, files: DataFiles) -> Array:
         data = files.read(
             tensor, (count + 1) // 2 if tensor.data_type in FOUR_BIT else count * width
         )
-        tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data)
+        if dtype.kind != "b" and tensor.data_type not in (*FOUR_BIT, *HALF_FLOATS):
+            return np.frombuffer(data, dtype).reshape(shape)
+        tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
     try:
         array = numpy_helper.to_array(tensor)
     except (ValueError, TypeError, OverflowError, onnx.checker.ValidationError):

@@ -7,15 +7,17 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
 from qnn.errors import ModelError, UnsupportedError
+from qnn.files import Contents
+from qnn.frontend.onnx.file import initializers
 
 #: The newest that the converters know, whichever release of the onnx package is installed.
 _NEWEST_OPSET = 29
 
 
-def parse_model(data: bytes) -> ModelProto:
+def parse_model(data: Contents) -> ModelProto:
     model = ModelProto()
     try:
-        model.ParseFromString(data)
+        model.ParseFromString(initializers.as_external(memoryview(data)))
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"not an ONNX model, or a damaged one: {error}") from None
     if not model.graph.output:
