@@ -16,10 +16,10 @@ from qnn.codegen.aot.bundle import Bundle
 from qnn.codegen.target import host
 from qnn.codegen.target.machine import Machine
 from qnn.errors import InputError, ModelError
-from qnn.ir import Graph, dims
+from qnn.ir import Graph
 from qnn.resources import refusing_when_memory_ends
 from qnn.target import Target, default_target, find_target, targets_for
-from qnn.transform.specialization import pin_shapes
+from qnn.transform.specialization import with_batch_of_one
 from qnn.triples import architecture_of, normalize
 
 
@@ -71,7 +71,7 @@ def build(
         )
     folder = files.as_path(folder)
     chosen, machine = _platform(target, triple)
-    graph = _with_batch_of_one(as_graph(graph))
+    graph = with_batch_of_one(as_graph(graph))
     program = program_for(graph, chosen)
     bundle = Bundle(name, program, graph.inputs, graph.outputs, chosen, machine)
     code = objects.object_file(bundle)
@@ -105,19 +105,6 @@ def _platform(target: str | None, triple: str | None) -> tuple[Target, Machine]:
             target = next((t.name for t in host.runnable_targets() if t in offered), target)
     chosen = find_target(host.resolve(target).name, triple)
     return chosen, Machine.of(chosen, normalize(triple))
-
-
-def _with_batch_of_one(graph: Graph) -> Graph:
-    shapes = {}
-    for value in graph.inputs:
-        if not dims.is_static(value.shape[1:]):
-            raise InputError(
-                f"input {value.name!r} has the open shape {value.shape}; "
-                "pin it with --shape, or with load(..., shapes=...)"
-            )
-        if not dims.is_static(value.shape):
-            shapes[value.name] = (1, *dims.static(value.shape[1:]))
-    return pin_shapes(graph, shapes)
 
 
 def _write_all(folder: Path, contents: Mapping[Path, bytes]) -> None:

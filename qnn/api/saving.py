@@ -6,7 +6,7 @@ from qnn.ir import Graph
 
 
 def save(graph: Graph, path: files.PathLike, *, form: str = "qdq", exact: bool = True) -> None:
-    """Write a graph as `.qnn` or `.onnx`, as the suffix says. A failure leaves `path` as it was.
+    """Write a graph as `.qnn`, `.onnx` or `.tflite`, by the suffix. A failure leaves `path` alone.
 
     The options are for ONNX. `form` is "qdq" or "qoperator". With `exact`, the file is written so
     that ONNX Runtime gives the graph's own results; without, int8 stays int8 and each 16-bit layer
@@ -23,6 +23,11 @@ def save(graph: Graph, path: files.PathLike, *, form: str = "qdq", exact: bool =
         from qnn.export.onnx import export_onnx
 
         data = export_onnx(graph, form, exact)
+    elif suffix == ".tflite":
+        from qnn.export.tflite import export_tflite
+
+        data = export_tflite(graph)
     else:
-        raise InputError(f"cannot tell the format of {path}; expected the suffix .qnn or .onnx")
+        expected = "the suffix .qnn, .onnx or .tflite"
+        raise InputError(f"cannot tell the format of {path}; expected {expected}")
     files.write_file(path, data)

@@ -14,16 +14,19 @@ from qnn import files
 from qnn.cli import arguments, compare, output, profile
 from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.cli.inspect import arithmetic_of
+from qnn.op.runtimes import ONNXRUNTIME, TFLITE
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
+from qnn.ptq.quantizer.ports import PORTS
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
 from qnn.ptq.quantizer.search import FALLBACKS
+from qnn.ptq.quantizer.settings import ARITHMETICS
 from qnn.ptq.source.decomposition import all_nodes
 
 _REPORT_SAMPLES = 200
 _WORST_LAYERS = 5
 _PASSED_ON = (
     *("schema", "precision", "calibration", "per_channel", "bias_correction"),
-    *("keep_float", "keep_int16", "lower", "fallback"),
+    *("keep_float", "keep_int16", "lower", "fallback", "io"),
 )
 
 
@@ -32,7 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--profile", metavar="P.json", help="a profile from `qnn profile`")
     source.add_argument("--data", nargs="+", metavar="DATA", help="data to profile on now")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a .qnn or .onnx file")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="OUT", help="a .qnn, .onnx or .tflite file"
+    )
     parser.add_argument("--eval", nargs="+", metavar="DATA", help="other data to measure on")
     compare.add_report_options(parser)
     group = parser.add_argument_group("quantization")
@@ -40,6 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--schema", choices=SCHEMAS, default="asymmetric", help="default: %(default)s")
     add("--precision", choices=PRECISIONS, default="int8", help="default: %(default)s")
     add("--calibration", choices=CALIBRATIONS, default="mse", help="default: %(default)s")
+    add("--io", choices=PORTS, default="float", help="of inputs and outputs; default: %(default)s")
+    add("--arithmetic", choices=ARITHMETICS, help="default: tflite for a .tflite, else onnxruntime")
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
     add("--per-channel", help="one weight scale for each channel", **switch)
     add("--bias-correction", help="cancel the mean error of rounded weights", **switch)
@@ -61,8 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if files.as_path(args.output).suffix.lower() not in (".qnn", ".onnx"):
-        raise qnn.InputError(f"cannot tell the format of {args.output}; expected .qnn or .onnx")
+    arithmetic = _arithmetic(args)
     for path in filter(None, (args.output, args.html)):
         files.require_folder_of(path)
     graph, options = arguments.load_model(args), DataOptions.of(args)
@@ -74,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         recorded = profile.record(graph, Dataset(graph, args.data, options), args)
     chosen = {name: getattr(args, name) for name in _PASSED_ON}
     bound = {"max_error": args.max_error, "batches": trial} if args.max_error else {}
-    quantized = qnn.ptq.quantize(graph, recorded, **chosen, **bound)
+    quantized = qnn.ptq.quantize(graph, recorded, arithmetic=arithmetic, **chosen, **bound)
     found = qnn.ptq.compare(graph, quantized, trial, labels) if trial else None
     qnn.save(quantized, args.output, form=args.form, exact=args.exact)
     if found and args.html:
@@ -94,6 +100,16 @@ def run(args: argparse.Namespace) -> None:
     which = "evaluation samples" if args.eval else "calibration samples (--eval takes others)"
     output.show(f"\nAgainst the float model, on {found.samples} {which}:")
     compare.show(found, _WORST_LAYERS)
+
+
+def _arithmetic(args: argparse.Namespace) -> str:
+    suffix = files.as_path(args.output).suffix.lower()
+    if suffix not in (".qnn", ".onnx", ".tflite"):
+        expected = "expected .qnn, .onnx or .tflite"
+        raise qnn.InputError(f"cannot tell the format of {args.output}; {expected}")
+    if suffix == ".tflite" and args.arithmetic == ONNXRUNTIME:
+        raise qnn.InputError(f"{args.output} needs --arithmetic tflite")
+    return args.arithmetic or (TFLITE if suffix == ".tflite" else ONNXRUNTIME)
 
 
 def _trial(graph: qnn.Graph, options: DataOptions, args: argparse.Namespace) -> Dataset | None:

@@ -13,7 +13,10 @@ _MODULES = {
     },
     "arrangement": "quantized.movement",
     "probability": "quantized.softmax",
-    **{name: f"compat.tflite.{name}" for name in ("hybrid", "nonlinear", "normalization", "svdf")},
+    **{
+        name: f"compat.tflite.{name}"
+        for name in ("functions", "hybrid", "nonlinear", "normalization", "svdf")
+    },
     "ort": "compat.onnxruntime",
     **{
         f"ort.{name}": f"compat.onnxruntime.{name}"

@@ -11,6 +11,7 @@ from qnn.ir import QType, Value, retype
 from qnn.op import rounding as rules
 from qnn.op.prim.builder import PrimitiveBuilder
 from qnn.op.rounding import Rounding
+from qnn.target import find_target
 
 
 @attrs.frozen
@@ -57,7 +58,17 @@ class Builder(PrimitiveBuilder):
         self, x: Value, scale: ArrayLike, out: QType, rounding: Rounding = Rounding.HALF_AWAY
     ) -> Value:
         """Turn int32 or int64 `x`, which stands for `x * scale`, into a value of type `out`."""
-        return self.narrow(rules.multiply(x, scale, out.scales(x.rank), rounding), out)
+        scales = out.scales(x.rank)
+        if rounding is Rounding.FLOAT64_AWAY and out.dtype.itemsize < 4 and not self._has_doubles:
+            steps = rules.float64_in_integers(x, scale, scales, 256**out.dtype.itemsize)
+            if steps is not None:
+                return self.narrow(steps, out)
+        return self.narrow(rules.multiply(x, scale, scales, rounding), out)
+
+    @property
+    def _has_doubles(self) -> bool:
+        """Whether the target surely computes float64 in hardware. "generic" may be any CPU."""
+        return self.target not in (None, "generic") and not find_target(self.target or "").small
 
     def narrow(self, steps: Value, out: QType) -> Value:
         """Add the zero point of `out` to int32 or int64 `steps`, saturating."""

@@ -15,6 +15,8 @@ _b = PrimitiveBuilder()
 
 #: Results beyond this saturate in every quantized dtype, whatever the zero point.
 _SATURATED = 2**34
+#: Its product with 27 bits leaves a bit of int64 to spare.
+_WIDEST_SUM = 2**35
 
 
 class Rounding(enum.Enum):
@@ -88,6 +90,29 @@ def multiply(x: Value, numerator: ArrayLike, denominator: ArrayLike, rounding: R
     # In 64 bits, so that nothing wraps where TFLite's own left shift would.
     high = _round_once(x, multiplier, 31 - np.maximum(exponent, 0), bits=31, ties_away=False)
     return _b.shr_round(high, np.maximum(-exponent, 0))
+
+
+def float64_in_integers(
+    x: Value, numerator: ArrayLike, denominator: ArrayLike, most: int
+) -> Value | None:
+    """`FLOAT64_AWAY` without floats, exact up to `most`; or None if x may need too many bits.
+
+    The product with the ratio's 53 bits is formed in two words. float64 would carry it up to a tie
+    from half a unit in its last place below, so that much is added.
+    """
+    with np.errstate(all="ignore"):
+        ratio = np.minimum(np.divide(numerator, denominator, dtype=np.float64), most)
+    if x.dtype == INT64 and (ratio * _WIDEST_SUM < most).any():
+        return None
+    fraction, exponent = np.frexp(np.where(ratio < 2.0**-36, 0, ratio))
+    mantissa, shift = np.ldexp(fraction, 53).astype(INT64), 27 - exponent.astype(INT64)
+    size = _b.cast(x, INT64)
+    size = _b.abs(size if x.dtype == INT32 else _b.clamp(size, -_WIDEST_SUM, _WIDEST_SUM))
+    high, low = size * (mantissa >> 26), size * (mantissa & (2**26 - 1))
+    half_unit = (1 << _b.max(37 - _b.clz(high + (low >> 26)), 0)) >> 1
+    steps = (high + ((low + half_unit) >> 26) + (1 << (shift - 1))) >> shift
+    steps = _b.cast(_b.min(steps, most), INT32)
+    return _b.select(_b.lt(x, 0), -steps, steps)
 
 
 def _to_integer(rounded: Value, x: Value, ratio: Array) -> Value:

@@ -66,6 +66,19 @@ def _shape(shape: Shape, sizes: Mapping[str, Size]) -> Shape:
     return tuple(dims.substitute(size, sizes) for size in shape)
 
 
+def with_batch_of_one(graph: Graph) -> Graph:
+    shapes = {}
+    for value in graph.inputs:
+        if not dims.is_static(value.shape[1:]):
+            raise InputError(
+                f"input {value.name!r} has the open shape {value.shape}; "
+                "pin it with --shape, or with load(..., shapes=...)"
+            )
+        if not dims.is_static(value.shape):
+            shapes[value.name] = (1, *dims.static(value.shape[1:]))
+    return pin_shapes(graph, shapes)
+
+
 def _substitute_graph(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
     sources = {
         x: Value(Tensor(_shape(x.shape, sizes), x.type.element), x.name) for x in graph.sources

@@ -72,8 +72,8 @@ def test_bad_options(saved, options, message):
 
 
 def test_save_refuses_before_it_writes(tmp_path):
-    with pytest.raises(qnn.InputError, match="expected the suffix .qnn or .onnx"):
-        qnn.save(affine(), tmp_path / "model.tflite")
+    with pytest.raises(qnn.InputError, match="expected the suffix .qnn, .onnx or .tflite"):
+        qnn.save(affine(), tmp_path / "model.pb")
     with pytest.raises(qnn.InputError, match="takes a Graph"):
         qnn.save("model", tmp_path / "model.qnn")
     assert not list(tmp_path.iterdir())

@@ -80,7 +80,7 @@ def test_an_error_bound_is_met(command):
     [
         ("profile float.qnn data.npz -o p.json --do-not-lower dens", "the kinds are"),
         ("profile float.qnn data.npz -o missing/p.json", "there is no folder missing"),
-        ("quantize float.qnn --data data.npz -o q.tflite", "expected .qnn or .onnx"),
+        ("quantize float.qnn --data data.npz -o q.pb", "expected .qnn, .onnx or .tflite"),
         ("quantize float.qnn --profile data.npz -o q.qnn", "not a usable profile"),
         ("quantize float.qnn --profile p.json -o q.qnn --max-error 0.1", "--max-error needs data"),
         ("quantize float.qnn --data data.npz -o q.qnn --keep-float nothing", "'nothing'"),
@@ -144,3 +144,12 @@ def test_quantize_counts_float_ops_of_any_dialect(command):
     np.save("x.npy", np.ones((2, 4), "float32"))
     report = command("quantize squared.qnn --data x.npy -o q.qnn --json")
     assert report["float_ops"] == {"prim.mul": 1}
+
+
+def test_a_tflite_output_implies_its_arithmetic(command):
+    report = command("quantize float.qnn --data data.npz --io int8 -o q.tflite --json")
+    assert report["float_ops"] == {} and report["outputs"][0]["snr_db"] > 30
+    graph = qnn.load("q.tflite")
+    assert [x.dtype for x in (*graph.inputs, *graph.outputs)] == [np.int8, np.int8]
+    line = "quantize float.qnn --data data.npz --arithmetic onnxruntime -o q.tflite"
+    assert "needs --arithmetic tflite" in command(line, code=1)

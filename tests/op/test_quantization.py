@@ -164,3 +164,23 @@ def test_native_code_rounds_as_the_interpreter_does(rounding):
         outputs.append(qnn.op.requantize(inputs[-1], out, rounding=rounding))
         outputs.append(qnn.op.quantize(qnn.op.dequantize(inputs[-1]), out, rounding=rounding))
     assert_native_equals_interpreter(qnn.Graph(inputs, outputs), *arrays, targets=qnn.targets()[:1])
+
+
+@pytest.mark.parametrize(("dtype", "out"), [("int32", "int8"), ("int64", "int16")])
+def test_the_float64_rule_in_integers_agrees_at_every_near_tie(dtype, out):
+    """Each ratio puts one product within a few units in the last place of a tie."""
+    rng, most = np.random.default_rng(0), np.iinfo(out).max
+    x = rng.integers(1, 2 ** rng.integers(1, 19, 4000), endpoint=True)
+    ties = np.maximum(rng.integers(0, 2 ** rng.integers(0, most.bit_length(), 4000)), x >> 17)
+    ratios = ((ties + 0.5) / x).view(np.int64) + rng.integers(-2, 3, 4000)
+    limits = np.iinfo(dtype)
+    sums = np.stack([x, -x, 0 * x, 0 * x + limits.min, 0 * x + limits.max]).astype(dtype)
+    given = qnn.input("x", sums.shape, dtype)
+    rule = qnn.Rounding.FLOAT64_AWAY
+    y = qnn.Builder().rescale(given, ratios.view(float), qnn.QType(out, 1.0), rule)
+    graph = qnn.Graph([given], [y])
+    assert all(value.dtype.kind != "f" for value in graph.values())
+    products = sums * ratios.view(float)
+    whole = np.trunc(products)
+    expected = whole + np.sign(products) * (np.abs(products - whole) >= 0.5)
+    np.testing.assert_array_equal(qnn.interpret(graph, sums), expected.clip(-most - 1, most))

@@ -14,6 +14,7 @@ from qnn.codegen.passes.ranges import Ranges
 from qnn.codegen.passes.refinement import sweep
 from qnn.codegen.target import TowardZero
 from qnn.export.onnx.preparation import DequantizedLayer
+from qnn.export.tflite.builtin import builtin, ints
 from qnn.op import nn, prim
 from qnn.op.compat.tflite.hybrid import HybridDense
 from qnn.op.quantized.linear import Dense
@@ -149,8 +150,19 @@ CASES = {
             quantize(nn.Maximum()(add(reals, x), f(-np.inf))),
         ),
     },
+    "merge_tflite_operators": {
+        "fuse_activation": (
+            builtin("RELU6", z, builtin("ADD", z, z, z, fused_activation_function=0)),
+            builtin("ADD", z, z, z, fused_activation_function=3),
+        ),
+        "merge_reshapes": (
+            builtin("RESHAPE", image, builtin("RESHAPE", x, z, ints([6])), ints([2])),
+            builtin("RESHAPE", image, z, ints([2])),
+        ),
+        "drop_identity": (q.relu(prim.Identity(Q)(b.raw(z))), q.relu(z)),
+    },
+    "join_requantizes": {"join_requantize": (q.requantize(sums, Q), Dense(out=Q)(z, weights))},
     "join_layers": {
-        "join_requantize": (q.requantize(sums, Q), Dense(out=Q)(z, weights)),
         "join_dequantize": (q.dequantize(sums), DequantizedLayer(Dense())(z, weights)),
     },
     "normalize_integers": {
@@ -240,8 +252,8 @@ def test_before_and_after(stage, name):
     assert name in [short_name(each.rule) for each in attempts if each.declined is None]
     assert listing(result) == listing(after)
     exact = all(rule.exact for rule in PASSES[stage].rules if short_name(rule.name) == name)
-    # The exporter's own op has no lowering, and so cannot be run.
-    if exact and name != "join_dequantize":
+    # The exporters' own ops have no lowering, and so cannot be run.
+    if exact and name not in ("join_dequantize", "fuse_activation", "merge_reshapes"):
         rounding = 1e-5 if before.dtype.kind == "f" else 0
         np.testing.assert_allclose(computed(result), computed(before), rounding, rounding)
 

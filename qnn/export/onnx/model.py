@@ -15,6 +15,7 @@ from qnn.export.onnx.writer import Held, Job, Writer, plain
 from qnn.ir import Dim, Graph, Value
 from qnn.ir.graph import bodies
 from qnn.rewrite.pipeline import run
+from qnn.transform.joining import JOIN_REQUANTIZES
 
 _FORMS = ("qdq", "qoperator")
 
@@ -27,7 +28,7 @@ def export_onnx(graph: Graph, form: str = "qdq", exact: bool = True) -> bytes:
     """Serialize a graph, and warn of each reason why ONNX Runtime's results may differ."""
     if form not in _FORMS:
         raise InputError(f"form is {form!r}; expected {' or '.join(map(repr, _FORMS))}")
-    graph = run([GUARD_FLOATS, JOIN_LAYERS] if exact else [JOIN_LAYERS], graph)
+    graph = run([*([GUARD_FLOATS] if exact else []), JOIN_REQUANTIZES, JOIN_LAYERS], graph)
     opset = _OPSET_WITH_16_BITS if _has_16_bits(graph) else _OPSET
     qoperator = form == "qoperator"
     job = Job(qoperator, exact, opset, unsigned=exact and qoperator)

@@ -14,11 +14,12 @@ from qnn.op.builder import qtype_of
 from qnn.op.nn.base import Unary
 from qnn.op.quantized.linear import Linear
 from qnn.op.quantized.matmul import BatchMatmul
-from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
+from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.op.quantized.table import lookup
 from qnn.rewrite import match, once
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
+from qnn.transform.joining import SUMS
 
 #: ONNX Runtime swaps these for 8-bit kernels when it finds them between dequantize and quantize,
 #: and quantizes a layer's float weights to do so.
@@ -58,7 +59,7 @@ class _Guard(Rewriter):
 
 #: Keeps a runtime from computing float ops in a way of its own.
 GUARD_FLOATS = Pass("guard_floats", _Guard)
-#: Joins each layer with what scales its sums.
+#: Joins each layer that returns its sums with their dequantize.
 JOIN_LAYERS = Pass("join_layers")
 
 
@@ -84,16 +85,7 @@ def bar_fusion(b: _Guard, op: Op, *operands: Value) -> Answer:
     return nn.Maximum()(result, const(-math.inf, result.dtype))
 
 
-_SUMS = match((Linear, BatchMatmul), "*operands", out=None, name="sums")
-
-
-@JOIN_LAYERS.rule(match(Requantize, once(_SUMS)))
-def join_requantize(b: Rewriter, op: Requantize, sums: Any, operands: tuple[Value, ...]) -> Answer:
-    layer: Op = attrs.evolve(sums.node.op, out=op.out, rounding=op.rounding)
-    return layer(*operands)
-
-
-@JOIN_LAYERS.rule(match(Dequantize, once(_SUMS)))
+@JOIN_LAYERS.rule(match(Dequantize, once(SUMS)))
 def join_dequantize(b: Rewriter, op: Op, sums: Any, operands: tuple[Value, ...]) -> Answer:
     return DequantizedLayer(sums.node.op)(*operands)
 
@@ -108,7 +100,7 @@ def _origin(value: Value) -> Node | None:
 
 def _would_fuse(node: Node) -> bool:
     if isinstance(node.op, Dequantize):
-        return _SUMS.find(node.inputs[0]) is not None
+        return SUMS.find(node.inputs[0]) is not None
     source = _origin(node.inputs[0]) if isinstance(node.op, _FUSED) else None
     if source and isinstance(source.op, nn.Dense | nn.MatMul):  # It merges with a bias after it.
         source = _origin(source.inputs[0])

@@ -25,7 +25,7 @@ def move_integers(b: Site, op: Op, x: Value, *indices: Value) -> Answer:
 
 @quantized_form(prim.Identity, role="shared")
 def rename_integers(b: Site, op: Op, x: Value) -> Answer:
-    return b.decline(_AS_WRITTEN) if b.recognizing else prim.Identity(b.out)(x)
+    return b.decline(_AS_WRITTEN) if b.recognizing else prim.Identity(x.qtype)(x)
 
 
 @quantized_form(nn.Pad, role="shared")

@@ -5,6 +5,7 @@ import numpy as np
 
 from qnn.dtypes import INT32, INT64, Array
 from qnn.ir import Op, QType, Tensor, Value, define_op, dims
+from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.nn.reduction import reduced_shape, sorted_axes
@@ -45,6 +46,9 @@ class Sum(Reduce):
     def reference(self, x: Array) -> Array:
         return np.asarray(x.sum(sorted_axes(self.axes, x.ndim), keepdims=self.keepdims))
 
+    def in_float(self) -> Op:
+        return nn.Sum(self.axes, self.keepdims)
+
 
 @lowering(Sum)
 def rescale_total(b: Builder, op: Sum, x: Value) -> Value:
@@ -69,6 +73,9 @@ class Prod(Reduce):
 
     def reference(self, x: Array) -> Array:
         return np.asarray(x.prod(sorted_axes(self.axes, x.ndim), keepdims=self.keepdims))
+
+    def in_float(self) -> Op:
+        return nn.Prod(self.axes, self.keepdims)
 
 
 @lowering(Prod)

@@ -44,6 +44,27 @@ def same_padding(
     return (*(total // 2 for total in totals), *(total - total // 2 for total in totals))
 
 
+def padding_name(
+    image: Sequence[Size],
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[Size],
+) -> str | None:
+    """Which of VALID and SAME gives the same windows as `padding`, if either does."""
+    size = output_size(image, window, strides, dilation, padding)
+    axes = zip(image, size, window, strides, dilation, strict=True)
+    # No window reaches past the image if the last one starts in time.
+    spare = [old - (new - 1) * step - (taps - 1) * gap - 1 for old, new, taps, step, gap in axes]
+    if not any(padding) or (
+        not any(padding[:2]) and all(isinstance(n, int) and n >= 0 for n in spare)
+    ):
+        return "VALID"
+    same = same_padding(image, window, strides, dilation)
+    alike = same[:2] == tuple(padding[:2])
+    return "SAME" if alike and output_size(image, window, strides, dilation, same) == size else None
+
+
 def pad_widths(padding: Sequence[Size]) -> tuple[tuple[Size, Size], ...]:
     """Turn top, left, bottom, right into a (before, after) pair for each NHWC axis."""
     top, left, bottom, right = padding

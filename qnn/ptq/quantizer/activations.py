@@ -114,7 +114,11 @@ class ActivationTypes:
 
     def _is_split_by_group(self, node: Node) -> bool:
         key = self._parts.keys[node.outputs[0]]
-        return is_grouped(node) and key != self._parts.owners[node]
+        return (
+            not self._settings.integers_only
+            and is_grouped(node)
+            and key != self._parts.owners[node]
+        )
 
     def _by_group(self, node: Node, schema: Schema) -> QType:
         result, groups = node.outputs[0], attrs.asdict(node.op)["groups"]  # type: ignore[arg-type]

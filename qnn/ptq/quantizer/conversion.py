@@ -12,13 +12,14 @@ import numpy as np
 from qnn.dtypes import FLOAT32, DType
 from qnn.ir import Graph, Node, QType, Tensor, Value, const, dims
 from qnn.ir.rewrite import replay, rewrite
-from qnn.op import nn, prim
+from qnn.op import nn
 from qnn.op.builder import Declined, qtype_of
-from qnn.op.compat.onnxruntime.steps import EVEN, nearest
-from qnn.op.forms import Site, apply_form, forms_of, stored
+from qnn.op.compat.onnxruntime.steps import nearest
+from qnn.op.forms import Site, apply_form, are_activations, forms_of, stored
 from qnn.op.quantized import arithmetic
 from qnn.op.quantized.linear import NARROW
 from qnn.op.quantized.quantization import Quantize, Requantize, dequantize
+from qnn.op.runtimes import rounding_of
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import weights
 from qnn.ptq.quantizer.activations import ActivationTypes
@@ -39,6 +40,7 @@ _AFTER_CONVERSION = (MERGE_RESCALES, Pass("quantized", is_open=True))
 class Converter:
     def __init__(self, prepared: Graph, profile: Profile, settings: Settings) -> None:
         self.settings = settings
+        self.rounding = rounding_of(settings.arithmetic)
         self.parts = Parts(prepared, profile, settings)
         self.placed = place(self.parts, settings)
         self.types = ActivationTypes(self.parts, self.placed, settings)
@@ -46,9 +48,13 @@ class Converter:
         self._converted: dict[tuple[Value, QType], Value] = {}
 
     def convert(self) -> Graph:
-        return run(_AFTER_CONVERSION, rewrite(self.parts.graph, self.rule), lossy=True)
+        # Many of TFLite's kernels cannot give another type, so no rescale merges into them.
+        passes = _AFTER_CONVERSION[self.settings.integers_only :]
+        return run(passes, rewrite(self.parts.graph, self.rule), lossy=True)
 
     def rule(self, node: Node, operands: Sequence[Value]) -> list[Value] | None:
+        if isinstance(node.op, nn.ArgMax | nn.ArgMin) and self.settings.integers_only:
+            return [node.op(stored(operands[0]) or operands[0])]
         if node not in self.placed:
             return None
         if isinstance(node.op, Recurrence):
@@ -72,9 +78,9 @@ class Converter:
             return source
         if (x, qtype) not in self._converted:
             if source is not None and source.dtype in NARROW and not qtype_of(source).channels:
-                self._converted[x, qtype] = Requantize(qtype, EVEN)(source)
+                self._converted[x, qtype] = Requantize(qtype, self.rounding)(source)
             else:
-                self._converted[x, qtype] = Quantize(qtype, EVEN)(x).named(x.name)
+                self._converted[x, qtype] = Quantize(qtype, self.rounding)(x).named(x.name)
         return self._converted[x, qtype]
 
     def _schema(self, node: Node) -> Schema:
@@ -82,6 +88,11 @@ class Converter:
 
     def _operand(self, node: Node, at: int, new: Value, dtype: DType | None = None) -> Value:
         """The integers of an operand. A constant gets a range of its own."""
+        if self.settings.integers_only:
+            # Its maker may have had no choice of type.
+            dtype, source = self.placed[node], stored(new)
+            if source and are_activations(source) and source.dtype == dtype:
+                return source
         if new.data is None:
             return self.integers(new, self.types.of(node.inputs[at], dtype))
         qtype = self._schema(node).activation(new.data.min(initial=0), new.data.max(initial=0))
@@ -93,6 +104,8 @@ class Converter:
     def _result_type(self, node: Node) -> QType | None:
         """None where only float ops read the result: they get the accumulator, unrounded."""
         result = node.outputs[0]
+        if self.settings.integers_only:
+            return self.types.of(result, self.placed[node])
         read = result in self._results or any(x in self.placed for x in self.parts.users[result])
         wide = self.placed[node].itemsize > 1
         return self.types.of(result) if read or wide or self.parts.is_component(node) else None
@@ -103,23 +116,30 @@ class Converter:
         result = apply_form(Site(arithmetic=self.settings.arithmetic, goal=out), node.op, views)
         if isinstance(result, Declined):
             result = node.op(*views)
-        return Quantize(out, EVEN)(result) if out and not result.qtype else result
+        return Quantize(out, self.rounding)(result) if out and not result.qtype else result
 
     def _cheap(self, node: Node, operands: Sequence[Value]) -> Value:
-        op, out = node.op, self.types.of(node.outputs[0])
-        if isinstance(op, prim.Concat):
-            return op(*(self.integers(x, out) for x in operands))
+        dtype = self.placed[node] if self.settings.integers_only else None
+        op, out = node.op, self.types.of(node.outputs[0], dtype)
+        if self.settings.role(op) == "shared" and sum(x.dtype == FLOAT32 for x in operands) > 1:
+            joined = [self.integers(x, out) if x.dtype == FLOAT32 else x for x in operands]
+            return self._apply(node, joined, out)
         strict = any(not form.any_operands for form in forms_of(op, self.settings.arithmetic))
         given = [
             self._operand(node, at, x) if is_activation(x) or (strict and x.dtype == FLOAT32) else x
             for at, x in enumerate(operands)
         ]
         if isinstance(op, nn.Add) and qtype_of(given[0]).channels:
-            return arithmetic.Add(out, EVEN)(*given)
+            return arithmetic.Add(out, self.rounding)(*given)
         return self._apply(node, given, out)
 
+    def _by_channel(self, node: Node) -> bool:
+        stacked = isinstance(node.op, nn.MatMul) and node.inputs[1].rank > 2
+        lacks_kernel = self.settings.integers_only and (stacked or is_embedding(node))
+        return self.settings.per_channel and not lacks_kernel
+
     def _embedding(self, node: Node, indices: Value) -> Value:
-        table, axis = node.inputs[0], 1 if self.settings.per_channel else None
+        table, axis = node.inputs[0], 1 if self._by_channel(node) else None
         assert table.data is not None
         name = table.name or self._name(node, "table")
         return node.op(
@@ -137,7 +157,7 @@ class Converter:
             w.data,
             w.name or self._name(node, "weight"),
             self._schema(node),
-            axis if self.settings.per_channel else None,
+            axis if self._by_channel(node) else None,
             0.0 if exact is None else weights.least_scales(exact, qtype_of(x)),
         )
         if (exact is not None or not bias) and (error := self._mean_error(node, w)) is not None:

@@ -29,6 +29,9 @@ def place(parts: Parts, settings: Settings) -> dict[Node, DType]:
     """The nodes that compute on integers, each with its precision."""
     allowed = [node for node in parts.nodes if _is_allowed(node, parts, settings)]
     certain = {node for node in allowed if _is_certain(node, parts, settings)}
+    if settings.integers_only:
+        formed = (node for node in allowed if node in certain or settings.role(node.op))
+        return {node: _precision(node, parts, settings) for node in formed}
     layers = [node for node in parts.nodes if is_layer(node)]
     after, before = _downstream(layers, parts), _upstream(layers, parts)
 
@@ -99,7 +102,7 @@ def _span(value: Value, parts: Parts) -> float:
 def _precision(node: Node, parts: Parts, settings: Settings) -> DType:
     owner = parts.owners[node]
     # Errors in a recurrent layer's gates and cell would add up over the steps.
-    internal = owner in parts.recurrent and not is_layer(node)
+    internal = owner in parts.recurrent and (settings.integers_only or not is_layer(node))
     return INT16 if internal or owner in settings.in_int16 else settings.schema.dtype
 
 

@@ -21,12 +21,14 @@ class Schema:
 
     name: str
     dtype: DType
+    #: TFLite's 16x8 types: int16 activations are symmetric, and weights are always int8.
+    byte_weights: bool = False
 
     def activation(self, low: ArrayLike, high: ArrayLike, axis: int | None = None) -> QType:
         """The type that covers `low` to `high`, and zero. With an `axis`, they are arrays."""
         low, high = np.minimum(low, 0.0, dtype=float), np.maximum(high, 0.0, dtype=float)
         least, most = dtypes.int_range(self.dtype)
-        if self.name == "asymmetric":
+        if self.name == "asymmetric" and not (self.byte_weights and self.dtype == INT16):
             scale = self.usable((high - low) / (most - least))
             return QType(
                 self.dtype, scale, np.clip(np.rint(least - low / scale), least, most), axis
@@ -43,9 +45,10 @@ class Schema:
 
     def weights(self, peak: ArrayLike, floor: ArrayLike, axis: int | None) -> QType:
         """The symmetric type for weights up to `peak` in size, with no scale under `floor`."""
-        scale = self.usable(np.asarray(peak, float) / dtypes.qmax(self.dtype))
+        dtype = INT8 if self.byte_weights else self.dtype
+        scale = self.usable(np.asarray(peak, float) / dtypes.qmax(dtype))
         raised = self.usable(np.maximum(scale, floor))
-        return QType(self.dtype, raised, 0, axis)
+        return QType(dtype, raised, 0, axis)
 
     def usable(self, scale: Array) -> Array:
         """Round scales as the schema asks. A channel that is all zero takes its neighbours'."""

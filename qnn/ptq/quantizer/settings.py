@@ -7,9 +7,11 @@ import attrs
 from qnn.errors import InputError
 from qnn.ir import Graph, Op
 from qnn.op.forms import Role, role_of
-from qnn.op.runtimes import ONNXRUNTIME
+from qnn.op.runtimes import ONNXRUNTIME, TFLITE
 from qnn.ptq.quantizer.schema import Schema
 from qnn.ptq.source.naming import REARRANGING, as_names, kind_of, known_kinds, tensor_keys
+
+ARITHMETICS = (ONNXRUNTIME, TFLITE)
 
 
 @attrs.frozen(kw_only=True)
@@ -29,6 +31,11 @@ class Settings:
 
     def role(self, op: Op) -> Role | None:
         return role_of(op, self.arithmetic)
+
+    @property
+    def integers_only(self) -> bool:
+        """Each op that can takes integers, all of one dtype, as TFLite's kernels need."""
+        return self.arithmetic == TFLITE
 
 
 def choice(option: str, given: object, known: Collection[str]) -> str:

@@ -5,6 +5,7 @@ import numpy as np
 
 from qnn.dtypes import INT32, INT64, Array
 from qnn.ir import Op, QType, Tensor, Value, broadcast, define_op
+from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.quantized.linear import NARROW
@@ -39,6 +40,9 @@ class Div(Binary):
         with np.errstate(all="ignore"):
             return np.where(x == 0, 0.0, x / y)
 
+    def in_float(self) -> Op:
+        return nn.Div()
+
 
 @lowering(Div)
 def multiply_by_reciprocal(b: Builder, op: Div, x: Value, y: Value) -> Value:
@@ -63,6 +67,9 @@ class SquaredDifference(Binary):
 
     def reference(self, x: Array, y: Array) -> Array:
         return np.asarray((x - y) ** 2)
+
+    def in_float(self) -> Op:
+        return nn.SquaredDifference()
 
 
 @lowering(SquaredDifference)

@@ -49,6 +49,9 @@ class LogSoftmax(Op):
     def reference(self, x: Array) -> Array:
         return nn.LogSoftmax().reference(x)
 
+    def in_float(self) -> Op:
+        return nn.LogSoftmax()
+
 
 @lowering(LogSoftmax)
 def subtract_fixed_logarithm(b: Builder, op: LogSoftmax, x: Value) -> Value:

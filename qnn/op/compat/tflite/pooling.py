@@ -2,7 +2,9 @@
 
 import math
 
-from qnn.dtypes import FLOAT32, FLOAT64, INT32
+import numpy as np
+
+from qnn.dtypes import INT32
 from qnn.ir import QType, Value, retype
 from qnn.op.builder import Builder, Declined, qtype_of
 from qnn.op.lowering import lowering
@@ -17,10 +19,13 @@ def average_stored_integers(b: Builder, op: AvgPool2d, x: Value) -> Value | Decl
     if op.out != x.qtype or op.count_padding:
         return b.decline("takes equal types and uncounted padding")
     total = window_sums(b, op, retype(x, QType(x.dtype, 1.0)))
-    # Below this bound, no float32 quotient rounds onto a tie.
-    dtype = FLOAT32 if math.prod(op.size) * 256**x.dtype.itemsize <= 2**22 else FLOAT64
-    nearest = b.round(b.cast(total, dtype) / op.counts(x.shape), "away")
-    return b.cast(b.cast(nearest, total.dtype), x.dtype)
+    counts, most = op.counts(x.shape), math.prod(op.size)
+    if most * most * 256**x.dtype.itemsize < 2**30:
+        # The reciprocal, rounded up, then errs by less than any quotient lies from a tie.
+        nearest = b.mulh_round(b.abs(total), np.minimum(-(-(2**31) // counts), 2**31 - 1))
+    else:
+        nearest = (b.abs(total) + counts // 2) / counts
+    return b.cast(b.select(b.lt(total, 0), -nearest, nearest), x.dtype)
 
 
 @lowering(Mean, arithmetic=TFLITE)

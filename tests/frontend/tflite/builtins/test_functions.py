@@ -100,7 +100,7 @@ def test_roots_take_negative_numbers_as_zero():
 
 def test_a_table_needs_the_same_dtype_on_both_sides():
     data = build("EXP", [Operand(np.int8([1]), 0.1)], result("int16", 0.1))
-    with pytest.raises(qnn.ModelError, match="EXP 't1': the output is .* takes int8"):
+    with pytest.raises(qnn.ModelError, match="EXP 't1': .* out is .* takes int8"):
         qnn.load(data)
 
 
