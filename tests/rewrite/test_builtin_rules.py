@@ -58,6 +58,15 @@ cubic = mul(add(x, mul(nn.Pow()(x, f(3)), f(0.044715))), f(math.sqrt(2 / math.pi
 exponentials = np.clip(np.rint(np.exp(np.arange(-128, 128) * 0.5) / 2), -128, 127)
 
 #: By pass and rule.
+_ON_BUILTINS = ("fuse_activation", "merge_reshapes", "reorder_weights", "split_unit_clip")
+cube = b.reshape(b.slice(z, 0, 0, 2), (1, 2, 2))
+
+
+def flattened_into(value, row):
+    rows = builtin("RESHAPE", qnn.Tensor((1, 4), Q), value, ints([1, 4]))
+    return builtin("FULLY_CONNECTED", qnn.Tensor((1, 1), Q), rows, qnn.const([row], Q), ints([0]))
+
+
 CASES = {
     "fold_layers": {
         "fold_scale": (mul(f([2, 3]), layer), dense(x, f([[2, 4], [9, 12]]), f([10, 18]))),
@@ -159,6 +168,14 @@ CASES = {
             builtin("RESHAPE", image, builtin("RESHAPE", x, z, ints([6])), ints([2])),
             builtin("RESHAPE", image, z, ints([2])),
         ),
+        "split_unit_clip": (
+            builtin("RELU_N1_TO_1", z, z),
+            builtin("MINIMUM", z, builtin("MAXIMUM", z, z, qnn.const(-2, Q)), qnn.const(2, Q)),
+        ),
+        "reorder_weights": (
+            flattened_into(builtin("TRANSPOSE", cube, cube, ints([0, 2, 1])), [0, 1, 2, 3]),
+            flattened_into(cube, [0, 2, 1, 3]),
+        ),
         "drop_identity": (q.relu(prim.Identity(Q)(b.raw(z))), q.relu(z)),
     },
     "join_requantizes": {"join_requantize": (q.requantize(sums, Q), Dense(out=Q)(z, weights))},
@@ -253,7 +270,7 @@ def test_before_and_after(stage, name):
     assert listing(result) == listing(after)
     exact = all(rule.exact for rule in PASSES[stage].rules if short_name(rule.name) == name)
     # The exporters' own ops have no lowering, and so cannot be run.
-    if exact and name not in ("join_dequantize", "fuse_activation", "merge_reshapes"):
+    if exact and name not in ("join_dequantize", *_ON_BUILTINS):
         rounding = 1e-5 if before.dtype.kind == "f" else 0
         np.testing.assert_allclose(computed(result), computed(before), rounding, rounding)
 

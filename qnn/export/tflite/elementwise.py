@@ -82,35 +82,32 @@ def primitive(b: Builder, op: Op, y: Tensor, *operands: Value) -> Value:
     return builtin(operator, Tensor(y.shape, operands[0].type.element), *operands)
 
 
-def clip_name(op: Op, x: Value) -> str | None:
-    """The name of an activation that does what a clip does to x."""
+def _stored_bounds(x: Value, low: float, high: float) -> list[float]:
+    return list(map(int, Clip(low, high).bounds(x.qtype, 0))) if x.qtype else [low, high]
 
-    def bounds(low: float, high: float) -> list[float]:
-        return (
-            [low, high] if x.qtype is None else list(map(int, Clip(low, high).bounds(x.qtype, 0)))
-        )
 
-    own = (0.0, math.inf) if isinstance(op, nn.Relu) else (op.low, op.high)  # type: ignore[attr-defined]
-    ranges = [*CLIPS.items(), ("NONE", (-math.inf, math.inf))]
-    ranges.sort(key=lambda each: each[1] != own)
-    return next((name for name, each in ranges if bounds(*each) == bounds(*own)), None)
+def between_bounds(x: Value, low: float, high: float) -> Value:
+    own, widest = _stored_bounds(x, low, high), _stored_bounds(x, -math.inf, math.inf)
+    for operator, bound, end in zip(("MAXIMUM", "MINIMUM"), own, widest, strict=True):
+        x = x if bound == end else builtin(operator, x, x, const(bound, x.type.element))
+    return x
 
 
 @writes(nn.Relu, nn.Clip, Clip)
 def clip(b: Builder, op: Any, y: Tensor, x: Value) -> Value:
     of_one_dtype(x)
-    if (name := clip_name(op, x)) and (x.dtype != INT16 or name != "RELU_N1_TO_1"):
-        return x if name == "NONE" else builtin(name, y, x)
-    low, high = op.bounds(x.qtype, 0) if x.qtype else (op.low, op.high)
-    least, most = dtypes.int_range(x.dtype) if x.qtype else (-math.inf, math.inf)
-    x = builtin("MAXIMUM", y, x, const(low, y.element)) if low > least else x
-    return builtin("MINIMUM", y, x, const(high, y.element)) if high < most else x
+    low, high = (0.0, math.inf) if isinstance(op, nn.Relu) else (op.low, op.high)
+    # A clip that a type's saturation has made idle keeps its name, as in the source.
+    for name, named in sorted(CLIPS.items(), key=lambda each: each[1] != (low, high)):
+        if _stored_bounds(x, *named) == _stored_bounds(x, low, high):
+            return builtin(name, y, x)
+    return between_bounds(x, low, high)
 
 
 @writes(Lookup)
 def table(b: Builder, op: Lookup, y: Tensor, x: Value, entries: Value) -> Value:
     need(entries.shape == (256**x.dtype.itemsize,), "a table with every entry")
-    index = b.cast(x, INT32) - dtypes.qmin(x.dtype)
+    index = b.cast(x, INT32) + -dtypes.qmin(x.dtype)
     return b.reshape(b.gather(entries, b.reshape(index, (-1,)), 0), y.shape)
 
 

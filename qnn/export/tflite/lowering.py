@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import tflite
 
 from qnn.errors import GraphError, UnsupportedError
@@ -16,7 +17,7 @@ from qnn.op import prim
 from qnn.op.builder import Builder, Declined
 from qnn.op.lowering import Lowering
 from qnn.resources import limits
-from qnn.rewrite import match, once
+from qnn.rewrite import constant, match, once
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.lowering import Lowerer
 from qnn.rewrite.outcome import Answer
@@ -80,7 +81,9 @@ class _ToBuiltins(Lowerer):
         if node is source and type(node.op) in RULES:
             reason = reasons.partition(" declined: ")[2] or reasons
             return UnsupportedError(f"cannot write {node.label} to TFLite: {reason}")
-        return UnsupportedError(f"TFLite has no builtin operator for {source.label}")
+        return UnsupportedError(
+            f"cannot write {source.label} to TFLite: no builtin operator is known for it"
+        )
 
 
 def _folded(node: Node, operands: Sequence[Value]) -> Value | None:
@@ -134,6 +137,37 @@ def fuse_activation(b: Rewriter, op: Builtin, x: Any, operands: tuple[Value, ...
 )
 def merge_reshapes(b: Rewriter, op: Builtin, x: Value, shape: Value) -> Answer:
     return x if x.type == op.result else op(x, shape)
+
+
+@_MERGE_OPERATORS.rule(match(Builtin, "x", operator="RELU_N1_TO_1"))
+def split_unit_clip(b: Rewriter, op: Builtin, x: Value) -> Answer:
+    """tflite-micro has this clip only as a fused activation."""
+    return elementwise.between_bounds(x, -1.0, 1.0)
+
+
+_FLATTENED = match(
+    Builtin,
+    match(Builtin, "x", "axes", operator="TRANSPOSE"),
+    "shape",
+    operator="RESHAPE",
+    name="rows",
+)
+
+
+@_MERGE_OPERATORS.rule(
+    match(Builtin, once(_FLATTENED), constant("w"), "bias", operator="FULLY_CONNECTED")
+)
+def reorder_weights(
+    b: Rewriter, op: Builtin, x: Value, axes: Any, shape: Value, rows: Any, w: Any, bias: Value
+) -> Answer:
+    """A layer that was trained on channels first reads an image with channels last just as well."""
+    order = axes.data.tolist()
+    if order[0] != 0 or rows.shape != (x.shape[0], w.shape[1]):
+        return b.decline("the transpose does not keep each row together")
+    data = w.data.reshape(-1, *(x.shape[axis] for axis in order[1:])).transpose(np.argsort(order))
+    return op(
+        rows.node.op(x, shape), const(data.reshape(w.shape), w.type.element, name=w.name), bias
+    )
 
 
 @_MERGE_OPERATORS.rule(prim.Identity)

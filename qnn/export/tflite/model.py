@@ -148,8 +148,9 @@ class _Subgraph:
         self.operator(op.operator, inputs, [self.tensor(y)], version_of(op, node), **op.options)
 
     def copy(self, x: Value, y: Value) -> None:
-        inputs = self.tensor(x), self.tensor(ints(y.shape))
-        self.operator("RESHAPE", inputs, [self.tensor(y)], new_shape=y.shape)
+        if self.tensor(x) != self.tensor(y):
+            inputs = self.tensor(x), self.tensor(ints(y.shape))
+            self.operator("RESHAPE", inputs, [self.tensor(y)], new_shape=y.shape)
 
     def variable(self, name: str) -> int:
         """The handle of the variable of this name."""
@@ -194,6 +195,12 @@ def export_tflite(graph: Graph) -> bytes:
     ]
     # The ports come first, so that they keep their names.
     ports = [[main.tensor(x) for x in side] for side in (graph.inputs, outputs)]
+    for y in graph.outputs:
+        # What is only renamed to be an output is computed in the output's place.
+        if y.node and not isinstance(y.node.op, Builtin):
+            (x,) = y.node.inputs
+            if x.node and x.type == y.type:
+                main.indices.setdefault(x, main.indices[y])
     handles = []
     if graph.states:
         main.operator("CALL_ONCE", [], [], init_subgraph_index=1)

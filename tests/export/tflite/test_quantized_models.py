@@ -40,6 +40,7 @@ def positive(x):
 
 
 FUNCTIONS = {
+    "ADD": nn.HardSigmoid(),
     "ARG_MAX": nn.ArgMax(1),
     "DIV": lambda x: nn.Div()(x, positive(x)),
     "EXP": nn.Exp(),

@@ -87,7 +87,7 @@ def test_a_plugin_op_is_written_through_its_lowering():
 @pytest.mark.parametrize(
     ("dtype", "build", "message"),
     [
-        ("float32", nn.Erf(), "TFLite has no builtin operator for nn.erf 'y'"),
+        ("float32", nn.Erf(), "nn.erf 'y' to TFLite: no builtin operator"),
         ("float32", prim.Cast("int8"), "prim.cast 'y' .* cannot saturate"),
         (BYTE, lambda x: qnn.op.add(x, x, BYTE), "qnn.add 'y' .* arithmetic=\"tflite\""),
         (qnn.QType("int8", 0.1), qnn.op.dequantize, "scales as float32"),
@@ -110,3 +110,12 @@ def test_an_open_size_other_than_the_batch_must_be_pinned():
     x = qnn.input("x", (1, "length"), "float32")
     with pytest.raises(qnn.InputError, match="'x' has the open shape"):
         export_tflite(qnn.Graph([x], [nn.Relu()(x)]))
+
+
+def test_an_onnx_classifier_transposes_only_its_input():
+    x = qnn.input("x", (2, 3, 4, 5), "float32")
+    features = nets.conv("conv", prim.Transpose((0, 2, 3, 1))(x), 6)
+    rows = prim.Reshape((2, -1))(prim.Transpose((0, 3, 1, 2))(features))
+    graph = qnn.Graph([x], [nets.dense("fc", rows, 7).named("y")])
+    data = assert_litert_agrees(quantized(graph, nets.data(graph)))
+    assert operators(data) == ["TRANSPOSE", "CONV_2D", "RESHAPE", "FULLY_CONNECTED"]

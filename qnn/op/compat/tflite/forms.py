@@ -8,6 +8,7 @@ import math
 import attrs
 import numpy as np
 
+from qnn import dtypes
 from qnn.dtypes import INT8, INT16, INT64, Array
 from qnn.ir import Op, QType, Value, const, dims, retype
 from qnn.op import nn, prim
@@ -17,7 +18,7 @@ from qnn.op.compat.tflite.functions import Tabulated
 from qnn.op.compat.tflite.normalization import LogSoftmax
 from qnn.op.forms import Answer, Site, are_activations, quantized_form
 from qnn.op.quantized import arithmetic, leaky, linear, pooling, reduction, sigmoids
-from qnn.op.quantized.clipping import Clip
+from qnn.op.quantized.clipping import Clip, confine
 from qnn.op.quantized.forms import integer_layer
 from qnn.op.quantized.matmul import BatchMatmul
 from qnn.op.quantized.movement import Pad
@@ -62,8 +63,8 @@ def with_axis_last(x: Value, axis: int) -> Value:
     return x if order == sorted(order) else prim.Transpose(order)(x)
 
 
-def _factors(reals: Array | float, like: Value) -> Value:
-    """Constant factors, in the dtype of the tensor that they multiply."""
+def _constant(reals: Array | float, like: Value) -> Value:
+    """Symmetric constants, in the dtype of the tensor that they meet."""
     peak = np.abs(reals).max(initial=0) or 1.0
     qtype = QType(like.dtype, np.float32(peak / np.iinfo(like.dtype).max))
     return const(qtype.from_real(reals), qtype)
@@ -81,7 +82,7 @@ def average_in_one_type(b: Site, op: nn.AveragePool2d, x: Value) -> Answer:
     means = pool(Pad(window.pad_widths(op.padding))(x))
     if not any(op.uncounted):
         return means
-    factors = _factors(np.prod(op.size) / op.counts(x.shape), x)
+    factors = _constant(np.prod(op.size) / op.counts(x.shape), x)
     return arithmetic.Mul(b.out, b.rounding)(means, factors)
 
 
@@ -163,9 +164,9 @@ def normalize_logarithms(b: Site, op: nn.LogSoftmax, x: Value) -> Answer:
 @quantized_form(nn.Div, arithmetic=TFLITE, any_operands=True)
 def multiply_by_reciprocal(b: Site, op: Op, x: Value, y: Value) -> Answer:
     if are_activations(x) and y.data is not None and y.qtype is None and y.data.all():
-        return arithmetic.Mul(b.out, b.rounding)(x, _factors(1 / y.data, x))
+        return arithmetic.Mul(b.out, b.rounding)(x, _constant(1 / y.data, x))
     if x.data is not None and x.qtype is None and are_activations(y):
-        x = _factors(x.data, y)
+        x = _constant(x.data, y)
     return nonlinear.Div(b.out)(x, y)
 
 
@@ -184,7 +185,7 @@ def scale_negatives(b: Site, op: Op, x: Value, slope: Value) -> Answer:
 
 
 @quantized_form(
-    *(nn.Atan, nn.Cos, nn.Elu, nn.Erf, nn.Expm1, nn.HardSigmoid, nn.HardSwish, nn.Log1p, nn.Mish),
+    *(nn.Atan, nn.Cos, nn.Elu, nn.Erf, nn.Expm1, nn.HardSwish, nn.Log1p, nn.Mish),
     *(nn.Reciprocal, nn.Round, nn.Sign, nn.Sin, nn.Softplus, nn.Softsign, nn.Sqrt),
     arithmetic=TFLITE,
     role="fragile",
@@ -214,6 +215,18 @@ def squash(b: Site, op: Op, x: Value) -> Answer:
     return arithmetic.Mul(b.out, b.rounding)(x, gate) if isinstance(op, nn.Silu) else gate
 
 
+@quantized_form(nn.HardSigmoid, arithmetic=TFLITE)
+def shift_clip_and_scale(b: Site, op: nn.HardSigmoid, x: Value) -> Answer:
+    """Accelerators have no gather. The sum's type saturates where the function does."""
+    if op.alpha <= 0:
+        return look_up_function(b, op, x)
+    low, high = dtypes.int_range(x.dtype)
+    zero = 0 if x.dtype == INT16 else low
+    ramp = QType(x.dtype, np.float32(1 / op.alpha / (high - zero)), zero)
+    shifted = arithmetic.Add(ramp, b.rounding)(x, _constant(op.beta / op.alpha, x))
+    return arithmetic.Mul(b.out, b.rounding)(confine(shifted, 0, math.inf), _constant(op.alpha, x))
+
+
 @quantized_form(nn.LeakyRelu, arithmetic=TFLITE)
 @quantized_form(nn.Abs, arithmetic=TFLITE, role="fragile")
 def leak_negatives(b: Site, op: Op, x: Value) -> Answer:
@@ -223,5 +236,5 @@ def leak_negatives(b: Site, op: Op, x: Value) -> Answer:
 
 @quantized_form(nn.Neg, nn.Square, arithmetic=TFLITE, role="fragile")
 def multiply(b: Site, op: Op, x: Value) -> Answer:
-    factor = x if isinstance(op, nn.Square) else _factors(-1.0, x)
+    factor = x if isinstance(op, nn.Square) else _constant(-1.0, x)
     return arithmetic.Mul(b.out, b.rounding)(x, factor)
