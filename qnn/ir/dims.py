@@ -1,38 +1,76 @@
 """Open dimensions: integer expressions over named sizes, such as `2*batch`.
 
-Type rules are lenient about open sizes (see `may_equal`). They run again, on plain integers,
-when a graph is specialized for its inputs, and that is when a mismatch is caught.
+Type rules are lenient about open sizes (see `may_equal`). What they let pass is a `Condition`,
+which native code checks before it runs. They also run again, on plain integers, when a graph is
+specialized for its inputs.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import hashlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 
 from qnn.errors import GraphError
 
-#: Expressions can double with each layer, so past this length they are refused.
-_MAX_TEXT = 20_000
-_TOO_INTRICATE = "an open size is too intricate; pin it with load(..., shapes=...)"
+#: An expression's text can double with each layer, so a part past this length shows as a digest.
+_MAX_TEXT = 400
+#: A product with more terms than this is not multiplied out.
+_MAX_TERMS = 256
+_MAX_BITS, _MAX_DEGREE = 1024, 64
+_TOO_LARGE = "an open size grows past any integer"
 _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {}
+_remembered = functools.lru_cache(1 << 14, typed=True)
 
 
-@attrs.frozen
-class Call:
+class _Nested:
+    """Parts are shared, so these compare by a digest, which takes no walk through them."""
+
+    digest: str
+    _text: str
+
+    def _identify(self, function: str, operands: Iterable[Real]) -> None:
+        parts = [(str(x), _identity(x)) for x in operands]
+        digest = hashlib.sha256(repr((function, parts)).encode()).hexdigest()[:32]
+        text = f"{function}({', '.join(text for text, _ in parts)})"
+        text = text if len(text) <= _MAX_TEXT else f"{function}(#{digest[:12]})"
+        self.__dict__.update(digest=digest, _text=text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Nested) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _identity(part: Real | Factor) -> object:
+    if isinstance(part, Dim):
+        return [(list(map(_identity, factors)), times) for factors, times in part.terms]
+    return (part.digest,) if isinstance(part, _Nested) else part
+
+
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Call(_Nested):
     """A factor that no polynomial expresses: `floordiv`, `min` or `max` of two sizes."""
 
     function: str
     left: Size
     right: Size
 
-    def __str__(self) -> str:
-        return f"{self.function}({self.left}, {self.right})"
+    def __attrs_post_init__(self) -> None:
+        self._identify(self.function, (self.left, self.right))
 
 
 #: What a `Formula` can do, and how many operands that takes.
@@ -51,8 +89,8 @@ FLOAT_FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
 }
 
 
-@attrs.frozen(cache_hash=True)
-class Formula:
+@attrs.frozen(eq=False, repr=False, slots=False)
+class Formula(_Nested):
     """A step of float arithmetic on open sizes, with operands and result rounded to `dtype`.
 
     As a factor of a size, it is truncated toward zero.
@@ -62,15 +100,15 @@ class Formula:
     dtype: str
     operands: tuple[Real, ...]
 
-    def __str__(self) -> str:
-        return f"{self.dtype}.{self.function}({', '.join(map(str, self.operands))})"
+    def __attrs_post_init__(self) -> None:
+        self._identify(f"{self.dtype}.{self.function}", self.operands)
 
 
 Factor: TypeAlias = str | Call | Formula
 Factors: TypeAlias = tuple[Factor, ...]
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, cache_hash=True)
 class Dim:
     """A polynomial over named sizes. Arithmetic gives an `int` whenever the names cancel."""
 
@@ -89,12 +127,10 @@ class Dim:
         return None
 
     def __add__(self, other: Size) -> Size:
-        return _collect([*self.terms, *_terms(other)])
+        return _add(self, _plain(other))
 
     def __mul__(self, other: Size) -> Size:
-        if len(self.terms) * len(_terms(other)) > _MAX_TEXT:
-            raise GraphError(_TOO_INTRICATE)
-        return _collect((f + g, c * d) for f, c in self.terms for g, d in _terms(other))
+        return _multiply(self, _plain(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -137,24 +173,44 @@ def _terms(size: Size) -> tuple[tuple[Factors, int], ...]:
     return size.terms if isinstance(size, Dim) else (((), operator.index(size)),)
 
 
+def _plain(size: Size) -> Size:
+    return size if isinstance(size, Dim) else operator.index(size)
+
+
+@_remembered
+def _add(left: Dim, right: Size) -> Size:
+    return _collect([*left.terms, *_terms(right)])
+
+
+@_remembered
+def _multiply(left: Size, right: Size) -> Size:
+    if isinstance(right, Dim) and len(_terms(left)) * len(right.terms) > _MAX_TERMS:
+        left, right = _call("max", left, left), _call("max", right, right)
+    return _collect((f + g, c * d) for f, c in _terms(left) for g, d in _terms(right))
+
+
 def _collect(terms: Iterable[tuple[Factors, int]]) -> Size:
     sums: dict[Factors, int] = {}
     for factors, coefficient in terms:
         key = tuple(sorted(factors, key=str))
         sums[key] = sums.get(key, 0) + coefficient
-    kept = sorted(((f, c) for f, c in sums.items() if c), key=lambda t: (not t[0], str(t[0])))
+    kept = sorted(((f, c) for f, c in sums.items() if c), key=_term_order)
     if not any(factors for factors, _ in kept):
         return sums.get((), 0)
-    size = Dim(tuple(kept))
-    if any(abs(c) >> 1024 for _, c in kept) or len(str(size)) > _MAX_TEXT:
-        raise GraphError(_TOO_INTRICATE)
-    return size
+    if any(abs(c) >> _MAX_BITS or len(factors) > _MAX_DEGREE for factors, c in kept):
+        raise GraphError(_TOO_LARGE)
+    return Dim(tuple(kept))
+
+
+def _term_order(term: tuple[Factors, int]) -> tuple[bool, list[tuple[bool, str]]]:
+    return not term[0], [(not isinstance(factor, str), str(factor)) for factor in term[0]]
 
 
 def _call(function: str, left: Size, right: Size) -> Dim:
     return Dim((((Call(function, left, right),), 1),))
 
 
+@_remembered
 def _floordiv(left: Size, right: Size) -> Size:
     if right == 0:
         raise GraphError(f"the size {left} is divided by zero")
@@ -165,7 +221,8 @@ def _floordiv(left: Size, right: Size) -> Size:
     if isinstance(left, Dim) and isinstance(right, int) and right > 0:
         return _divide_by_number(left, right)
     if len(_terms(right)) > 1:
-        return _call("floordiv", left, right)
+        exact = _exact_quotient(left, right)
+        return _call("floordiv", left, right) if exact is None else exact
     ((divisors, by),) = _terms(right)
     quotient = []
     for factors, coefficient in _terms(left):
@@ -178,6 +235,27 @@ def _floordiv(left: Size, right: Size) -> Size:
             return _call("floordiv", left, right)
         quotient.append((tuple(rest), coefficient // by))
     return _collect(quotient)
+
+
+def _exact_quotient(left: Size, right: Size) -> Size | None:
+    """Long division. None if it leaves a remainder."""
+
+    def leading(size: Size) -> tuple[Factors, int]:
+        return max(_terms(size), key=lambda term: (len(term[0]), [*map(str, term[0][::-1])]))
+
+    (divisors, by), quotient = leading(right), _collect(())
+    for _ in range(_MAX_TERMS):
+        if left == 0:
+            return quotient
+        factors, coefficient = leading(left)
+        if coefficient % by or any(factors.count(x) < divisors.count(x) for x in divisors):
+            break
+        rest = list(factors)
+        for divisor in divisors:
+            rest.remove(divisor)
+        term = _collect([(tuple(rest), coefficient // by)])
+        left, quotient = left - term * right, quotient + term
+    return None
 
 
 def _divide_by_number(left: Dim, by: int) -> Size:
@@ -199,6 +277,7 @@ def _divide_by_number(left: Dim, by: int) -> Size:
     return whole if low >= 0 and high < by else whole + _call("floordiv", rest, by)
 
 
+@_remembered
 def bounds(size: Size) -> tuple[float, float]:
     """Whole numbers or infinities between which a size lies, as no named size is negative."""
     if isinstance(size, int):
@@ -243,6 +322,7 @@ def _product_bounds(factors: Factors) -> tuple[float, float]:
     return (0 if all(bounds(part)[0] >= 0 for part in parts) else -math.inf), math.inf
 
 
+@_remembered
 def _is_natural(real: Real) -> bool:
     if not isinstance(real, Formula):
         return (bounds(real)[0] if isinstance(real, Dim) else real) >= 0
@@ -253,10 +333,7 @@ def _is_natural(real: Real) -> bool:
 def formula(function: str, dtype: str, *operands: Real) -> float | Formula:
     """Apply one of `FLOAT_FUNCTIONS` in a float dtype. Without open sizes, it is a number."""
     if any(isinstance(operand, Dim | Formula) for operand in operands):
-        result = Formula(function, dtype, operands)
-        if len(str(result)) > _MAX_TEXT:
-            raise GraphError(_TOO_INTRICATE)
-        return result
+        return Formula(function, dtype, operands)
     with np.errstate(all="ignore"):
         numbers = (np.asarray(operand).astype(dtype) for operand in operands)
         return float(FLOAT_FUNCTIONS[function][0](*numbers))
@@ -276,6 +353,7 @@ def minimum(left: Size, right: Size) -> Size:
     return left if high <= 0 else right if low >= 0 else _call("min", left, right)
 
 
+@_remembered
 def _contenders(size: Size) -> set[Size]:
     """The sizes of which this is the greatest."""
     match size:
@@ -289,6 +367,10 @@ def maximum(left: Size, right: Size) -> Size:
     ours, theirs = _contenders(left), _contenders(right)
     if ours >= theirs or theirs >= ours:
         return left if ours >= theirs else right
+    for larger, smaller in ((left, right), (right, left)):
+        match smaller:
+            case Dim((((Call("min", a, b),), 1),)) if larger in (a, b):
+                return larger
     low, high = bounds(left - right)
     return left if low >= 0 else right if high <= 0 else _call("max", left, right)
 
@@ -300,48 +382,165 @@ def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes)
 
 
+def common_factor(size: Size) -> int:
+    """A number that is sure to divide `size`."""
+    return math.gcd(*(coefficient for _, coefficient in _terms(size)))
+
+
+def split_constant(size: Size) -> tuple[Size, int]:
+    """The terms that are open, and the number that is added to them."""
+    factors, number = _terms(size)[-1]
+    return (size, 0) if factors else (size - number, number)
+
+
+class Substitution:
+    """Replaces names in any number of expressions, visiting the parts that they share once."""
+
+    def __init__(self, sizes: Mapping[str, Size]) -> None:
+        self._sizes = sizes
+        self._known: dict[Factor, Real] = {}
+
+    def __call__(self, size: Size) -> Size:
+        if not isinstance(size, Dim):
+            return size
+        total: Size = 0
+        for factors, coefficient in size.terms:
+            term: Size = coefficient
+            for factor in factors:
+                term *= truncated(self._factor(factor))
+            total += term
+        if isinstance(total, int) and abs(total) >> _MAX_BITS * _MAX_DEGREE:
+            raise GraphError(_TOO_LARGE)
+        return total
+
+    def real(self, real: Real) -> Real:
+        if isinstance(real, Formula):
+            return self._factor(real)
+        return self(real) if isinstance(real, Dim) else real
+
+    def _factor(self, factor: Factor) -> Real:
+        if factor not in self._known:
+            self._known[factor] = self.replace(factor)
+        return self._known[factor]
+
+    def replace(self, factor: Factor) -> Real:
+        if isinstance(factor, str):
+            return self._sizes[factor] if factor in self._sizes else Dim.named(factor)
+        if isinstance(factor, Formula):
+            return formula(factor.function, factor.dtype, *map(self.real, factor.operands))
+        return self.call(factor.function, self(factor.left), self(factor.right))
+
+    def call(self, function: str, left: Size, right: Size) -> Size:
+        if isinstance(left, int) and isinstance(right, int) and function != "floordiv":
+            return min(left, right) if function == "min" else max(left, right)
+        return _FUNCTIONS[function](left, right)
+
+
+class Evaluation(Substitution):
+    """Gives numbers as native code does, in which a division by zero gives 0."""
+
+    def __call__(self, size: Size) -> int:
+        number = super().__call__(size)
+        if isinstance(number, Dim):
+            raise GraphError(f"the size {number} is not known")
+        return number
+
+    def call(self, function: str, left: Size, right: Size) -> Size:
+        return 0 if (function, right) == ("floordiv", 0) else super().call(function, left, right)
+
+
 def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
     """Return `size` with the given names replaced."""
-    if not isinstance(size, Dim):
-        return size
-
-    def value(factor: Factor) -> Size:
-        if isinstance(factor, Formula):
-            return truncated(substitute_real(factor, sizes))
-        if isinstance(factor, str):
-            return sizes.get(factor, Dim.named(factor))
-        function = _FUNCTIONS[factor.function]
-        return function(substitute(factor.left, sizes), substitute(factor.right, sizes))
-
-    return sum(product(map(value, factors)) * coefficient for factors, coefficient in size.terms)
+    return Substitution(sizes)(size) if isinstance(size, Dim) else size
 
 
 def substitute_real(real: Real, sizes: Mapping[str, Size]) -> Real:
-    if isinstance(real, Formula):
-        operands = (substitute_real(operand, sizes) for operand in real.operands)
-        return formula(real.function, real.dtype, *operands)
-    return substitute(real, sizes) if isinstance(real, Dim) else real
+    return Substitution(sizes).real(real)
 
 
 def names(real: Real | Factor) -> set[str]:
     """The named sizes that an expression depends on."""
+    return set(_names(real))
+
+
+@_remembered
+def _names(real: Real | Factor) -> frozenset[str]:
     parts: Iterable[Real | Factor] = ()
     match real:
         case str():
-            return {real}
+            return frozenset([real])
         case Dim(terms):
             parts = (factor for factors, _ in terms for factor in factors)
         case Call(_, left, right):
             parts = left, right
         case Formula(_, _, operands):
             parts = operands
-    return set().union(*map(names, parts))
+    return frozenset().union(*map(_names, parts))
+
+
+class Condition(NamedTuple):
+    """`left` equals `right`, is at most `right`, or broadcasts to it: is `right` or 1."""
+
+    left: Size
+    relation: Literal["==", "<=", "broadcasts to"]
+    right: Size
+
+    def __str__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}"
+
+    @property
+    def names(self) -> set[str]:
+        return names(self.left) | names(self.right)
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether it holds for all sizes."""
+        if self.relation == "<=":
+            return bounds(self.right - self.left)[0] >= 0
+        return self.left == self.right or (self.relation != "==" and self.left == 1)
+
+    def holds(self, value_of: Callable[[Size], Any]) -> Any:
+        """`value_of` may give numbers, or arrays of them."""
+        left, right = value_of(self.left), value_of(self.right)
+        if self.relation == "<=":
+            return left <= right
+        return (left == right) | ((left == 1) & (self.relation != "=="))
+
+
+_conditions: ContextVar[list[Condition] | None] = ContextVar("conditions", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Condition]]:
+    """Collect what type rules let pass meanwhile."""
+    token = _conditions.set(found := list[Condition]())
+    try:
+        yield found
+    finally:
+        _conditions.reset(token)
+
+
+def _note(left: Size, relation: Literal["==", "<=", "broadcasts to"], right: Size) -> None:
+    found = _conditions.get()
+    if found is not None and not (condition := Condition(left, relation, right)).is_sure:
+        found.append(condition)
 
 
 def may_equal(left: Size, right: Size) -> bool:
     """Whether two sizes can be equal once their names are known."""
-    gap = left - right
-    return isinstance(gap, Dim) or gap == 0
+    if left == right:
+        return True
+    if is_open := isinstance(left - right, Dim):
+        _note(left, "==", right)
+    return is_open
+
+
+def may_be_at_most(left: Size, right: Size) -> bool:
+    """Like `may_equal`, for `left <= right`."""
+    gap = right - left
+    if isinstance(gap, Dim):
+        _note(left, "<=", right)
+    return isinstance(gap, Dim) or gap >= 0
 
 
 def is_static(shape: Iterable[Size]) -> bool:
@@ -398,6 +597,9 @@ def broadcast(*shapes: Shape) -> Shape:
                 result[axis] = maximum(known, size)
             elif isinstance(size, int):
                 raise GraphError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    for shape in shapes if _conditions.get() is not None else ():
+        for size, whole in zip(shape[::-1], result[::-1], strict=False):
+            _note(size, "broadcasts to", whole)
     return tuple(result)
 
 

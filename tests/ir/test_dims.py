@@ -54,11 +54,25 @@ def test_a_chain_of_padded_strides_stays_one_division():
     assert str(size) == "floordiv(n + 31, 32)"
 
 
-def test_an_expression_that_keeps_doubling_is_refused():
-    size = N
-    with pytest.raises(qnn.GraphError, match="too intricate"):
-        for _ in range(30):
-            size = dims.minimum(size, M) + dims.maximum(size, 7)
+def test_an_expression_may_keep_doubling():
+    size, expected = N, 5
+    for _ in range(60):
+        size = dims.minimum(size, M) + dims.maximum(size, 7)
+        expected = min(expected, 9) + max(expected, 7)
+    assert dims.substitute(size, {"n": 5, "m": 9}) == expected
+    assert dims.names(size) == {"n", "m"}
+    assert len(str(size)) < 5000
+
+
+def test_a_product_of_many_sums_is_not_multiplied_out():
+    names = [f"n{at}" for at in range(30)]
+    size = dims.product(Dim.named(name) + 1 for name in names)
+    assert dims.substitute(size, dict.fromkeys(names, 2)) == 3**30
+
+
+def test_sums_divide_exactly():
+    assert (384 * N + 384) // (64 * N + 64) == 6
+    assert ((N + 1) * (M + 2) * M) // (N + 1) == (M + 2) * M
 
 
 def test_names_cancel_to_integers():

@@ -46,7 +46,7 @@ class Constants:
 
     def __init__(self, calls: Iterable[tuple[Call, Code]], apart: bool) -> None:
         codes = dict(calls)
-        read = (call.operands[slot].buffer for call in codes for slot in codes[call].arguments)
+        read = (call.operands[slot].buffer for call in codes for slot in codes[call].operands)
         distinct = {each.packing.key: each for each in read if isinstance(each, Weights)}
         #: In the order of their first use.
         self.weights = tuple(distinct.values()) if apart else ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 from qnn import dtypes
@@ -16,7 +15,7 @@ from qnn.codegen.passes.ops import ScaleTrunc
 from qnn.codegen.plan.epilogue import Epilogue, Indexed, Narrowing, Pooled, Read, Scalar, Table
 from qnn.codegen.plan.views import View
 from qnn.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
-from qnn.ir import Node, Value
+from qnn.ir import Node, Size, Value, dims
 from qnn.op import prim
 from qnn.op.prim.anchor import neutral
 from qnn.transform.simplification import producer
@@ -156,22 +155,27 @@ class Cursor:
         return [fn.shuffle(found, range(start, start + self.lanes)) for start in starts]
 
     def _look_up(self, node: Node, index: Vec) -> Vec:
-        table = self._extra(node.inputs[1])
+        fn, table = self.fn, self._extra(node.inputs[1])
         (size,) = table.shape
         # Lanes that do not count may hold any index, so only the dtype can spare the clamp.
-        last = min(size - 1, dtypes.qmax(index.dtype))
-        source = producer(node.inputs[0], prim.Cast)
+        source, most = producer(node.inputs[0], prim.Cast), dtypes.qmax(index.dtype)
         is_byte = source and source.inputs[0].dtype == UINT8 and index.dtype != INT8
-        if not (is_byte and size >= 256):
-            index = self.fn.clamp(index, 0, last)
-        index, base = self.fn.resize(index, INT32), self.frame.pointer(table)
+        if not isinstance(size, int):
+            index = fn.resize(fn.clamp(index, 0, min(most, dtypes.qmax(INT32))), INT32)
+            index = fn.minimum(index, fn.spread_index(size - 1, INT32, index.lanes))
+        elif not (is_byte and size >= 256):
+            index = fn.clamp(index, 0, min(size - 1, most))
+        index, base = fn.resize(index, INT32), self.frame.pointer(table)
         dtype = UINT8 if table.dtype == BOOL else table.dtype
-        if table.may_overread and table.has_dense_rows:
-            found = self.frame.isa.look_up(self.fn, base, size, index, dtype)
+        if table.may_overread and table.has_dense_rows and isinstance(size, int):
+            found = self.frame.isa.look_up(fn, base, size, index, dtype)
         else:
-            offsets = self.fn.binary("mul", index, table.strides[0] * dtype.itemsize)
-            found = self.frame.isa.gather(self.fn, base, offsets, dtype)
+            offsets = self._scaled(index, table.strides[0] * dtype.itemsize)
+            found = self.frame.isa.gather(fn, base, offsets, dtype)
         return self.fn.compare("ne", found, 0) if table.dtype == BOOL else found
+
+    def _scaled(self, x: Vec, by: Size) -> Vec:
+        return self.fn.binary("mul", x, self.fn.spread_index(by, x.dtype, x.lanes))
 
     def _gather(self, leaf: Indexed, point: Point) -> Vec:
         fn = self.fn
@@ -182,7 +186,7 @@ class Cursor:
         index = access.load(fn, indices, at, count, count)
         index = fn.resize(index, INT64 if index.dtype.itemsize == 8 else fn.index_dtype)
         if leaf.error is not None:
-            outside = fn.compare("uge", index, leaf.size)
+            outside = fn.compare("uge", index, fn.spread_index(leaf.size, index.dtype, count))
             status, code = (self.epilogue.extras[extra] for extra in leaf.error)
             with fn.when(fn.call_scalar("i1", f"llvm.vector.reduce.or.v{count}i1", outside)):
                 fn.store(self.frame.pointer(status), fn.load(self.frame.pointer(code), INT32, 1))
@@ -191,12 +195,12 @@ class Cursor:
         if uniform:
             row = fn.advance(base, fn.extract(index, 0), leaf.stride * width)
             return access.load(fn, view, row, point.valid, self.lanes)
-        ramp = ", ".join(
-            f"{fn.index_type} {lane * view.strides[-1] * width}" for lane in range(count)
-        )
-        offsets = fn.binary(
-            "add", fn.binary("mul", index, leaf.stride * width), index._replace(ref=f"<{ramp}>")
-        )
+        across = view.strides[-1] * width
+        step = across if isinstance(across, int) else 1
+        places = ", ".join(f"{fn.index_type} {lane * step}" for lane in range(count))
+        ramp = index._replace(ref=f"<{places}>")
+        ramp = ramp if isinstance(across, int) else self._scaled(ramp, across)
+        offsets = fn.binary("add", self._scaled(index, leaf.stride * width), ramp)
         found = self.frame.isa.gather(
             fn, base, offsets, UINT8 if view.dtype == BOOL else view.dtype
         )
@@ -206,13 +210,14 @@ class Cursor:
     def _pool(self, leaf: Pooled, points: Sequence[Point], dtype: DType) -> list[Vec]:
         fn, view = self.fn, self.epilogue.views[leaf.view]
 
-        def over(taps: Sequence[tuple[int, int]], base: Pointer, totals: list[Vec]) -> list[Vec]:
+        def over(taps: Sequence[tuple[Size, Size]], base: Pointer, totals: list[Vec]) -> list[Vec]:
             if not taps:
                 places = [(base.plus(point.distance(view)), point.valid) for point in points]
                 loaded = [widen(fn, access.load(fn, view, *at, self.lanes), dtype) for at in places]
                 return [combine(fn, leaf.kind, *pair) for pair in zip(totals, loaded, strict=True)]
             count, stride = taps[0][0], taps[0][1] * view.dtype.itemsize
-            if math.prod(size for size, _ in taps) <= _MAX_UNROLLED_TAPS:
+            total = dims.product(size for size, _ in taps)
+            if isinstance(count, int) and isinstance(total, int) and total <= _MAX_UNROLLED_TAPS:
                 for tap in range(count):
                     totals = over(taps[1:], base.plus(tap * stride), totals)
                 return totals
@@ -220,7 +225,7 @@ class Cursor:
             def trip(index: Index, totals: list[Vec]) -> list[Vec]:
                 return over(taps[1:], fn.advance(base, index, stride), totals)
 
-            block = reduction_block(leaf.kind, dtype, math.prod(size for size, _ in taps[1:]))
+            block = reduction_block(leaf.kind, dtype, dims.product(size for size, _ in taps[1:]))
             return accumulate(fn, count, totals, trip, block)
 
         start = splat(neutral(leaf.kind, dtype), dtype, self.lanes)

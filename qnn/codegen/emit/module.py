@@ -15,6 +15,7 @@ from qnn.codegen.plan.packing import Weights
 from qnn.codegen.plan.task import Control, Guard, Repeat
 from qnn.codegen.plan.views import Buffer, Counter, Space
 from qnn.codegen.program import ALIGNMENT, ENTRY, Program, StepInfo
+from qnn.ir import dims
 
 #: A kernel that is estimated to be shorter than this stays on the calling thread.
 _MIN_PARALLEL_CYCLES = 6_000
@@ -39,7 +40,7 @@ spread:
 
 def emit_program(model: ModelPlan, timed: bool = False, weights_apart: bool = False) -> Program:
     module = _Module(model, timed, weights_apart)
-    states = {view.buffer.place: initial for view, initial in model.states if initial.size}
+    states = {dims.static([x.buffer.place])[0]: data for x, data in model.states if data.size}
     return Program(
         llvm_ir=module.text(),
         constants=module.constants.block,
@@ -47,7 +48,7 @@ def emit_program(model: ModelPlan, timed: bool = False, weights_apart: bool = Fa
         tensor_bytes=model.tensor_bytes,
         scratch_bytes=module.scratch_bytes,
         errors=tuple(model.status.messages),
-        steps=tuple(StepInfo(c.name, c.plan.algorithm, c.operations) for c in model.calls),
+        steps=tuple(StepInfo(c.name, c.plan.algorithm, c.typical_operations) for c in model.calls),
         most_threads=module.most_threads,
         weights=module.constants.weights,
     )
@@ -71,7 +72,7 @@ class _Module:
 
         self._codes = {call: code_of(call.plan) for call in model.calls}
         codes, status = self._codes.values(), model.status.view.buffer
-        self.scratch_bytes = max((code.scratch_bytes for code in codes), default=0)
+        self.scratch_bytes = max(dims.static(code.scratch_bytes for code in codes), default=0)
         self.most_threads = _most_threads(list(filter(self._is_parallel, self._codes)))
         self.constants = Constants(self._codes.items(), weights_apart)
         self._isa, self._scratch = model.isa, Pointer("%arena", model.tensor_bytes)
@@ -98,7 +99,7 @@ class _Module:
         return "\n\n".join([*kernels, *dispatch, entry, "\n".join(sorted(declarations))]) + "\n"
 
     def _is_parallel(self, call: Call) -> bool:
-        return self._codes[call].items > 1 and call.cycles >= _MIN_PARALLEL_CYCLES
+        return self._codes[call].items != 1 and call.cycles >= _MIN_PARALLEL_CYCLES
 
     def _pointer(self, buffer: Buffer) -> Pointer:
         fn = self.fn
@@ -182,7 +183,7 @@ class _Module:
 
     def _call(self, call: Call) -> None:
         fn, name, code = self.fn, self._define(call), self._codes[call]
-        operands = [call.operands[argument] for argument in code.arguments]
+        operands = [call.operands[argument] for argument in code.operands]
         pointers = [self._pointer(buffer).plus(offset) for buffer, offset in operands]
         parameters = Pointer("%constants", self.constants.parameters[call])
         for index, pointer in enumerate([parameters, *pointers]):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,19 +9,20 @@ import attrs
 import numpy as np
 
 from qnn.codegen.emit.blocks import accumulate, product_block
-from qnn.codegen.emit.frame import Tiling
+from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
 from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.program import ALIGNMENT
 from qnn.codegen.target import DotStep, Operands
 from qnn.dtypes import Array, DType
+from qnn.ir import Dim, Size, dims
 
 #: Runs this short are unrolled, and longer ones until a trip has about this many dot steps.
 _UNROLLED_STEPS = 4
 _STEPS_PER_TRIP = 16
 
 
-def pack_weights(w: Array, blocks: Tiling, width: int, depth: int, steps: int = 0) -> Array:
+def pack_weights(w: Array, blocks: Tiling[int], width: int, depth: int, steps: int = 0) -> Array:
     """Turn (..., run, filters) into (block, ..., step, filter of the block, depth)."""
     *outer, run, _ = w.shape
     steps = steps or ceil_div(run, depth)
@@ -37,9 +37,9 @@ def pack_weights(w: Array, blocks: Tiling, width: int, depth: int, steps: int = 
 class Level(NamedTuple):
     """A loop, and the bytes by which each trip moves x and the weights."""
 
-    trips: int
-    x: int
-    w: int
+    trips: Size
+    x: Size
+    w: Size
 
 
 class Prefetch(NamedTuple):
@@ -59,21 +59,31 @@ class Summation:
     fn: Function
     step: DotStep
     #: The bytes from the tile's first pixel to each of them.
-    distances: Sequence[int]
+    distances: Sequence[Size]
     #: Outermost first. The last one counts dot steps.
     levels: Sequence[Level]
     stored: DType
     fixed: bool = True
+    #: The bytes to the weights of each block of filters that the tile takes. Totals go by block.
+    blocks: Sequence[int] = (0,)
 
     def run(
         self, x: Pointer, w: Pointer, totals: Sequence[Vec], prefetch: Prefetch | None = None
     ) -> list[Vec]:
-        totals = self.step.rearrange(self.fn, totals, len(self.distances))
-        totals = self._nest(self.levels, x, w, prefetch, totals)
-        return self.step.rearrange(self.fn, totals, len(self.distances))
+        return self._rearranged(self._nest(self.levels, x, w, prefetch, self._rearranged(totals)))
 
-    def _trips_per_block(self, per_trip: int) -> int | None:
-        return product_block(self.stored, math.prod(each.trips for each in self.levels), per_trip)
+    def by_block(self, totals: Sequence[Vec]) -> list[Sequence[Vec]]:
+        size = len(totals) // len(self.blocks)
+        return [totals[first : first + size] for first in range(0, len(totals), size)]
+
+    def _rearranged(self, totals: Sequence[Vec]) -> list[Vec]:
+        parts, pixels = self.by_block(totals), len(self.distances)
+        return [x for part in parts for x in self.step.rearrange(self.fn, part, pixels)]
+
+    def _trips_per_block(self, per_trip: Size) -> int | None:
+        return product_block(
+            self.stored, dims.product(each.trips for each in self.levels), per_trip
+        )
 
     def _nest(
         self,
@@ -94,7 +104,7 @@ class Summation:
             )
             return self._nest(inner, at_x, at_w, further, totals)
 
-        block = self._trips_per_block(math.prod(each.trips for each in inner))
+        block = self._trips_per_block(dims.product(each.trips for each in inner))
         return accumulate(fn, level.trips, totals, trip, block)
 
     def _steps(
@@ -104,24 +114,33 @@ class Summation:
 
         def some(first: Index, count: int, totals: list[Vec]) -> list[Vec]:
             if prefetch is not None:
-                part = ceil_div(level.w, prefetch.share)
+                (part,) = dims.static([ceil_div(level.w, prefetch.share)])
                 for line in range(0, part * count, ALIGNMENT):
                     fn.prefetch(fn.advance(prefetch.start, first, part).plus(line))
             at_x, at_w = fn.advance(x, first, level.x), fn.advance(w, first, level.w)
             for index in range(0, count, span):
                 pixels = [at_x.plus(index * level.x + distance) for distance in self.distances]
                 weights, steps = at_w.plus(index * level.w), min(span, count - index)
-                at = Operands(pixels, weights, level.w, self.stored, steps, self.fixed)
-                totals = self.step.multiply(fn, totals, at)
+                parts, totals = self.by_block(totals), []
+                for apart, own in zip(self.blocks, parts, strict=True):
+                    at = Operands(
+                        pixels, weights.plus(apart), level.w, self.stored, steps, self.fixed
+                    )
+                    totals += self.step.multiply(fn, own, at)
             return totals
 
         unroll = span * min(max(_STEPS_PER_TRIP // (len(totals) * span), 1), 4)
-        if level.trips <= max(_UNROLLED_STEPS, unroll):
+        if isinstance(level.trips, int) and level.trips <= max(_UNROLLED_STEPS, unroll):
             return some(0, level.trips, totals)
-        trips, rest = divmod(level.trips, unroll)
+        trips, rest = level.trips // unroll, level.trips % unroll
 
         def trip(index: Index, totals: list[Vec]) -> list[Vec]:
             return some(fn.times(index, unroll), unroll, totals)
 
         totals = accumulate(fn, trips, totals, trip, self._trips_per_block(unroll))
-        return some(level.trips - rest, rest, totals)
+        done = fn.index(level.trips - rest)
+        if not isinstance(rest, Dim):
+            return some(done, rest, totals)
+        with fn.loop(level.trips, totals, done) as loop:
+            loop.values = some(loop.index, 1, loop.values)
+        return loop.values

@@ -20,6 +20,7 @@ from qnn.codegen.plan.selection import cheapest
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import OVERREAD, aligned
 from qnn.dtypes import Array
+from qnn.ir import dims
 
 #: How much slower a kernel may be estimated, if it spares a second copy of its weights.
 _WORTH_REUSING = 1.25
@@ -104,7 +105,7 @@ class WeightStore:
     def _packed(self, name: str, weights: Sequence[Weights]) -> Block:
         offsets: dict[str, int] = {}
         # Straight to the disk, so that the source and all of its packed form are never both held.
-        expected = sum(each.size for each in weights)
+        expected = sum(dims.static(each.size for each in weights))
         stored = self._name and cache.write(name, offsets, _pieces(weights, offsets), expected)
         if stored and (block := self.block(name)):
             return block

@@ -1,18 +1,18 @@
 """Fills the border of a padded buffer, whose inside its producer writes."""
 
-import math
 from collections.abc import Iterator
 
 import attrs
 
 from qnn.codegen.emit import access
-from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.emit.frame import Frame
+from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.llvm.text import Index, Pointer, Vec
 from qnn.codegen.plan.call import Call, Candidate, KernelPlan
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, merge_axes
 from qnn.dtypes import BOOL, UINT8
-from qnn.ir import dims
+from qnn.ir import Shape, dims
 from qnn.op import prim
 
 _UNROLLED = 4
@@ -20,16 +20,20 @@ _UNROLLED = 4
 
 @attrs.frozen
 class Border(KernelPlan):
+    takes_open_sizes = True
+
     whole: View
-    widths: tuple[tuple[int, ...], ...]
+    widths: tuple[Shape, ...]
     fill: View
 
     @classmethod
     def candidates(cls, task: Task) -> Iterator[Candidate]:
         if isinstance(task.op, prim.Pad):
             (inside, fill), (whole,) = task.operands, task.results
-            plan = cls(whole, tuple(map(dims.static, task.op.widths)), fill)
-            yield Candidate.only(Call.of(plan, math.prod(whole.shape) - math.prod(inside.shape), 0))
+            plan = cls(whole, task.op.widths, fill)
+            yield Candidate.only(
+                Call.of(plan, dims.product(whole.shape) - dims.product(inside.shape), 0)
+            )
 
     @property
     def algorithm(self) -> str:
@@ -60,13 +64,14 @@ def _fill(frame: Frame, slab: View, axis: int, base: Pointer, value: Vec) -> Non
         with fn.loop(size) as loop:
             _fill(frame, slab, axis + 1, fn.advance(base, loop.index, stride), value)
         return
-    tiling = Tiling(size, min(value.lanes, 1 << size.bit_length() - 1))
+    least = max(int(max(dims.bounds(size)[0], 1)), dims.common_factor(size))
+    tiling = Tiling(size, min(value.lanes, 1 << least.bit_length() - 1))
     piece = fn.shuffle(value, range(tiling.tile))
 
     def put(index: Index) -> None:
         fn.store(fn.advance(base, tiling.start(fn, index), stride), piece)
 
-    if tiling.count <= _UNROLLED:
+    if isinstance(tiling.count, int) and tiling.count <= _UNROLLED:
         for index in range(tiling.count):
             put(index)
         return

@@ -19,16 +19,19 @@ import numpy as np
 from qnn.codegen.emit.access import Point, row_points
 from qnn.codegen.emit.blocks import accumulate, product_block
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.emit.frame import Frame
+from qnn.codegen.emit.tiling import Tiling, tilings
 from qnn.codegen.llvm.text import Index, Pointer, Vec
 from qnn.codegen.passes.legalize import is_depthwise
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue, fold_pixels
 from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.target import DotStep, Isa
 from qnn.dtypes import Array
+from qnn.ir import Size, dims
 from qnn.op import prim
 
 _SCRATCH_BYTES = 12 << 10
@@ -63,7 +66,7 @@ def _bands(outputs: int, height: int, stride: int, dilation: int, depth: int) ->
     return _Bands(outputs, tuple(map(tuple, bands)), tuple(uses), tuple(map(tuple, uses.values())))
 
 
-def _pack(w: Array, taps: tuple[tuple[int, ...], ...], blocks: Tiling, width: int) -> Array:
+def _pack(w: Array, taps: tuple[tuple[int, ...], ...], blocks: Tiling[int], width: int) -> Array:
     """Turn (channel, row, column, 1) into (block, column, use, channel of the block, depth)."""
     w = np.tile(w[..., 0].transpose(1, 2, 0), blocks.length // len(w))
     rows = np.concatenate([w, np.zeros_like(w[:1])])[np.array(taps)]
@@ -76,6 +79,8 @@ def _pack(w: Array, taps: tuple[tuple[int, ...], ...], blocks: Tiling, width: in
 
 @attrs.frozen
 class Depthwise(KernelPlan):
+    takes_open_sizes = True
+
     step: DotStep
     #: The filter's rows, and the input rows between output rows.
     height: int
@@ -84,11 +89,11 @@ class Depthwise(KernelPlan):
     tap_stride: int
     pixel_stride: int
     bands: _Bands
-    rows: Tiling
+    rows: Tiling[Size]
     #: The parts of a row that are zipped at once, and the tiles of each.
-    segments: Tiling
-    columns: Tiling
-    blocks: Tiling
+    segments: Tiling[Size]
+    columns: Tiling[int]
+    blocks: Tiling[int]
     x: View
     w: View
     epilogue: Epilogue
@@ -99,18 +104,19 @@ class Depthwise(KernelPlan):
         if epilogue is None or not isinstance(op, prim.Conv):
             return
         x, w = task.operands[:2]
-        if w.buffer.data is None or not is_depthwise(op, w.shape, w.dtype):
+        if w.buffer.data is None or not (w.is_static and is_depthwise(op, w.shape, w.dtype)):
             return
-        dense = x.has_dense_rows and (x.shape[2] == 1 or x.strides[2] == x.shape[3])
+        depth, tall, wide, _ = dims.static(w.shape)
+        dense = x.has_dense_rows and (x.shape[2] == 1 or x.strides[2] == depth)
         x, step = x if dense and x.may_overread else copies.dense(x), task.isa.step_for(w.dtype)
-        factor = lanes // math.gcd(lanes, x.shape[3])
+        factor = lanes // math.gcd(lanes, depth)
         if op.strides[1] == 1 and factor > 1:
             epilogue = fold_pixels(epilogue, factor) or epilogue
-        batch, height, width, channels = epilogue.shape
-        for outputs in range(1, min(height, 2) + 1):
-            bands = _bands(outputs, w.shape[1], op.strides[0], op.dilation[0], step.depth)
+        batch, height, width, channels = map(typical, epilogue.shape)
+        for outputs in (1, 2) if dims.bounds(epilogue.shape[1])[0] > 1 else (1,):
+            bands = _bands(outputs, tall, op.strides[0], op.dilation[0], step.depth)
             zipping = len(bands.bands) * op.strides[1] * (_ZIP_COST if step.depth > 1 else 0.5)
-            work = len(bands.uses) * w.shape[2] * step.cost + zipping + outputs * epilogue.cost
+            work = len(bands.uses) * wide * step.cost + zipping + outputs * epilogue.cost
             cycles = (
                 batch * width * ceil_div(channels, lanes) * ceil_div(height, outputs) * work / 2
             )
@@ -128,8 +134,9 @@ class Depthwise(KernelPlan):
         bands: _Bands,
         cycles: float,
     ) -> list[Call]:
-        step, (_, height, width, channels) = isa.step_for(w.dtype), epilogue.shape
-        tap_stride, pixel_stride = op.dilation[1] * x.shape[3], op.strides[1] * channels
+        step, (_, _, width, channels) = isa.step_for(w.dtype), map(typical, epilogue.shape)
+        depth, tall, wide, _ = dims.static(w.shape)
+        tap_stride, pixel_stride = op.dilation[1] * depth, op.strides[1] * channels
         needed, totals = ceil_div(channels, isa.lanes), isa.target.registers // 2
         vectors = next(n for n in (4, 2, 3, 1) if needed % n == 0 and n * bands.outputs <= totals)
         blocks = Tiling(channels, min(channels, vectors * isa.lanes))
@@ -140,14 +147,20 @@ class Depthwise(KernelPlan):
         fit = max(
             _SCRATCH_BYTES // (per_pixel * pixels), ceil_div(4 * tap_stride, pixel_stride * pixels)
         )
+        if not isinstance(epilogue.shape[2], int):  # what the last segment redoes must be little
+            fit = min(fit, ceil_div(tiles, 4))
         segment = min(ceil_div(tiles, ceil_div(tiles, fit)) * pixels, width)
-        tilings = (Tiling(height, bands.outputs), Tiling(width, segment), Tiling(segment, pixels))
-        shape = (blocks.count, w.shape[2], len(bands.uses), aligned(blocks.tile, isa.lanes))
+        shape = (blocks.count, wide, len(bands.uses), aligned(blocks.tile, isa.lanes))
         packing = Packing(_pack, w, (bands.taps, blocks, shape[3]))
         packed = packing.view((*shape, step.depth), w.dtype)
-        geometry = (w.shape[1], op.strides[0], tap_stride, pixel_stride, bands)
-        plan = cls(step, *geometry, *tilings, blocks, x, packed, epilogue)
-        return [Call.of(plan, 2 * math.prod((*epilogue.shape, *w.shape[1:])), cycles)]
+        geometry = (tall, op.strides[0], tap_stride, pixel_stride, bands)
+        rows, calls = Tiling(epilogue.shape[1], bands.outputs), []
+        operations = 2 * dims.product(epilogue.shape) * tall * wide
+        for segments, when in tilings(epilogue.shape[2], segment, pixels):
+            columns = Tiling(segments.tile, min(segments.tile, pixels))
+            plan = cls(step, *geometry, rows, segments, columns, blocks, x, packed, epilogue)
+            calls.append(Call.of(plan, operations, cycles, when))
+        return calls
 
     @property
     def algorithm(self) -> str:
@@ -179,7 +192,7 @@ class Depthwise(KernelPlan):
         if not self._zips:
             return [source.plus(band[0] * row_bytes) for band in self.bands.bands]
         length = (self.segments.tile - 1) * self.pixel_stride + self.blocks.length
-        length += (self.w.shape[1] - 1) * self.tap_stride
+        length += (dims.static(self.w.shape)[1] - 1) * self.tap_stride
         chunk = lanes * max(step.depth, 2)
         bands = [
             frame.scratch(step.word_bytes * (aligned(length, chunk) + lanes))
@@ -224,7 +237,7 @@ class Depthwise(KernelPlan):
                 )
             return totals
 
-        totals, columns = cursor.starts(points, step.total), self.w.shape[1]
+        totals, columns = cursor.starts(points, step.total), dims.static(weights.shape)[1]
         if columns * len(plan.uses) <= _MAX_UNROLLED * plan.outputs:
             cursor.finish(points, add_columns(0, columns, totals))
             return

@@ -1,18 +1,21 @@
 """The kernel for groups without a product or a row reduction, and for copies."""
 
-import math
+import itertools
 from collections.abc import Iterator
 
 import attrs
 
 from qnn.codegen.emit.access import BLOCK, Point, row_points
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.emit.frame import Frame
+from qnn.codegen.emit.tiling import Tiling, tilings
 from qnn.codegen.plan.call import Call, Candidate, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue, Pooled, Table
 from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import MAX_SHUFFLED_STRIDE, merge_axes
 from qnn.codegen.target import Isa
+from qnn.ir import Size, dims
 
 #: Elements in one work item.
 _CHUNK = 2048
@@ -22,18 +25,26 @@ _SHORT_AXIS = 4
 _LONG_EPILOGUE = 40
 
 
+def _is_strided(epilogue: Epilogue) -> bool:
+    ends = (dims.bounds(view.strides[-1]) for view in epilogue.views)
+    return any(low < 0 or high > 1 for low, high in ends)
+
+
 def _lanes(isa: Isa, epilogue: Epilogue) -> int:
     """More lanes if nothing is wider than one or two bytes."""
     values = [epilogue.root, *(value for node in epilogue.nodes for value in node.inputs)]
-    strided = any(view.strides[-1] not in (0, 1) for view in epilogue.views)
-    if strided or epilogue.has(Table):
+    if _is_strided(epilogue) or epilogue.has(Table):
         return isa.lanes
     return isa.lanes * max(4 // max(value.dtype.itemsize for value in values), 1)
 
 
+def _distance(stride: Size) -> int:
+    return max(typical(stride), typical(-stride))
+
+
 def _in_output_order(epilogue: Epilogue) -> Epilogue:
     output = epilogue.views[0]
-    order = sorted(range(len(output.shape)), key=lambda axis: -abs(output.strides[axis]))
+    order = sorted(range(len(output.shape)), key=lambda axis: -_distance(output.strides[axis]))
     views = merge_axes([view.transpose(order) for view in epilogue.views], len(order))
     shape = views[0].shape
     return epilogue.over([view.split((1, 1, *shape)[-max(len(shape), 2) :]) for view in views])
@@ -41,28 +52,31 @@ def _in_output_order(epilogue: Epilogue) -> Epilogue:
 
 def _transposed_axis(epilogue: Epilogue, lanes: int) -> int | None:
     """An axis along which an input is dense, if its elements along the last axis are far apart."""
-    if epilogue.shape[-1] < lanes or len(epilogue.nodes) > _LONG_EPILOGUE:
+    if typical(epilogue.shape[-1]) < lanes or len(epilogue.nodes) > _LONG_EPILOGUE:
         return None
     for view in epilogue.views:
+        far = _distance(view.strides[-1]) > MAX_SHUFFLED_STRIDE
         for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-            if stride == 1 and size >= BLOCK and abs(view.strides[-1]) > MAX_SHUFFLED_STRIDE:
+            if stride == 1 and typical(size) >= BLOCK and far:
                 return axis
     return None
 
 
 @attrs.frozen
 class Elementwise(KernelPlan):
+    takes_open_sizes = True
+
     lanes: int
     #: The last two axes, and the tiles of the last that make up one work item.
-    rows: Tiling
-    columns: Tiling
-    chunks: Tiling
+    rows: Tiling[Size]
+    columns: Tiling[Size]
+    chunks: Tiling[Size]
     epilogue: Epilogue
 
     @classmethod
     def candidates(cls, task: Task) -> Iterator[Candidate]:
         if task.op is None and task.epilogue is not None and not task.epilogue.reduces_rows:
-            yield Candidate.only(_call(task.isa, task.epilogue))
+            yield Candidate.only(*_calls(task.isa, task.epilogue))
 
     @property
     def algorithm(self) -> str:
@@ -85,12 +99,12 @@ class Elementwise(KernelPlan):
                 Cursor(frame, epilogue, indices, self.lanes).store(points)
 
 
-def _call(isa: Isa, epilogue: Epilogue) -> Call:
+def _calls(isa: Isa, epilogue: Epilogue) -> Iterator[Call]:
     epilogue = _in_output_order(epilogue)
     rank = len(epilogue.shape)
     *_, rows, length = epilogue.shape
     unrolled = 1
-    if length <= _SHORT_AXIS and rows >= isa.lanes:
+    if isinstance(length, int) and length <= _SHORT_AXIS and typical(rows) >= isa.lanes:
         swapped = (*range(rank - 2), rank - 1, rank - 2)
         epilogue = epilogue.map_views(lambda view: view.transpose(swapped))
         unrolled, rows, length = length, length, rows
@@ -99,19 +113,25 @@ def _call(isa: Isa, epilogue: Epilogue) -> Call:
         epilogue = epilogue.map_views(lambda view: view.transpose(order))
         unrolled, rows = BLOCK, epilogue.shape[-2]
     lanes = _lanes(isa, epilogue)
-    while lanes > isa.lanes and lanes // 2 >= length:
+    while isinstance(length, int) and lanes > isa.lanes and lanes // 2 >= length:
         lanes //= 2
     long = len(epilogue.nodes) > _LONG_EPILOGUE
-    strided = any(view.strides[-1] not in (0, 1) for view in epilogue.views)
+    strided = _is_strided(epilogue)
     vectors = 1 if long or strided else 4
     width = vectors * lanes
-    if length < width + lanes * (unrolled != BLOCK):
+    if isinstance(length, int) and length < width + lanes * (unrolled != BLOCK):
         width = length
-    columns, together = (
-        Tiling(length, width),
-        1 if epilogue.has(Pooled) else max(_CHUNK // width, 1),
+    elements, per_vector = (
+        dims.product(epilogue.shape),
+        epilogue.cost / 2 + (lanes if strided else 1),
     )
-    chunks = Tiling(columns.count, min(columns.count, together))
-    plan = Elementwise(lanes, Tiling(rows, unrolled), columns, chunks, epilogue)
-    elements, per_vector = math.prod(epilogue.shape), epilogue.cost / 2 + (lanes if strided else 1)
-    return Call.of(plan, elements, elements / min(lanes, length) * per_vector)
+    cycles = typical(elements) / min(lanes, typical(length)) * per_vector
+    cases = itertools.product(
+        tilings(rows, unrolled), tilings(length, width, min(width, isa.lanes))
+    )
+    for (down, tall), (columns, wide) in cases:
+        together = 1 if epilogue.has(Pooled) else max(_CHUNK // columns.tile, 1)
+        chunks = Tiling(columns.count, int(min(dims.bounds(columns.count)[1], together)))
+        used = lanes if columns.tile == width else isa.lanes
+        plan = Elementwise(used, down, columns, chunks, epilogue)
+        yield Call.of(plan, elements, cycles, (*tall, *wide))

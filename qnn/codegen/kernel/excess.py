@@ -15,13 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.summation import pack_weights
+from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.llvm.text import Index, Pointer, Vec
 from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.views import View, aligned
 from qnn.codegen.target import ChainStep, DotStep, Operands
 from qnn.dtypes import INT8, INT16, INT32, UINT8, Array
+from qnn.ir import Size
 
 _HALF_LIMIT = 128
 #: The filters that an estimate looks at.
@@ -181,7 +183,7 @@ def replay(
     extra: Sequence[View],
     block: Index,
     x: Pointer,
-    distances: Sequence[int],
+    distances: Sequence[Size],
     totals: Sequence[Vec],
 ) -> list[Vec]:
     """Add a block's extra steps to the totals of a tile."""

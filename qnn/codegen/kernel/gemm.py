@@ -7,7 +7,6 @@ loads one vector of weights per vector of filters, and broadcasts one word of x 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 
 import attrs
@@ -19,21 +18,28 @@ from qnn.codegen.emit.summation import Level, Prefetch, Summation
 from qnn.codegen.kernel import excess, gemm_cost
 from qnn.codegen.kernel.grid import Grid
 from qnn.codegen.kernel.product import Product, product_of
-from qnn.codegen.llvm.text import Index
+from qnn.codegen.llvm.text import Function, Index, Pointer
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.target import DotStep, Isa
 from qnn.dtypes import INT8, INT16, DType
+from qnn.ir import Dim, Size, dims
+
+#: Of an open number of tiles that meet a block of filters, this many fetch the next block.
+_OPEN_SHARE = 8
 
 
 @attrs.frozen
 class Gemm(KernelPlan):
+    takes_open_sizes = True
+
     step: DotStep
     grid: Grid
     #: The trips of each loop in a tile's sum, and the bytes by which they move x.
-    loops: tuple[tuple[int, int], ...]
+    loops: tuple[tuple[Size, Size], ...]
     x: View
     #: Shaped (*pixel axes, block, *loops, filter, depth) if packed, and else without blocks.
     w: View
@@ -69,15 +75,26 @@ class Gemm(KernelPlan):
             limits = excess.Limits.of(step) if step.w == INT8 else None
             if limits and (rate or excess.exceeds(constant.array(), limits)):
                 packing, shape = product.packing(blocks, width, step.depth, steps, constant.dtype)
+                known = tuple((n, by) for n, by in map(dims.static, loops))
                 packing, replay = excess.split_off(
-                    packing, shape, product.axes, limits, loops, lanes
+                    packing, shape, product.axes, limits, known, lanes
                 )
             else:
                 packing, shape = product.packing(blocks, width, step.depth, steps, stored)
             w = product.over_pixels(packing.view(shape, stored))
-        grid = Grid.of(isa, product, tile, blocks, _block_bytes(loops, width, step, w))
-        plan = cls(step, grid, loops, product.x, w, constant is not None, replay, product.epilogue)
-        return [product.call(plan, tile)]
+        calls, packed = [], constant is not None
+        for grid, when in Grid.cases(
+            isa, product, tile, blocks, _block_bytes(loops, width, step, w)
+        ):
+            if packed and grid.rows.tile * grid.columns.tile == 1 < tile.rows * tile.columns:
+                count, most = (
+                    typical(blocks.count),
+                    max(isa.target.registers // 2 // tile.vectors, 1),
+                )
+                grid = attrs.evolve(grid, together=ceil_div(count, ceil_div(count, most)))
+            plan = cls(step, grid, loops, product.x, w, packed, replay, product.epilogue)
+            calls.append(product.call(plan, tile, when))
+        return calls
 
     @property
     def algorithm(self) -> str:
@@ -89,44 +106,57 @@ class Gemm(KernelPlan):
 
     def _tile(self, frame: Frame, pixel: list[Index], block: Index, member: Index) -> None:
         fn, grid, lanes = frame.fn, self.grid, frame.isa.lanes
-        width = aligned(grid.blocks.tile, lanes)
-        block_bytes = _block_bytes(self.loops, width, self.step, self.w)
-        first, origin = grid.blocks.start(fn, block), [0] * len(grid.outer)
+        blocks, origin = [fn.add(block, at) for at in range(grid.together)], [0] * len(grid.outer)
+        firsts = [grid.blocks.start(fn, each) for each in blocks]
         places = [(*origin, r, c) for r in range(grid.rows.tile) for c in range(grid.columns.tile)]
         pieces = row_points(grid.blocks.tile, lanes)
         points = [Point((*place, start), count) for place in places for start, count in pieces]
         distances = [Point((*place, 0), 1).distance(self.x) for place in places]
-        cursor = Cursor(frame, self.epilogue, [*pixel, first])
-        x, prefetch = frame.pointer(self.x, pixel), None
+        cursors = [Cursor(frame, self.epilogue, [*pixel, first]) for first in firsts]
+        x, prefetch, block_bytes = frame.pointer(self.x, pixel), None, 0
         if self.packed:
+            size = _block_bytes(self.loops, aligned(grid.blocks.tile, lanes), self.step, self.w)
+            block_bytes, count = dims.static([size, grid.blocks.count])
             w = frame.pointer(self.w, [*pixel, block])
-            if grid.share > 1 and block_bytes * grid.blocks.count > frame.isa.target.l1_bytes:
-                prefetch = Prefetch.of(fn, w, block_bytes, member, grid.share)
+            if (
+                grid.share != 1
+                and grid.together == 1
+                and block_bytes * count > frame.isa.target.l1_bytes
+            ):
+                prefetch = _prefetch(fn, w, block_bytes, member, grid.share)
         else:
-            w = frame.pointer(self.w, [*pixel, *[0] * len(self.loops), first])
+            w = frame.pointer(self.w, [*pixel, *[0] * len(self.loops), firsts[0]])
         strides = self.w.strides[-len(self.loops) - 2 : -2]
         levels = [
             Level(*loop, stride * self.w.dtype.itemsize)
             for loop, stride in zip(self.loops, strides, strict=True)
         ]
-        summation = Summation(fn, self.step, distances, levels, self.w.dtype)
-        totals = summation.run(x, w, cursor.starts(points, self.step.total), prefetch)
-        if self.replay:
-            owner = block
-            for index, stride in zip(pixel, self.w.strides, strict=False):
-                owner = fn.add(owner, fn.times(index, stride // block_bytes))
-            totals = excess.replay(frame, self.step, self.replay, owner, x, distances, totals)
-        cursor.finish(points, totals)
+        apart = [at * block_bytes for at in range(grid.together)]
+        summation = Summation(fn, self.step, distances, levels, self.w.dtype, blocks=apart)
+        starts = [start for cursor in cursors for start in cursor.starts(points, self.step.total)]
+        sums = summation.by_block(summation.run(x, w, starts, prefetch))
+        for owner, cursor, totals in zip(blocks, cursors, sums, strict=True):
+            if self.replay:
+                for index, stride in zip(pixel, self.w.strides, strict=False):
+                    owner = fn.add(owner, fn.times(index, stride // block_bytes))
+                totals = excess.replay(frame, self.step, self.replay, owner, x, distances, totals)
+            cursor.finish(points, totals)
 
 
-def _block_bytes(loops: tuple[tuple[int, int], ...], width: int, step: DotStep, w: View) -> int:
-    return math.prod(trips for trips, _ in loops) * width * step.depth * w.dtype.itemsize
+def _prefetch(fn: Function, w: Pointer, size: int, member: Index, share: Size) -> Prefetch:
+    if isinstance(share, Dim):
+        member, share = fn.at_most(member, _OPEN_SHARE - 1), _OPEN_SHARE
+    return Prefetch.of(fn, w, size, member, share)
+
+
+def _block_bytes(loops: tuple[tuple[Size, Size], ...], width: int, step: DotStep, w: View) -> Size:
+    return dims.product(trips for trips, _ in loops) * width * step.depth * w.dtype.itemsize
 
 
 def _stored_dtype(product: Product, w: View, step: DotStep) -> DType:
     """Weights that few pixels share stay 8-bit in memory if they can, and widen in registers."""
-    reuse = math.prod(product.w.shape[: product.axes]) // math.prod(w.shape[: product.axes])
-    if step.w == INT16 and reuse <= gemm_cost.FEW_PIXELS:
+    reuse = dims.product(product.w.shape[: product.axes]) // dims.product(w.shape[: product.axes])
+    if step.w == INT16 and typical(reuse) <= gemm_cost.FEW_PIXELS:
         data = w.array()
         return INT8 if -128 <= data.min() <= data.max() < 128 else step.w
     return step.w

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.target import DotStep, Isa
+from qnn.ir import Size, dims
 
 #: With this few pixels to share them, weights stay 8-bit in memory and widen in registers.
 FEW_PIXELS = 4
@@ -116,10 +117,10 @@ def with_cold_weights(isa: Isa, cycles: float, weight_bytes: int) -> float:
 
 
 def pixel_tiles_per_pass(
-    isa: Isa, tiles: int, input_bytes: int, block_bytes: int, blocks: int
-) -> int:
+    isa: Isa, tiles: Size, input_bytes: Size, block_bytes: int, blocks: int
+) -> Size:
     """How many pixel tiles meet one block of filters before the next block has its turn."""
     if blocks == 1 or blocks * block_bytes <= resident_bytes(isa):
         return 1
-    passes = ceil_div(input_bytes, isa.target.l2_bytes // 4)
+    passes = dims.maximum(ceil_div(input_bytes, isa.target.l2_bytes // 4), 1)
     return ceil_div(tiles, passes)

@@ -15,8 +15,9 @@ import attrs
 
 from qnn.codegen.emit.access import Point, row_points
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.summation import Level
+from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.kernel.grid import Grid
 from qnn.codegen.kernel.product import Product, product_of
@@ -27,6 +28,7 @@ from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.target import Isa, amx
 from qnn.dtypes import INT8, INT32
+from qnn.ir import dims
 
 #: A product takes a cycle for each row, but hardly less than this.
 _LEAST_CYCLES = 10
@@ -61,6 +63,8 @@ def tiles(shape: gemm_cost.Shape, tail: float) -> list[gemm_cost.Tile]:
 
 @attrs.frozen
 class MatrixUnitGemm(KernelPlan):
+    takes_open_sizes = True
+
     grid: Grid
     #: The bytes of a run that one product takes.
     depth: int
@@ -75,22 +79,26 @@ class MatrixUnitGemm(KernelPlan):
         if not task.isa.matrix_unit or (product := product_of(task, copies)) is None:
             return
         w = product.constant_weights()
-        inside = product.x.may_overread or product.run % _depth(product.run) == 0
-        if w is not None and w.dtype == product.step.w == INT8 and inside:
+        if w is None or not dims.is_static(product.x.strides[-2:]):
+            return
+        inside = product.x.may_overread or product.run % _depth(product.shape.run) == 0
+        if w.dtype == product.step.w == INT8 and inside:
             for tile in tiles(product.shape, product.epilogue.cost):
                 build = functools.partial(cls._calls, product, tile, task.isa)
                 yield Candidate(product.cost(tile, task.isa), build, copies)
 
     @classmethod
     def _calls(cls, product: Product, tile: gemm_cost.Tile, isa: Isa) -> list[Call]:
-        blocks, depth = product.blocks(tile, amx.LANES), _depth(product.run)
+        blocks, depth = product.blocks(tile, amx.LANES), _depth(product.shape.run)
         width, inner = aligned(blocks.tile, amx.LANES), slice(product.axes + 1, None)
         packing, shape = product.packing(blocks, width, 4, aligned(product.run, depth) // 4, INT8)
         w = product.over_pixels(packing.view(shape, INT8))
         taps = [Level(*tap, at) for tap, at in zip(product.taps, w.strides[inner], strict=False)]
         levels = (*taps, Level(ceil_div(product.run, depth), depth, depth * width))
-        grid = Grid.of(isa, product, tile, blocks, math.prod(shape[inner]))
-        return [product.call(cls(grid, depth, levels, product.x, w, product.epilogue), tile)]
+        return [
+            product.call(cls(grid, depth, levels, product.x, w, product.epilogue), tile, when)
+            for grid, when in Grid.cases(isa, product, tile, blocks, math.prod(shape[inner]))
+        ]
 
     @property
     def algorithm(self) -> str:
@@ -142,7 +150,7 @@ class _Emitter:
                 )
                 self._sum(levels[1:], x, w, registers)
             return
-        down, across = self.plan.x.strides[-3:-1]
+        down, (across,) = self.plan.x.strides[-3], dims.static(self.plan.x.strides[-2:-1])
         for strip, vector in registers:
             row, column = self.strips[strip]
             if vector == 0:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
-from qnn.codegen.emit.frame import Tiling
 from qnn.codegen.emit.summation import pack_weights
+from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.passes.legalize import is_depthwise
 from qnn.codegen.plan.call import Call, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue, fold_pixels
 from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.typical import LENGTH, typical
 from qnn.codegen.plan.views import View, merge_axes
 from qnn.codegen.target import DotStep, Isa
 from qnn.dtypes import Array, DType
+from qnn.ir import Dim, Size, dims
+from qnn.ir.dims import Condition
 from qnn.op import prim
+
+#: A row of this many pixels fills a tile by itself.
+_WIDE = 24
+
+
+def _long(size: Size) -> int:
+    return LENGTH if isinstance(size, Dim) and typical(size) < _WIDE else typical(size)
 
 
 @attrs.frozen
@@ -30,8 +40,8 @@ class Product:
     #: Each pixel's first element, in the epilogue's shape.
     x: View
     #: The count and the stride in x of each loop around a run.
-    taps: tuple[tuple[int, int], ...]
-    run: int
+    taps: tuple[tuple[Size, Size], ...]
+    run: Size
     #: Shaped (*pixel axes, *taps, run, filters). Groups and batches are pixel axes with a stride.
     w: View
     #: The dot step that x and run-time weights are laid out for.
@@ -42,13 +52,17 @@ class Product:
         return len(self.epilogue.shape) - 1
 
     @property
-    def terms(self) -> int:
-        return math.prod(count for count, _ in self.taps) * self.run
+    def terms(self) -> Size:
+        return dims.product(count for count, _ in self.taps) * self.run
 
     @property
     def shape(self) -> gemm_cost.Shape:
+        """What the tile is chosen for. An open axis counts as long: a short one has its own."""
         *_, height, width, filters = self.epilogue.shape
-        return gemm_cost.Shape(height, width, filters, self.terms // self.run, self.run)
+        across = _long(width)
+        down = 1 if isinstance(height, Dim) and across >= _WIDE else _long(height)
+        taps = typical(dims.product(count for count, _ in self.taps))
+        return gemm_cost.Shape(down, across, _long(filters), taps, typical(self.run))
 
     def constant_weights(self) -> View | None:
         """The weights, if they are known, with a size of 1 along the pixel axes that share them."""
@@ -58,39 +72,45 @@ class Product:
         pixels = [size if stride else 1 for size, stride in zip(w.shape, w.strides, strict=True)]
         return w.restride((*pixels[: self.axes], *w.shape[self.axes :]), w.strides)
 
-    def blocks(self, tile: gemm_cost.Tile, lanes: int) -> Tiling:
+    def blocks(self, tile: gemm_cost.Tile, lanes: int) -> Tiling[Size]:
         filters = self.epilogue.shape[-1]
-        return Tiling(filters, min(filters, tile.vectors * lanes))
+        return Tiling(filters, min(self.shape.filters, tile.vectors * lanes))
 
     def packing(
-        self, blocks: Tiling, width: int, depth: int, steps: int, dtype: DType
+        self, blocks: Tiling[Size], width: int, depth: int, steps: Size, dtype: DType
     ) -> tuple[Packing, tuple[int, ...]]:
         """The weights as (*pixel axes, block, *taps, step, filter, depth), and that shape."""
         w, axes = self.constant_weights(), self.axes
         assert w is not None
-        shape = (*w.shape[:axes], blocks.count, *w.shape[axes:-2], steps, width, depth)
+        shape = dims.static((*w.shape[:axes], blocks.count, *w.shape[axes:-2], steps, width, depth))
         # Axes of one element come and go with the number of pixels, which must not change the key.
-        w = w.split([*(size for size in w.shape[:axes] if size > 1), *w.shape[axes:]])
+        w = w.split([*(size for size in w.shape[:axes] if size != 1), *w.shape[axes:]])
         return Packing(_pack, w, (len(self.taps), blocks, width, depth, steps, dtype)), shape
 
     def over_pixels(self, packed: View) -> View:
         return packed.broadcast((*self.w.shape[: self.axes], *packed.shape[self.axes :]))
 
     def cycles(self, tile: gemm_cost.Tile) -> float:
-        return tile.cycles * math.prod(self.epilogue.shape[:-3])
+        height, width, filters = self.shape[:3]
+        return tile.cycles * (self._outputs / (height * width * filters))
+
+    @property
+    def _outputs(self) -> int:
+        return typical(dims.product(self.epilogue.shape))
 
     def cost(self, tile: gemm_cost.Tile, isa: Isa) -> float:
         """The cycles with the wait for weights, and without what any kernel's epilogue takes."""
-        shared = math.prod(self.epilogue.shape) / isa.lanes * self.epilogue.cost / isa.ports
-        size = self.terms * self.shape.filters * self.step.w.itemsize
+        shared = self._outputs / isa.lanes * self.epilogue.cost / isa.ports
+        size = typical(self.terms) * self.shape.filters * self.step.w.itemsize
         return gemm_cost.with_cold_weights(isa, self.cycles(tile) - shared, size)
 
-    def call(self, plan: KernelPlan, tile: gemm_cost.Tile) -> Call:
-        return Call.of(plan, 2 * math.prod(self.epilogue.shape) * self.terms, self.cycles(tile))
+    def call(self, plan: KernelPlan, tile: gemm_cost.Tile, when: Sequence[Condition]) -> Call:
+        operations = 2 * dims.product(self.epilogue.shape) * self.terms
+        return Call.of(plan, operations, self.cycles(tile), when)
 
 
 def _pack(
-    w: Array, taps: int, blocks: Tiling, width: int, depth: int, steps: int, dtype: DType
+    w: Array, taps: int, blocks: Tiling[int], width: int, depth: int, steps: int, dtype: DType
 ) -> Array:
     packed = pack_weights(w.astype(dtype, copy=False), blocks, width, depth, steps)
     return np.moveaxis(packed, 0, w.ndim - taps - 2)
@@ -102,6 +122,8 @@ def product_of(task: Task, copies: Copies) -> Product | None:
     if epilogue is None or not isinstance(op, prim.Conv | prim.MatMul):
         return None
     x, w = task.operands[:2]
+    if w.buffer.data is not None and not _is_known(w, 4 if isinstance(op, prim.Conv) else 2):
+        w = copies.dense(w)
     if w.buffer.data is not None and is_depthwise(op, w.shape, w.dtype):
         return None
     if x.dtype.itemsize == 1 and not isa.matrix_steps:
@@ -112,13 +134,20 @@ def product_of(task: Task, copies: Copies) -> Product | None:
     return _from_matmul(epilogue, x, w, step, copies)
 
 
-def _usable(x: View, run: int, step: DotStep, copies: Copies) -> View:
+def _is_known(w: View, rank: int) -> bool:
+    """Whether constants can be packed: open sizes may only repeat them along the outer axes."""
+    outer = [size for size, stride in zip(w.shape[:-rank], w.strides, strict=False) if stride]
+    return dims.is_static((*outer, *w.shape[-rank:], *w.strides, w.offset))
+
+
+def _usable(x: View, run: Size, step: DotStep, copies: Copies) -> View:
     """A last step reads past a ragged run, into elements whose weights are zero."""
     return x if x.has_dense_rows and (x.may_overread or run % step.depth == 0) else copies.dense(x)
 
 
 def _from_matmul(epilogue: Epilogue, x: View, w: View, step: DotStep, copies: Copies) -> Product:
-    shape, run = epilogue.shape, x.shape[-1]
+    shape, run = epilogue.shape, w.shape[-2]
+    x = x.restride((*x.shape[:-1], run), x.strides)
     x = _usable(x, run, step, copies).broadcast((*shape[:-1], run))
     w = w.split((*w.shape[:-2], 1, *w.shape[-2:]))
     return _finished(epilogue, x.restride(shape, (*x.strides[:-1], 0)), (), run, w, step, copies)
@@ -127,17 +156,23 @@ def _from_matmul(epilogue: Epilogue, x: View, w: View, step: DotStep, copies: Co
 def _from_conv(
     epilogue: Epilogue, op: prim.Conv, x: View, w: View, step: DotStep, copies: Copies, lanes: int
 ) -> Product:
-    _, height, width, depth = w.shape
+    count, height, width, depth = dims.static(w.shape)
     x = _usable(x, depth, step, copies)
+    if (
+        x.dtype.itemsize == 1
+        and not dims.is_static(x.strides[1 + (height == 1) :])
+        and dims.is_static(x.shape[2 + (height == 1) :])
+    ):
+        x = copies.dense(x)  # excess weights are listed by their distance in x
     batch, down, across, _ = x.strides
     stride = op.strides[1]
     constant = w.buffer.data is not None
     joined = constant and (width == 1 or across * op.dilation[1] == depth)
-    if joined and op.groups == 1 and across == depth and (factor := lanes // w.shape[0]) > 1:
+    if joined and op.groups == 1 and across == depth and (factor := lanes // count) > 1:
         epilogue, w, factor = _folded(epilogue, w, stride, factor)
-        width, stride = w.shape[2], stride * factor
-    taps = ((height, down * op.dilation[0]), (width, across * op.dilation[1]))
-    run, filters = depth, w.shape[0] // op.groups
+        (count, _, width, _), stride = dims.static(w.shape), stride * factor
+    taps = ((height, down * op.dilation[0] * (height > 1)), (width, across * op.dilation[1]))
+    run, filters = depth, count // op.groups
     if joined:
         taps, run = (taps[0], (1, 0)), width * depth
         w = w.reshape((w.shape[0], height, 1, run)) or View.of(
@@ -154,7 +189,7 @@ def _from_conv(
 
 def _folded(epilogue: Epilogue, w: View, stride: int, most: int) -> tuple[Epilogue, View, int]:
     """Fill the lanes of a layer with few filters by computing neighbouring pixels as one."""
-    filters, height, width, depth = w.shape
+    filters, height, width, depth = dims.static(w.shape)
     # Zero weights would turn a neighbour's infinity into this pixel's NaN.
     for factor in range(1 if w.dtype.kind == "f" else most, 1, -1):
         if (folded := fold_pixels(epilogue, factor)) is not None:
@@ -170,8 +205,8 @@ def _folded(epilogue: Epilogue, w: View, stride: int, most: int) -> tuple[Epilog
 def _finished(
     epilogue: Epilogue,
     x: View,
-    taps: tuple[tuple[int, int], ...],
-    run: int,
+    taps: tuple[tuple[Size, Size], ...],
+    run: Size,
     w: View,
     step: DotStep,
     copies: Copies,

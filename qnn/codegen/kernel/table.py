@@ -1,6 +1,7 @@
 """Every kernel. Selection asks each for its candidates, and takes the cheapest."""
 
 from qnn.codegen.kernel.border import Border
+from qnn.codegen.kernel.counting import Iota, Sizes
 from qnn.codegen.kernel.depthwise import Depthwise
 from qnn.codegen.kernel.elementwise import Elementwise
 from qnn.codegen.kernel.external import External
@@ -19,4 +20,6 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     Elementwise,
     Border,
     External,
+    Iota,
+    Sizes,
 )

@@ -9,16 +9,24 @@ import math
 import numpy as np
 
 from qnn.codegen.kernel import excess, gemm_cost, matrix_unit, winograd_cost
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.target import Isa
 from qnn.dtypes import INT8, Array, DType
+from qnn.ir import Shape
 from qnn.op import prim
 
 
-def keeps_bytes(
-    op: prim.Conv | prim.MatMul, x: DType, w: Array, result: tuple[int, ...], isa: Isa
-) -> bool:
+def keeps_bytes(op: prim.Conv | prim.MatMul, x: DType, w: Array, result: Shape, isa: Isa) -> bool:
     runs = _runs(op, w)
-    shape = _shape(runs, result)
+    if (
+        isinstance(op, prim.Conv)
+        and w.shape[1] > 1
+        and not isinstance(result[2], int)
+        and any(excess.exceeds(runs, excess.Limits.of(step)) for step in isa.matrix_steps)
+    ):
+        # Excess weights are listed by their distance in x, which an open width leaves unknown.
+        return False
+    shape = _shape(runs, tuple(map(typical, result)))
     pixels, channels = shape.height * shape.width, w.shape[-1 if isinstance(op, prim.Conv) else -2]
     few = pixels <= gemm_cost.FEW_PIXELS
     wide = shape.tiles(isa, isa.word_step, few * shape.taps * shape.run / 2 / pixels)[0].cycles

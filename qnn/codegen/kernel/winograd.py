@@ -18,19 +18,22 @@ import numpy as np
 from qnn.codegen.emit.access import Point, row_points
 from qnn.codegen.emit.arithmetic import widen
 from qnn.codegen.emit.cursor import Cursor
-from qnn.codegen.emit.frame import Frame, Tiling
+from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.summation import Level, Prefetch, Summation, pack_weights
-from qnn.codegen.kernel.winograd_cost import Scheme, schemes
+from qnn.codegen.emit.tiling import Tiling
+from qnn.codegen.kernel.winograd_cost import Scheme, one_run, schemes
 from qnn.codegen.kernel.winograd_forms import Form, Transform
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, splat
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.program import ALIGNMENT
 from qnn.codegen.target import Isa
 from qnn.dtypes import INT32, UINT8, Array, DType
+from qnn.ir import Shape, Size, dims
 from qnn.op import prim
 
 #: The share of the second-level cache for the transformed input that meets one block of filters.
@@ -59,7 +62,7 @@ def _apply(fn: Function, transform: Transform, vectors: Sequence[Vec]) -> list[V
 
 
 def _load_column(
-    fn: Function, at: Pointer, stride: int, count: int, dtype: DType, lanes: int
+    fn: Function, at: Pointer, stride: Size, count: int, dtype: DType, lanes: int
 ) -> list[Vec]:
     return [fn.load(at.plus(index * stride), dtype, lanes, False) for index in range(count)]
 
@@ -75,7 +78,7 @@ def _unaliased(size: int) -> int:
 
 
 def _pack(
-    w: Array, down: Form, across: Form, dtype: DType, blocks: Tiling, width: int, depth: int
+    w: Array, down: Form, across: Form, dtype: DType, blocks: Tiling[int], width: int, depth: int
 ) -> Array:
     """Turn OHWI weights into (block, position, step, filter of the block, depth)."""
     taps = np.ascontiguousarray(w.transpose(1, 2, 3, 0), dtype)
@@ -97,7 +100,7 @@ class WinogradInput(KernelPlan):
     """The first kernel of a staged scheme."""
 
     scheme: Scheme
-    result: tuple[int, ...]
+    result: Shape
     x: View
     spread: View
 
@@ -107,15 +110,17 @@ class WinogradInput(KernelPlan):
 
     def emit(self, frame: Frame) -> None:
         layout = _Layout(self.scheme, self.x.shape[3], self.result, frame.isa)
-        with frame.items([self.scheme.tiles]) as (tile,):
-            place = frame.fn.advance(frame.pointer(self.spread), tile, layout.tile_bytes)
-            layout.spread(frame, self.x, tile, place)
+        with frame.items([layout.runs, self.scheme.tiles]) as (layout.run, tile):
+            place = frame.pointer(self.spread, [layout.run])
+            layout.spread(frame, self.x, tile, frame.fn.advance(place, tile, layout.tile_bytes))
 
 
 @attrs.frozen
 class Winograd(KernelPlan):
+    takes_open_sizes = True
+
     scheme: Scheme
-    blocks: Tiling
+    blocks: Tiling[int]
     channels: int
     #: The input, which is already transformed if the scheme is staged.
     x: View
@@ -128,29 +133,31 @@ class Winograd(KernelPlan):
         if epilogue is None or not isinstance(op, prim.Conv):
             return
         x, w = task.operands[:2]
-        if w.buffer.data is None:
+        if w.buffer.data is None or not w.is_static:
             return
         x = x if x.has_dense_rows and x.may_overread else copies.dense(x)
         for scheme in schemes(op, x.dtype, w.array(), epilogue.shape, task.isa):
             build = functools.partial(cls._calls, scheme, x, w, epilogue, task.isa)
-            yield Candidate(scheme.cost, build, copies)
+            yield Candidate(scheme.cost * typical(_runs(epilogue.shape)), build, copies)
 
     @classmethod
     def _calls(cls, scheme: Scheme, x: View, w: View, epilogue: Epilogue, isa: Isa) -> list[Call]:
         layout, step = _Layout(scheme, w.shape[3], epilogue.shape, isa), scheme.step
+        runs = typical(layout.runs)
         blocks, inner = layout.blocks, (layout.block_width, step.depth)
         packing = Packing(_pack, w, (scheme.down, scheme.across, step.w, blocks, *inner))
-        shape = (blocks.count, scheme.positions, ceil_div(x.shape[3], step.depth), *inner)
+        shape = (blocks.count, scheme.positions, ceil_div(layout.channels, step.depth), *inner)
         calls = []
         if scheme.staged:
-            spread = View.dense((scheme.positions * layout.position_bytes,), UINT8)
+            size = scheme.positions * layout.position_bytes
+            spread = View.dense((layout.runs, size), UINT8)
             first = WinogradInput(scheme, epilogue.shape, x, spread)
-            calls.append(Call.of(first, 0, spread.shape[0] / layout.vector_bytes * 2))
+            calls.append(Call.of(first, 0, runs * size / layout.vector_bytes * 2))
             x = spread
-        plan = cls(scheme, blocks, w.shape[3], x, packing.view(shape, step.w), epilogue)
+        plan = cls(scheme, blocks, layout.channels, x, packing.view(shape, step.w), epilogue)
         return [
             *calls,
-            Call.of(plan, 2 * math.prod((*epilogue.shape, *w.shape[1:])), scheme.cycles),
+            Call.of(plan, 2 * dims.product((*epilogue.shape, *w.shape[1:])), runs * scheme.cycles),
         ]
 
     @property
@@ -162,13 +169,21 @@ class Winograd(KernelPlan):
         _Emitter(frame, self).emit()
 
 
+def _runs(result: Shape) -> Size:
+    return result[0] // one_run(result)[0]
+
+
 class _Layout:
     """The tiles of a layer, and where their transforms lie."""
 
-    def __init__(self, scheme: Scheme, channels: int, result: tuple[int, ...], isa: Isa) -> None:
+    def __init__(self, scheme: Scheme, depth: Size, result: Shape, isa: Isa) -> None:
+        (channels,) = dims.static([depth])
+        self.channels, self.runs = channels, _runs(result)
+        #: Which of the runs the code is in.
+        self.run: Index = 0
         self.scheme, self.lanes = scheme, isa.lanes
         self.step = step = scheme.step
-        batch, height, width, filters = result
+        batch, height, width, filters = one_run(result)
         self.rows = Tiling(height, scheme.down.outputs)
         self.columns = Tiling(width, scheme.across.outputs)
         self.grid = [batch, self.rows.count, self.columns.count]
@@ -193,7 +208,7 @@ class _Layout:
     def _corner(self, fn: Function, tile: Index) -> tuple[Index, Index, Index]:
         """The image, row and column of a tile's first output."""
         image, row, column = fn.unravel(tile, self.grid)
-        return image, self.rows.start(fn, row), self.columns.start(fn, column)
+        return fn.add(self.run, image), self.rows.start(fn, row), self.columns.start(fn, column)
 
     def spread(self, frame: Frame, x: View, tile: Index, result: Pointer) -> None:
         """Transform one tile of the input: down its columns, then along its rows in place."""
@@ -241,12 +256,13 @@ class _Emitter(_Layout):
             self._collect(first, block, sums)
 
         if scheme.staged:
-            with frame.items([self.chunks.count, self.blocks.count]) as (chunk, block):
-                first = self.chunks.start(fn, chunk)
-                finish_block(first, block, fn.advance(frame.pointer(x), first, self.tile_bytes))
+            with frame.items([self.runs, self.chunks.count, self.blocks.count]) as item:
+                self.run, chunk, block = item
+                first, source = self.chunks.start(fn, chunk), frame.pointer(x, [self.run])
+                finish_block(first, block, fn.advance(source, first, self.tile_bytes))
         else:
             source = frame.scratch(scheme.positions * self.position_bytes)
-            with frame.items([self.chunks.count]) as (chunk,):
+            with frame.items([self.runs, self.chunks.count]) as (self.run, chunk):
                 first = self.chunks.start(fn, chunk)
                 with fn.loop(self.chunks.tile) as tile:
                     place = fn.advance(source, tile.index, self.tile_bytes)
@@ -256,7 +272,8 @@ class _Emitter(_Layout):
 
     def _multiply(self, source: Pointer, weights: View, block: Index, sums: Pointer) -> None:
         fn, step, groups = self.fn, self.step, self.groups
-        level = Level(weights.shape[2], step.word_bytes, step.w.itemsize * weights.strides[2])
+        shape, strides = dims.static(weights.shape), dims.static(weights.strides)
+        level = Level(shape[2], step.word_bytes, step.w.itemsize * strides[2])
         distances = [tile * self.tile_bytes for tile in range(groups.tile)]
         summation = Summation(fn, step, distances, [level], step.w, self.scheme.staged)
         zeros = [splat(0, step.total, self.lanes)] * (groups.tile * self.block_width // self.lanes)
@@ -264,8 +281,10 @@ class _Emitter(_Layout):
             first = groups.start(fn, group.index)
             x = fn.advance(source, position.index, self.position_bytes)
             w, prefetch = self.frame.pointer(weights, [block, position.index]), None
-            if math.prod(weights.shape) * step.w.itemsize > self.frame.isa.target.l2_bytes // 2:
-                prefetch = Prefetch.of(fn, w, level.trips * level.w, group.index, groups.count)
+            if math.prod(shape) * step.w.itemsize > self.frame.isa.target.l2_bytes // 2:
+                prefetch = Prefetch.of(
+                    fn, w, strides[1] * step.w.itemsize, group.index, groups.count
+                )
             totals = summation.run(fn.advance(x, first, self.tile_bytes), w, zeros, prefetch)
             result = fn.advance(sums, position.index, self.sum_bytes)
             _store_column(

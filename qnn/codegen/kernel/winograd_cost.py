@@ -13,6 +13,7 @@ from qnn.codegen.passes.ranges import Bounds, sum_bounds
 from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.target import DotStep, Isa
 from qnn.dtypes import FLOAT32, Array, DType
+from qnn.ir import Shape, dims
 from qnn.op import prim
 
 #: A kernel that does all three stages needs enough work items for threads to share, each of
@@ -65,12 +66,18 @@ class Scheme:
         return bool(largest * next(gains) * next(gains) < 2**15 and sums.within(-limit, limit - 1))
 
 
-def schemes(op: prim.Conv, x: DType, w: Array, result: tuple[int, ...], isa: Isa) -> list[Scheme]:
+def one_run(result: Shape) -> tuple[int, ...]:
+    """What a scheme is laid out for. The images of an open batch each have a run of their own."""
+    return dims.static(result if dims.is_static(result) else (1, *result[1:]))
+
+
+def schemes(op: prim.Conv, x: DType, w: Array, shape: Shape, isa: Isa) -> list[Scheme]:
     """The schemes that suit a layer with these OHWI weights, and are exact if it is 8-bit."""
     if not isa.winograd or op.groups > 1 or op.dilation != (1, 1) or w.shape[1:3] == (1, 1):
         return []
-    if x != FLOAT32 and x.itemsize > 1:
+    if (x != FLOAT32 and x.itemsize > 1) or not dims.is_static(shape[1:]):
         return []
+    result = one_run(shape)
     step = isa.float_step if x == FLOAT32 else isa.word_step
 
     def forms(axis: int) -> Iterator[Form]:

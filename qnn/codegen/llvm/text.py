@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 import attrs
 
 from qnn.dtypes import BOOL, INT32, INT64, DType
+from qnn.ir import Dim, Size, dims
 
 #: A constant, or the name of an integer as wide as a pointer: see `Function.index_type`.
 Index: TypeAlias = int | str
@@ -55,9 +56,9 @@ class Pointer(NamedTuple):
     """An address whose constant part stays apart, so that it ends up in the addressing mode."""
 
     ref: str
-    offset: int = 0
+    offset: Size = 0
 
-    def plus(self, bytes_: int) -> Pointer:
+    def plus(self, bytes_: Size) -> Pointer:
         return Pointer(self.ref, self.offset + bytes_)
 
 
@@ -93,6 +94,8 @@ class Function:
         self.index_dtype = INT64 if pointer_bytes == 8 else INT32
         self.index_type = scalar_type(self.index_dtype)
         self.declarations: set[str] = set()
+        #: Emits an open size. Whoever knows where the names' values are sets it.
+        self.size_writer: Callable[[Dim], Index] | None = None
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._block = "entry"
@@ -147,8 +150,14 @@ class Function:
         self._block = label
 
     @contextmanager
-    def loop(self, stop: Index, values: Sequence[Vec] = (), start: Index = 0) -> Iterator[Loop]:
-        """Count from `start` to `stop`, which must be greater, carrying `values`."""
+    def loop(
+        self, stop: Index | Size, values: Sequence[Vec] = (), start: Index = 0
+    ) -> Iterator[Loop]:
+        """Count from `start` to `stop`, carrying `values`. Unless open, `stop` must be greater."""
+        if isinstance(stop, Dim):
+            with self.loop_if_any(self.index(stop), values, start) as loop:
+                yield loop
+            return
         if isinstance(start, int) and stop == start + 1:
             yield Loop(start, list(values))
             return
@@ -173,10 +182,10 @@ class Function:
         self._enter(after)
 
     @contextmanager
-    def loop_if_any(self, stop: str, values: Sequence[Vec], start: str) -> Iterator[Loop]:
+    def loop_if_any(self, stop: Index, values: Sequence[Vec], start: Index) -> Iterator[Loop]:
         """A loop that may have no trips."""
         before = self._block
-        with self.when(self.emit(f"icmp ne {self.index_type} {start}, {stop}")):
+        with self.when(self.compare_indices("slt", start, stop)):
             with self.loop(stop, values, start) as loop:
                 yield loop
             last = self._block
@@ -214,24 +223,64 @@ class Function:
         self.do(f"ret {result}")
         self._enter(self._fresh("b"))
 
-    # Indices and addresses
+    def either(self, condition: str, then: Callable[[], Vec], otherwise: Callable[[], Vec]) -> Vec:
+        """Compute only one of two vectors."""
+        *branches, after = (self._fresh("b") for _ in range(3))
+        self.do(f"br i1 {condition}, label %{branches[0]}, label %{branches[1]}")
+        edges = []
+        for label, compute in zip(branches, (then, otherwise), strict=True):
+            self._enter(label)
+            with self._scope():
+                x = compute()
+            edges.append(f"[{x.ref}, %{self._block}]")
+            self.do(f"br label %{after}")
+        self._enter(after)
+        return x._replace(ref=self.emit(f"phi {x.type} {', '.join(edges)}"))
 
-    def add(self, a: Index, b: Index) -> Index:
+    # Indices and addresses. Any index may also be given as an open size.
+
+    def index(self, a: Index | Size) -> Index:
+        if not isinstance(a, Dim):
+            return a
+        assert self.size_writer is not None
+        return self.size_writer(a)
+
+    def once(self, key: str, emit: Callable[[], Index]) -> Index:
+        """Like `pure`, for a whole computation that `key` stands for."""
+        if key not in self._known:
+            self._known[key] = str(emit())
+        return self._known[key]
+
+    def compare_indices(self, predicate: str, a: Index | Size, b: Index | Size) -> str:
+        return self.pure(f"icmp {predicate} {self.index_type} {self.index(a)}, {self.index(b)}")
+
+    def spread_index(self, a: Index | Size, dtype: DType, lanes: int) -> Vec:
+        """An index in every lane of a vector of integers."""
+        if isinstance(a := self.index(a), int):
+            return splat(a, dtype, lanes)
+        return self.resize(self.spread(a, self.index_dtype, lanes), dtype)
+
+    def add(self, a: Index | Size, b: Index | Size) -> Index:
+        a, b = self.index(a), self.index(b)
         if isinstance(a, int) and isinstance(b, int):
             return a + b
         if a == 0 or b == 0:
             return b if a == 0 else a
         return self.pure(f"add nsw {self.index_type} {a}, {b}")
 
-    def times(self, a: Index, factor: int) -> Index:
-        if isinstance(a, int):
-            return a * factor
+    def times(self, a: Index | Size, factor: Index | Size) -> Index:
+        if not isinstance(a, str) and not isinstance(factor, str):
+            return self.index(a * factor)
+        if not isinstance(a, str):
+            a, factor = factor, a
+        a, factor = self.index(a), self.index(factor)
         if factor in (0, 1):
             return a if factor else 0
         return self.pure(f"mul nsw {self.index_type} {a}, {factor}")
 
-    def at_most(self, a: Index, limit: int) -> Index:
-        if isinstance(a, int):
+    def at_most(self, a: Index | Size, limit: Index | Size) -> Index:
+        a, limit = self.index(a), self.index(limit)
+        if isinstance(a, int) and isinstance(limit, int):
             return min(a, limit)
         type_ = self.index_type
         return self.call_scalar(type_, f"llvm.umin.{type_}", f"{type_} {a}", f"{type_} {limit}")
@@ -244,23 +293,24 @@ class Function:
         """Turn an index into an i32."""
         return str(index) if self.index_dtype == INT32 else self.pure(f"trunc i64 {index} to i32")
 
-    def unravel(self, flat: Index, sizes: Sequence[int]) -> list[Index]:
+    def unravel(self, flat: Index, sizes: Sequence[Size]) -> list[Index]:
         """Split a row-major index that is under 2^31."""
         indices: list[Index] = []
         rest = self.as_word(flat)
-        outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
+        outermost = next((axis for axis, size in enumerate(sizes) if size != 1), 0)
         for axis, size in reversed(list(enumerate(sizes))):
             if size == 1:
                 indices.append(0)
                 continue
             part = rest
             if axis != outermost:
-                rest = self.pure(f"udiv i32 {part}, {size}")
-                part = self.pure(f"sub i32 {part}, {self.pure(f'mul i32 {rest}, {size}')}")
+                by = size if isinstance(size, int) else self.as_word(self.index(size))
+                rest = self.pure(f"udiv i32 {part}, {by}")
+                part = self.pure(f"sub i32 {part}, {self.pure(f'mul i32 {rest}, {by}')}")
             indices.append(self.as_index(part))
         return indices[::-1]
 
-    def advance(self, pointer: Pointer, index: Index, stride: int) -> Pointer:
+    def advance(self, pointer: Pointer, index: Index | Size, stride: Index | Size) -> Pointer:
         """`pointer + index * stride`, in bytes."""
         distance = self.times(index, stride)
         if isinstance(distance, int):
@@ -269,6 +319,9 @@ class Function:
         return Pointer(moved, pointer.offset)
 
     def address(self, pointer: Pointer) -> str:
+        if isinstance(pointer.offset, Dim):
+            open_, fixed = dims.split_constant(pointer.offset)
+            pointer = self.advance(Pointer(pointer.ref, fixed), open_, 1)
         if pointer.offset == 0:
             return pointer.ref
         return self.pure(f"getelementptr i8, ptr {pointer.ref}, {self.index_type} {pointer.offset}")

@@ -5,7 +5,6 @@ that a dot step takes. A reduction is along the last axis alone, or leaves that 
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 
@@ -17,7 +16,7 @@ from qnn.codegen.passes.ranges import Bounds, sum_bounds
 from qnn.codegen.passes.signs import flip
 from qnn.codegen.target import Isa
 from qnn.dtypes import FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
-from qnn.ir import Graph, Node, Value, const, dims
+from qnn.ir import Graph, Node, Shape, Size, Value, const, dims
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
 from qnn.op.builder import Builder
@@ -28,7 +27,7 @@ _b = Builder()
 
 #: Whether 8-bit x is better left so than widened to 16 bits. It takes the op, the dtype that x
 #: would have, the weights less their zero point, and the result's shape.
-KeepsBytes = Callable[[prim.Conv | prim.MatMul, DType, Array, tuple[int, ...], Isa], bool]
+KeepsBytes = Callable[[prim.Conv | prim.MatMul, DType, Array, Shape, Isa], bool]
 
 
 def legalize(graph: Graph, isa: Isa, keeps_bytes: KeepsBytes) -> Graph:
@@ -42,14 +41,14 @@ def legalize(graph: Graph, isa: Isa, keeps_bytes: KeepsBytes) -> Graph:
     return rewrite(graph, rule)
 
 
-def is_depthwise(op: object, w: tuple[int, ...], dtype: DType) -> bool:
+def is_depthwise(op: object, w: Shape, dtype: DType) -> bool:
     """Whether a product with constant weights of this shape runs on the depthwise kernel."""
     grouped = isinstance(op, prim.Conv) and op.groups > 1 and op.groups == w[0]
     return grouped and w[3] == 1 and dtype.itemsize <= 4
 
 
 def _reduce(op: prim.Reduce, x: Value) -> Value:
-    shape = dims.static(x.shape)
+    shape = x.shape
     axes = [axis for axis in op.axes if shape[axis] != 1]
     if not axes:
         return _b.cast(x, op.dtype)
@@ -96,15 +95,16 @@ class _Product:
                 return total
         bytes_only = x.dtype.itemsize == w.dtype.itemsize == 1 and op.dtype == INT32
         dtype = INT16 if bytes_only else op.dtype
-        terms = math.prod(dims.static(w.shape[1:] if isinstance(op, prim.Conv) else x.shape[-1:]))
-        if narrow and dtype == INT64 and terms <= 2**21 and not self.isa.target.small:
+        terms = dims.product(w.shape[1:] if isinstance(op, prim.Conv) else x.shape[-1:])
+        short = dims.bounds(terms)[1] <= 2**21
+        if narrow and dtype == INT64 and short and not self.isa.target.small:
             # Vector units multiply float64 faster than int64, and these sums stay under 2^53.
             x, w = _centered(x, x_zero, FLOAT64), _centered(w, w_zero, FLOAT64)
             return _b.cast(self._plain(x, const(0, FLOAT64), w, FLOAT64), INT64)
         x, w = _centered(x, x_zero, dtype), _centered(w, w_zero, dtype)
         depth = x.shape[-1] // getattr(op, "groups", 1)
         if bytes_only and depth % self.isa.word_step.depth:
-            x, w = self._with_even_depth(x, w, dims.static([depth])[0])
+            x, w = self._with_even_depth(x, w, depth)
         return self._plain(x, const(0, dtype), w, op.dtype)
 
     def _without_multiplier(
@@ -118,14 +118,15 @@ class _Product:
             x, w, x_zero, w_zero
         )
 
-    def _with_even_depth(self, x: Value, w: Value, depth: int) -> tuple[Value, Value]:
+    def _with_even_depth(self, x: Value, w: Value, depth: Size) -> tuple[Value, Value]:
         """Add a zero term, since weights that are packed at run time come in whole pairs."""
 
         def longer(value: Value, axis: int) -> Value:
-            return _b.pad(value, [(0, int(at == axis)) for at in range(value.rank)], 0)
+            return _b.pad(value, [(0, depth % 2 * (at == axis)) for at in range(value.rank)], 0)
 
-        groups = _b.reshape(x, (*x.shape[:-1], x.shape[-1] // depth, depth))
-        x = _b.reshape(longer(groups, x.rank), (*x.shape[:-1], -1))
+        count = getattr(self.op, "groups", 1)
+        groups = longer(_b.reshape(x, (*x.shape[:-1], count, depth)), x.rank)
+        x = _b.reshape(groups, (*x.shape[:-1], count * groups.shape[-1]))
         return x, longer(w, 3 if isinstance(self.op, prim.Conv) else w.rank - 2)
 
     def _with_constant_weights(self, x: Value, x_zero: Value, weights: Array) -> Value | None:
@@ -178,7 +179,7 @@ class _Product:
             by_bytes = isa.byte_step is not None and x.dtype.itemsize == 1
             return self._corrected(*stored, narrow if by_bytes else weights.astype(INT16))
         if x.dtype.itemsize == 1:
-            shape = dims.static(self._plain(*stored, shared_const(narrow), INT32).shape)
+            shape = self._plain(*stored, shared_const(narrow), INT32).shape
             if self.keeps_bytes(op, stored[0].dtype, narrow, shape, isa):
                 return self._corrected(*stored, narrow)
         x, x_zero = (_b.cast(value, INT16) for value in stored)

@@ -128,7 +128,8 @@ class Ranges:
         if isinstance(op, prim.Reduce | prim.ReduceWindow):
             axes = op.axes if isinstance(op, prim.Reduce) else ()
             sizes = getattr(op, "size", [node.inputs[0].shape[axis] for axis in axes])
-            (count,) = dims.static([dims.product(sizes)])
+            if not isinstance(count := dims.product(sizes), int):
+                return None  # there may be no terms, or any number
             by_kind = {"sum": _bounds(x.low * count, x.high * count), "max": x, "min": x}
             return by_kind.get(op.kind)
         if not isinstance(op, Movement | prim.Identity):

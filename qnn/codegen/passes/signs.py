@@ -4,8 +4,6 @@ A tensor of the other kind is kept as `Flip` of its stored form, and each consum
 the stored form does. The flips then vanish, or fuse into a neighbour's arithmetic.
 """
 
-import math
-
 from qnn.codegen.passes.ops import Flip
 from qnn.dtypes import INT8, INT32, UINT8, DType
 from qnn.ir import Graph, Node, Value, dims
@@ -61,9 +59,11 @@ def prefer(graph: Graph, stored: DType) -> Graph:
 
 
 def _reduced(op: prim.Reduce | prim.ReduceWindow, x: Value, offset: int) -> Value | None:
-    shape = dims.static(x.shape)
-    count = math.prod(op.size if isinstance(op, prim.ReduceWindow) else [shape[a] for a in op.axes])
-    if op.kind == "sum" and op.dtype == INT32 and count < 2**23:
+    shape = x.shape
+    count = dims.product(
+        op.size if isinstance(op, prim.ReduceWindow) else [shape[a] for a in op.axes]
+    )
+    if op.kind == "sum" and op.dtype == INT32 and isinstance(count, int) and count < 2**23:
         return op(x) - offset * count
     if op.kind not in ("max", "min") or op.dtype.itemsize > 1:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import attrs
 import numpy as np
@@ -12,7 +12,10 @@ import numpy as np
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import Buffer, Slot, Space, View
+from qnn.ir import Size
+from qnn.ir.dims import Condition
 
 if TYPE_CHECKING:
     from qnn.codegen.emit.frame import Frame
@@ -29,6 +32,8 @@ class KernelPlan(abc.ABC):
     """
 
     __slots__ = ()
+    #: Unless this is set, `candidates` sees only tasks whose views hold no open size.
+    takes_open_sizes: ClassVar[bool] = False
 
     @classmethod
     def candidates(cls, task: Task) -> Iterator[Candidate]:
@@ -48,7 +53,7 @@ class KernelPlan(abc.ABC):
 class Operand(NamedTuple):
     buffer: Buffer
     #: In bytes.
-    offset: int
+    offset: Size
 
 
 @attrs.frozen(eq=False)
@@ -57,19 +62,25 @@ class Call:
     #: What each of the plan's slots stands for.
     operands: tuple[Operand, ...]
     #: Multiplies plus adds of the direct algorithm, or elements for a kernel without products.
-    operations: int
+    operations: Size
     #: A rough estimate, which decides whether threads are worth waking.
     cycles: float
+    #: The operations at the typical sizes, for which the cycles were estimated.
+    typical_operations: int
+    #: The call is made only for sizes that meet these.
+    when: tuple[Condition, ...] = ()
     name: str = ""
 
     @staticmethod
-    def of(plan: KernelPlan, operations: int, cycles: float) -> Call:
+    def of(
+        plan: KernelPlan, operations: Size, cycles: float, when: Sequence[Condition] = ()
+    ) -> Call:
         """Split a plan whose views are of real buffers into a plan without data, and its data."""
         slots: dict[Operand, Slot] = {}
 
         def in_slot(view: View) -> View:
             buffer, offset = view.buffer, view.offset
-            if buffer.data is not None and buffer.size <= _MAX_PARAMETER_BYTES:
+            if buffer.data is not None and buffer.data.nbytes <= _MAX_PARAMETER_BYTES:
                 operand, slot = Operand(buffer, 0), Slot(Space.CONSTANT, buffer.size, len(slots))
             else:
                 operand, offset = Operand(buffer, offset * view.dtype.itemsize), 0
@@ -81,7 +92,7 @@ class Call:
             Operand(buffer if slot.is_parameter else _as_weights(buffer), offset)
             for (buffer, offset), slot in slots.items()
         )
-        return Call(plan, tuple(operands), operations, cycles)
+        return Call(plan, tuple(operands), operations, cycles, typical(operations), tuple(when))
 
 
 def _with_views(value: Any, change: Callable[[View], View]) -> Any:
@@ -111,8 +122,9 @@ class Candidate:
     copies: Sequence[tuple[View, View]] = ()
 
     @staticmethod
-    def only(call: Call) -> Candidate:
-        return Candidate(call.cycles, lambda: [call])
+    def only(*calls: Call) -> Candidate:
+        """Several calls are for different sizes, and the first is for the usual ones."""
+        return Candidate(calls[0].cycles, lambda: calls)
 
 
 class Copies(list[tuple[View, View]]):

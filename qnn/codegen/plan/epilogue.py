@@ -9,8 +9,9 @@ from typing import NamedTuple
 import attrs
 
 from qnn.codegen.plan.proofs import Proof
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import View
-from qnn.ir import Node, Value
+from qnn.ir import Node, Shape, Size, Value
 from qnn.op import prim
 from qnn.op.prim.anchor import Reduction
 
@@ -28,8 +29,8 @@ class Indexed:
 
     view: int
     indices: int
-    stride: int
-    size: int
+    stride: Size
+    size: Size
     #: The extras that hold the status word and its code for a bad index, if there can be one.
     error: tuple[int, int] | None
 
@@ -40,7 +41,7 @@ class Pooled:
 
     view: int
     kind: Reduction
-    taps: tuple[tuple[int, int], ...]
+    taps: tuple[tuple[Size, Size], ...]
 
 
 @attrs.frozen
@@ -90,14 +91,14 @@ class Epilogue:
     start: Value | None = attrs.field(eq=False)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.views[0].shape
 
     @property
     def cost(self) -> int:
         """Roughly, the instructions per vector."""
         pooled = [leaf for leaf in self.leaves.values() if isinstance(leaf, Pooled)]
-        taps = sum(math.prod(count for count, _ in leaf.taps) for leaf in pooled)
+        taps = sum(math.prod(typical(count) for count, _ in leaf.taps) for leaf in pooled)
         return len(self.nodes) + 2 * taps + 1
 
     @property
@@ -124,7 +125,9 @@ def fold_pixels(epilogue: Epilogue, factor: int) -> Epilogue | None:
     for view in epilogue.views:
         folded = view.reshape(shape)
         if folded is None and view.buffer.data is not None and not any(view.strides[:-1]):
-            row = view.array()[(0,) * (len(shape) - 1)]
+            if not (last := view.restride(view.shape[-1:], view.strides[-1:])).is_static:
+                return None
+            row = last.array()
             folded = View.of(row.reshape(1, -1).repeat(factor, 0).reshape(-1)).broadcast(shape)
         if folded is None:
             return None

@@ -10,8 +10,9 @@ import math
 import attrs
 
 from qnn.codegen.passes.ops import Flip
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import MAX_SHUFFLED_STRIDE
-from qnn.ir import Graph, Node, Shape, Value, dims
+from qnn.ir import Graph, Node, Shape, Value
 from qnn.op import prim
 
 _PRODUCTS = (prim.Conv, prim.MatMul)
@@ -37,7 +38,7 @@ def is_row_reduction(node: Node) -> bool:
     if not isinstance(node.op, prim.Reduce) or node.op.axes != (node.inputs[0].rank - 1,):
         return False
     # Many short rows are better side by side in the lanes, as pooling is.
-    *rows, length = dims.static(node.inputs[0].shape)
+    *rows, length = map(typical, node.inputs[0].shape)
     return length > MAX_SHUFFLED_STRIDE or math.prod(rows) < _MANY_ROWS
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from qnn.codegen.plan.call import Call
 from qnn.codegen.plan.task import Control
 from qnn.codegen.plan.views import Buffer, Space, aligned
+from qnn.ir import dims
 
 
 def lifetimes(steps: Sequence[Call | Control[Call]], always: Buffer) -> dict[Buffer, range]:
@@ -37,16 +38,16 @@ def lifetimes(steps: Sequence[Call | Control[Call]], always: Buffer) -> dict[Buf
 
 def place_buffers(spans: dict[Buffer, range]) -> int:
     """Set each buffer's place, largest first, in the lowest gap. Return the arena's size."""
-    living: dict[int, list[Buffer]] = {}
-    size = 0
-    for buffer in sorted(spans, key=lambda buffer: -buffer.size):
-        others = {other for moment in spans[buffer] for other in living.get(moment, ())}
-        buffer.place = 0
-        for other in sorted(others, key=lambda other: other.place):
-            if buffer.place + buffer.size <= other.place:
+    living: dict[int, list[range]] = {}
+    total = 0
+    for size, buffer in sorted(((dims.static([b.size])[0], b) for b in spans), key=lambda x: -x[0]):
+        others = {(x.start, x.stop) for moment in spans[buffer] for x in living.get(moment, ())}
+        place = 0
+        for start, stop in sorted(others):
+            if place + size <= start:
                 break
-            buffer.place = max(buffer.place, aligned(other.place + other.size))
+            place = max(place, aligned(stop))
         for moment in spans[buffer]:
-            living.setdefault(moment, []).append(buffer)
-        size = max(size, aligned(buffer.place + buffer.size))
-    return size
+            living.setdefault(moment, []).append(range(place, place + size))
+        buffer.place, total = place, max(total, aligned(place + size))
+    return total

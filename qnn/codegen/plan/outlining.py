@@ -66,7 +66,7 @@ def build_epilogue(
     isa: Isa,
     status: Status,
 ) -> Epilogue:
-    outline = _Outline(output.broadcast(dims.static(group.shape)))
+    outline = _Outline(output.broadcast(group.shape))
     inner: dict[Value, Value] = {}
 
     def stand_in(value: Value, leaf: Leaf | None) -> Value:
@@ -114,7 +114,7 @@ def _leaf(
     node: Node, view_of: Callable[[Value], View], outline: _Outline, ranges: Ranges, status: Status
 ) -> Leaf:
     op, x = node.op, view_of(node.inputs[0])
-    shape = dims.static(node.outputs[0].shape)
+    shape = node.outputs[0].shape
     if isinstance(op, prim.Reduce):
         taps = tuple((x.shape[axis], x.strides[axis]) for axis in op.axes)
         return Pooled(outline.add_view(x.restride(shape, x.strides)), op.kind, taps)
@@ -129,9 +129,9 @@ def _leaf(
     data = x.restride(shape, (*before, *[0] * len(indices.shape), *after))
     spread = indices.restride(shape, (*[0] * axis, *indices.strides, *[0] * len(after)))
     error = None
-    if not ranges[node.inputs[1]].within(0, size - 1):
+    if not ranges[node.inputs[1]].within(0, dims.bounds(size)[0] - 1):
         message = f"{node.label}: an index is out of range for {size} entries"
-        if node.inputs[1].data is not None:
+        if node.inputs[1].data is not None and isinstance(size, int):
             raise InputError(message)
         error = (outline.add_extra(status.view), outline.add_extra(status.code(message)))
     return Indexed(outline.add_view(data), outline.add_view(spread), x.strides[axis], size, error)

@@ -17,12 +17,12 @@ from qnn.codegen.plan.outlining import Status, build_epilogue
 from qnn.codegen.plan.task import Branch, Control, Guard, Repeat, Task, copy_tasks
 from qnn.codegen.plan.views import Buffer, Counter, View
 from qnn.codegen.target import Isa
-from qnn.ir import Graph, Node, Value, dims
+from qnn.ir import Graph, Node, Shape, Size, Value
 from qnn.op import prim
 
 
 def _new(value: Value) -> View:
-    return View.dense(dims.static(value.shape), value.dtype)
+    return View.dense(value.shape, value.dtype)
 
 
 class Scheduler:
@@ -100,18 +100,19 @@ class Scheduler:
             if isinstance(op, prim.Transpose):
                 view = view.transpose(np.argsort(op.axes).tolist())
             else:
-                view = view.reshape(dims.static(value.shape))
+                view = view.reshape(value.shape)
 
     def _parts(self, node: Node) -> list[tuple[Value, View]]:
         """Where each operand of a pad or a concatenation lies in its result."""
         op, whole = node.op, self._destination(node.outputs[0])
         if isinstance(op, prim.Pad):
-            starts = dims.static(before for before, _ in op.widths)
-            return [(node.inputs[0], whole.slice(starts, dims.static(node.inputs[0].shape)))]
+            starts = [before for before, _ in op.widths]
+            return [(node.inputs[0], whole.slice(starts, node.inputs[0].shape))]
         assert isinstance(op, prim.Concat)
-        parts, start, axis = [], 0, op.axis % len(whole.shape)
+        parts, axis = [], op.axis % len(whole.shape)
+        start: Size = 0
         for part in node.inputs:
-            size = dims.static(part.shape)[axis]
+            size = part.shape[axis]
             parts.append((part, whole.along(axis, start, size)))
             start += size
         return parts
@@ -139,22 +140,20 @@ class Scheduler:
         elif isinstance(
             op, prim.Identity | prim.Reshape | prim.Transpose | prim.Broadcast | prim.Slice
         ):
-            self.views[result] = self._moved(
-                op, self._view(node.inputs[0]), dims.static(result.shape)
-            )
+            self.views[result] = self._moved(op, self._view(node.inputs[0]), result.shape)
         elif isinstance(op, prim.Call):
             failure = self.status.code(f"the C function {op.function} failed at {self.name!r}")
             self._add(node, node.outputs, None, (self.status.view, failure))
         elif not isinstance(op, FUSABLE):
             self._add(node, node.outputs, None)
 
-    def _moved(self, op: prim.Primitive, x: View, shape: tuple[int, ...]) -> View:
+    def _moved(self, op: prim.Primitive, x: View, shape: Shape) -> View:
         if isinstance(op, prim.Transpose):
             return x.transpose(op.axes)
         if isinstance(op, prim.Broadcast):
             return x.broadcast(shape)
         if isinstance(op, prim.Slice):
-            return x.slice(dims.static(op.starts), shape, op.steps)
+            return x.slice(op.starts, shape, op.steps)
         return x.reshape(shape) or self._copy(x).split(shape)
 
     def _flag(self, condition: Value) -> View:
@@ -176,7 +175,7 @@ class Scheduler:
         self.steps.append(Branch(blocks=tuple(blocks), condition=condition))
 
     def _scan(self, node: Node, op: prim.Scan) -> None:
-        counter = Counter(None if op.length is None else dims.static([op.length])[0], op.reverse)
+        counter = Counter(op.length, op.reverse)
         operands = [self._view(value) for value in node.inputs]
         carries = [self._copy(view) for view in operands[: op.carries]]
         stacks = [_new(value) for value in node.outputs[op.carries :]]

@@ -25,10 +25,12 @@ def select(
             blocks = tuple(list(select(block, kernels, choose)) for block in task.blocks)
             yield attrs.evolve(cast(Control[Call], task), blocks=blocks)
             continue
-        candidates = [candidate for kernel in kernels for candidate in kernel.candidates(task)]
+        able = [kernel for kernel in kernels if kernel.takes_open_sizes or task.is_static]
+        candidates = [candidate for kernel in able for candidate in kernel.candidates(task)]
         if not candidates:
             what = f"{task.op.name} {task.name!r}" if task.op else repr(task.name)
-            raise UnsupportedError(f"{what} has no kernel on the target {task.isa.target.name!r}")
+            kernel = "kernel" if task.is_static else "kernel for open sizes"
+            raise UnsupportedError(f"{what} has no {kernel} on the target {task.isa.target.name!r}")
         chosen = choose(task, candidates)
         for source, destination in chosen.copies:
             yield from select(copy_tasks(task.name, task.isa, source, destination), kernels, choose)

@@ -29,6 +29,11 @@ class Task:
     #: None for a lone node.
     epilogue: Epilogue | None
 
+    @property
+    def is_static(self) -> bool:
+        inner = (*self.epilogue.views, *self.epilogue.extras) if self.epilogue else ()
+        return all(view.is_static for view in (*self.operands, *self.results, *inner))
+
 
 def copy_tasks(name: str, isa: Isa, source: View, destination: View) -> list[Task]:
     """One task, or none if there is nothing to move."""

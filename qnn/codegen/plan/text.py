@@ -48,7 +48,8 @@ def _lines(steps: Sequence[Call | Control[Call]], numbers: dict[KernelPlan, int]
             yield _heading(step) + "\nelse:".join(blocks)
         else:
             given = ", ".join(f"${at}={_operand(each)}" for at, each in enumerate(step.operands))
-            yield f"plan {numbers[step.plan]}({given})" + f"  # {step.name}" * bool(step.name)
+            when = f" if {' and '.join(map(str, step.when))}" * bool(step.when)
+            yield f"plan {numbers[step.plan]}({given}){when}" + f"  # {step.name}" * bool(step.name)
 
 
 def _heading(step: Control[Call]) -> str:

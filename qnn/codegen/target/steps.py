@@ -10,6 +10,7 @@ import attrs
 from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Pointer, Vec
 from qnn.dtypes import INT16, INT32, DType
+from qnn.ir import Size
 
 Emit = Callable[[Function, Vec, Vec, Vec], Vec]
 
@@ -20,7 +21,7 @@ class Operands(NamedTuple):
     pixels: Sequence[Pointer]
     w: Pointer
     #: Bytes between the weights of one step and of the next.
-    stride: int
+    stride: Size
     #: The dtype of the weights in memory, which may be narrower than the step's.
     stored: DType
     steps: int

@@ -4,7 +4,7 @@ import attrs
 
 from qnn.dtypes import Array
 from qnn.errors import GraphError
-from qnn.ir import Op, Size, Tensor, Value, define_op
+from qnn.ir import Op, Size, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 
@@ -19,7 +19,7 @@ class Assume(Op):
     complaint: str
 
     def infer(self, x: Tensor) -> Tensor:
-        if self.condition == 0:
+        if not dims.may_be_at_most(1, dims.maximum(self.condition, -self.condition)):
             raise GraphError(self.complaint)
         return x
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.dtypes import BOOL, FLOAT32, INT16, INT32, Array, DType
-from qnn.ir import Tensor, broadcast, define_op
+from qnn.ir import Tensor, broadcast, define_op, dims
 from qnn.op.prim.base import Primitive
 from qnn.op.support.checks import require, require_dtype
 
@@ -327,7 +327,8 @@ class Lut(Elementwise):
 
     def infer(self, x: Tensor, table: Tensor) -> Tensor:
         require(x.dtype.kind in "iu", "x", x, "integers")
-        require(table.rank == 1 and table.shape != (0,), "table", table, "a list of entries")
+        has_entries = table.rank == 1 and dims.may_be_at_most(1, table.shape[0])
+        require(has_entries, "table", table, "a list of entries")
         return Tensor(x.shape, table.dtype)
 
     def evaluate(self, x: Array, table: Array) -> Array:

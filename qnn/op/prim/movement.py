@@ -148,11 +148,12 @@ class Slice(Movement):
         require(ranks == {x.rank}, "x", x, "as many axes as starts, sizes and steps")
         require(0 not in self.steps, "steps", self.steps, "no zero")
         for axis, (start, size, step, whole) in enumerate(self._axes(x.shape)):
-            ends = (start, start + (size - 1) * step)
-            if size != 0 and dims.is_static((*ends, whole)):
-                first, last, limit = dims.static((*ends, whole))
-                if not (0 <= first < limit and 0 <= last < limit):
-                    raise GraphError(f"x is {x}, so axis {axis} lacks elements {first} to {last}")
+            first, last = start, start + (size - 1) * step
+            low, high = (first, last) if step > 0 else (last, first)
+            # An empty slice may start anywhere.
+            any_ = dims.minimum(size, 1)
+            if not all(dims.may_be_at_most(0, any_ * room) for room in (low, whole - 1 - high)):
+                raise GraphError(f"x is {x}, so axis {axis} lacks elements {first} to {last}")
 
         def new_axis(axis: int) -> int | None:
             return axis if (self.sizes[axis], self.steps[axis]) == (x.shape[axis], 1) else None
@@ -176,8 +177,7 @@ def as_widths(widths: Iterable[Iterable[object]]) -> tuple[Shape, ...]:
 
 def padded_shape(x: Tensor, widths: Sequence[Shape]) -> Shape:
     usable = len(widths) == x.rank and all(
-        len(pair) == 2 and all(not isinstance(width, int) or width >= 0 for width in pair)
-        for pair in widths
+        len(pair) == 2 and all(dims.may_be_at_most(0, width) for width in pair) for pair in widths
     )
     takes = f"a (before, after) pair for each of the {x.rank} axes of x, none negative"
     require(usable, "widths", tuple(widths), takes)
@@ -244,7 +244,8 @@ class Gather(Movement):
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
         require(indices.dtype.kind in "iu", "indices", indices, "integers")
         at = dims.normalize_axis(self.axis, x.rank)
-        require(x.shape[at] != 0 or 0 in indices.shape, "x", x, f"entries along axis {at}")
+        needed = dims.minimum(dims.product(indices.shape), 1)
+        require(dims.may_be_at_most(needed, x.shape[at]), "x", x, f"entries along axis {at}")
 
         def new_axis(axis: int) -> int | None:
             return None if axis == at else axis + (indices.rank - 1) * (axis > at)

@@ -17,16 +17,16 @@ def output_size(
 ) -> Shape:
     """Return (height, width) of the result. `padding` is top, left, bottom, right."""
     for role, pair in (("the window", window), ("strides", strides), ("dilation", dilation)):
-        positive = all(not isinstance(size, int) or size > 0 for size in pair)
+        positive = all(dims.may_be_at_most(1, size) for size in pair)
         require(len(pair) == 2 and positive, role, tuple(pair), "two positive integers")
-    usable = len(padding) == 4 and all(not isinstance(p, int) or p >= 0 for p in padding)
+    usable = len(padding) == 4 and all(dims.may_be_at_most(0, p) for p in padding)
     require(usable, "padding", tuple(padding), "top, left, bottom, right, none negative")
     sizes = []
     for axis in range(2):
         padded = image[axis] + padding[axis] + padding[axis + 2]
         span = (window[axis] - 1) * dilation[axis] + 1
         slack = padded - span
-        if isinstance(slack, int) and slack < 0:
+        if not dims.may_be_at_most(span, padded):
             side = ("height", "width")[axis]
             raise GraphError(f"the window spans {span}, but the padded {side} of x is {padded}")
         sizes.append(slack // strides[axis] + 1)
