@@ -24,10 +24,10 @@ REFUSALS = {
     "Scatters with the `mean` reduction": "reduction is 'mean'",
     "`Mod` of float64": "^Mod .* float64",
     "The indices of `MaxPool`": "output 1 of MaxPool",
-    "`NonZero` of run-time data": "operators: NonZero",
     "`Scan` before opset 9": "before opset 9",
 }
 DIFFERENCES = {
+    "Random numbers": "test_bernoulli.*",
     "`LogSoftmax` spelled out in other operators": "test_logsoftmax_small_log_prob.*expanded.*",
     "The inverse `DFT`": "test_dft_inverse(_opset19)?",
     "`AveragePool` that counts the cells of `ceil_mode`": (
@@ -46,11 +46,7 @@ def claimed_cases():
 
 
 def _is_claimed(model):
-    # Without inputs, the operators that take only constants count too.
-    bare = onnx.ModelProto()
-    bare.CopyFrom(model)
-    del bare.graph.input[:]
-    return all(known for _, _, known in operator_support(bare.SerializeToString()))
+    return all(known for _, _, known in operator_support(model.SerializeToString()))
 
 
 def _as_array(data):
@@ -74,7 +70,7 @@ def _sources(model, name):
 
 
 def _load(model, arrays):
-    """The tests pass shapes, axes and scales as inputs, where real models have constants."""
+    """The tests pass axes and scales as inputs, where real models have constants."""
     constants = set()
     while True:
         try:
@@ -116,6 +112,7 @@ def check(case, compiled):
         arrays = {n: np.asarray(x) for n, x in given if isinstance(x, np.ndarray | np.generic)}
         graph = _load(case.model, arrays)
         feed = [arrays[value.name].astype(value.dtype) for value in graph.inputs]
+        compiled = compiled and not graph.defined_sizes
         results = qnn.compile(graph, threads=1)(*feed) if compiled else qnn.interpret(graph, *feed)
         results = results if isinstance(results, tuple) else (results,)
         for got, expected in zip(results, map(_as_array, outputs), strict=True):

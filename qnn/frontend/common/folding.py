@@ -70,6 +70,8 @@ class Folder:
 
     def follow(self, value: Value) -> Array | None:
         """Like `entries`, for a value whose nodes have not been folded one by one."""
+        if _count(value) <= _MAX_GROWTH and (data := constant_value(value)) is not None:
+            return _as_entries(data)
         for node in nodes_behind([value]):
             result = node.outputs[0]
             is_open = isinstance(node.op, prim.Sizes) or any(

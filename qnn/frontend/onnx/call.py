@@ -10,6 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from qnn.dtypes import Array
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.common import operands
 from qnn.frontend.onnx.file.constants import read_tensor
 from qnn.frontend.onnx.layout import Bound, Laid
 from qnn.ir import Shape, Value, dims
@@ -122,6 +123,20 @@ class OnnxNode:
         if value.dtype.kind not in "iu":
             raise ModelError(f"input {index} is {value.type}; expected integers")
         return dims.as_shape(self.symbols(index))
+
+    def entries(self, index: int) -> list[operands.Entry]:
+        """The integers of a short input. Those that are known only at run time are scalars."""
+        return operands.entries_of(self.value(index), self.scope.folder.entries)
+
+    def entry(self, index: int) -> operands.Entry:
+        """The same for an input that holds one integer."""
+        if len(entries := self.entries(index)) != 1:
+            raise ModelError(f"input {index} has {len(entries)} numbers; expected one")
+        return entries[0]
+
+    def counts(self, index: int) -> Shape:
+        """An input of sizes. One that is known only at run time becomes an open size."""
+        return operands.counts(self.scope.sizes, self.entries(index))
 
     def listed(self, name: str, index: int) -> tuple[int, ...] | None:
         """Integers that older opsets give as an attribute and newer ones as an input."""

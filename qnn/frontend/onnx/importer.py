@@ -85,10 +85,6 @@ def _support(model: ModelProto) -> list[tuple[str, int, bool]]:
             if not CONVERTERS.find(name) and (name, node.overload) in functions:
                 bodies.append(functions.pop((name, node.overload)).node)
     known = local.union(filter(CONVERTERS.find, counts))
-    for node in structure.nodes_on_data(model.graph):
-        name = structure.operator_name(node.domain, node.op_type)
-        if (found := CONVERTERS.find(name)) and all(each.only_constants for each in found):
-            known.discard(name)
     return [(name, counts[name], name in known) for name in sorted(counts)]
 
 
@@ -112,4 +108,5 @@ def _convert(
         outputs[name] = result.plain.named(name)
     listed = [outputs[name] for name in names]
     passes = (OPEN_COMPOSITES, *AFTER_ONNX) if source.dequantizes else AFTER_ONNX
-    return run(passes, Graph(inputs, listed, definitions=source.sizes.definitions))
+    states, definitions = source.generator.states(), source.sizes.definitions
+    return run(passes, Graph(inputs, listed, states, definitions=definitions))

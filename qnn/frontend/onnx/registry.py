@@ -27,7 +27,6 @@ class Converter:
     ignores: tuple[str, ...]
     folds: bool
     four_bit: bool
-    only_constants: bool = False
 
 
 CONVERTERS: plugins.Registry[Converter] = plugins.Registry("onnx")
@@ -38,21 +37,19 @@ def converter(
     ignores: tuple[str, ...] = (),
     folds: bool = True,
     four_bit: bool = False,
-    only_constants: bool = False,
 ) -> Callable[[Function], Function]:
     """Register `function(call)` for operators such as `Conv` or `com.microsoft.Gelu`.
 
     A node is refused if the function leaves an input unread, or an attribute that is neither
     at its default nor among `ignores`. Unless `folds` is off, a node whose inputs are constants
     becomes a constant. With `four_bit`, 4-bit tensors are accepted, and arrive widened to 8 bits.
-    With `only_constants`, the operator counts as unsupported wherever it is given run-time data.
     A later converter is tried first, and falls back on an earlier one by declining.
     """
     if not (names and all(isinstance(name, str) for name in names)):
         raise GraphError(f"converter: got {names!r}; expected names such as 'com.acme.Swish'")
 
     def register(function: Function) -> Function:
-        entry = Converter(function, ignores, folds, four_bit, only_constants)
+        entry = Converter(function, ignores, folds, four_bit)
         for name in names:
             CONVERTERS.add(name, entry, function)
         return function

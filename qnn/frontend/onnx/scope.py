@@ -14,6 +14,7 @@ from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
 from qnn.frontend.answers import first_answer
 from qnn.frontend.common.folding import Folder
+from qnn.frontend.common.generator import Generator
 from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import float16, structure
@@ -42,6 +43,7 @@ class Source:
     repeats: Repeats = attrs.Factory(Repeats)
     folder: Folder = attrs.Factory(Folder)
     sizes: DataSizes = attrs.Factory(DataSizes)
+    generator: Generator = attrs.Factory(Generator)
     converted: int = 0
     #: A DequantizeLinear has been met, so it matters which operators move floats.
     dequantizes: bool = False
@@ -58,6 +60,9 @@ class Scope:
     #: What goes before the names of this scope's tensors.
     prefix: str = ""
     depth: int = 0
+    #: The number of the step in each loop around this scope. A Scan has none.
+    iterations: tuple[Value | None, ...] = attrs.field(default=(), init=False)
+    _operator: str = attrs.field(default="", init=False)
     _tensors: dict[str, Bound | QnnError] = attrs.field(factory=dict, init=False)
     _stored: dict[str, TensorProto] = attrs.field(factory=dict, init=False)
     _float_types: dict[str, int] = attrs.field(factory=dict, init=False)
@@ -114,6 +119,9 @@ class Scope:
             raise ModelError(f"its subgraph has {len(graph.input)} inputs; expected {len(inputs)}")
         prefix = self.prefix + prefix
         inner = Scope(self.source, self.opsets, self, self.arguments, prefix, self.depth + 1)
+        inner.iterations = self.iterations
+        if inputs and isinstance(first := inputs[0], Laid):
+            inner.iterations += (first.stored if self._operator == "Loop" else None,)
         return inner.run_graph(graph, {e.name: x for e, x in zip(graph.input, inputs, strict=True)})
 
     def run_function(self, function: FunctionProto, call: OnnxNode) -> list[Bound | None]:
@@ -125,6 +133,7 @@ class Scope:
         inner = Scope(
             self.source, opsets, None, {**arguments, **call.attributes}, prefix, self.depth + 1
         )
+        inner.iterations = self.iterations
         inputs = {name: call.bound(at) for at, name in enumerate(function.input) if call.has(at)}
         given = zip(function.input, call.node.input, strict=False)
         inner._float_types = {own: self.float_type(name) for own, name in given}
@@ -155,7 +164,7 @@ class Scope:
         return [self.lookup(name) for name in outputs]
 
     def _convert(self, node: NodeProto) -> None:
-        domain = structure.domain_of(node.domain)
+        domain, self._operator = structure.domain_of(node.domain), node.op_type
         if domain not in self.opsets:
             raise ModelError(f"the file imports no opset for the domain {domain or 'ai.onnx'!r}")
         attributes, opset = self._attributes(node.attribute), self.opsets[domain]

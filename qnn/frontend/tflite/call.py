@@ -10,6 +10,7 @@ import tflite
 
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.common import operands
 from qnn.frontend.common.folding import Folder
 from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.tflite.file.custom_options import option_names, read_option
@@ -119,11 +120,13 @@ class TfliteOperator:
         self.require(data.dtype.kind in "iu", f"input {index} is {data.dtype}; expected integers")
         return tuple(data.ravel().tolist())
 
+    def entries(self, index: int) -> list[operands.Entry]:
+        """The integers of a short input. Those that are known only at run time are scalars."""
+        return operands.entries_of(self.input(index), Folder().follow)
+
     def sizes(self, index: int) -> Shape:
-        """An input of integers that are constants, or are computed from open dimensions."""
-        value = self.input(index)
-        entries = Folder().follow(value) if value.dtype.kind == "i" else None
-        return self.ints(index) if entries is None else dims.as_shape(entries.ravel())
+        """An input of sizes. One that is known only at run time becomes an open size."""
+        return operands.counts(self.data_sizes, self.entries(index))
 
     def state(self, index: int, shape: Shape) -> Value:
         """A variable input, in the shape that the operator needs. The first size is the batch."""

@@ -53,14 +53,18 @@ from qnn.op.nn.layers.linear import Conv2d, Conv2dTranspose, Dense, MatMul
 from qnn.op.nn.layers.normalization import BatchNorm, LayerNorm, LogSoftmax, Softmax
 from qnn.op.nn.layers.pool import AveragePool2d, MaxPool2d
 from qnn.op.nn.layers.recurrent import Gru, Lstm, Rnn
+from qnn.op.nn.layers.regions import RoiAlign
 from qnn.op.nn.layers.resize import Resize, ResizeNearest
 from qnn.op.nn.movement.blocks import DepthToSpace, SpaceToDepth, Tile
 from qnn.op.nn.movement.gather import GatherElements, GatherND, OneHot, ReverseSequence
 from qnn.op.nn.movement.pad import Pad
 from qnn.op.nn.movement.scatter import ScatterElements, ScatterND, UpdateCache
+from qnn.op.nn.random import Random
 from qnn.op.nn.reduction import ArgMax, ArgMin, Mean, Prod, ReduceMax, ReduceMin, Sum
+from qnn.op.nn.selection.compaction import NonZero, Unique
 from qnn.op.nn.selection.detection import DecodeBoxes, SelectDetections
 from qnn.op.nn.selection.ranking import TopK
+from qnn.op.nn.selection.suppression import NonMaxSuppression
 
 __all__ = [
     "Abs",
@@ -108,11 +112,14 @@ __all__ = [
     "Mul",
     "Narrow",
     "Neg",
+    "NonMaxSuppression",
+    "NonZero",
     "OneHot",
     "PRelu",
     "Pad",
     "Pow",
     "Prod",
+    "Random",
     "Reciprocal",
     "ReduceMax",
     "ReduceMin",
@@ -121,6 +128,7 @@ __all__ = [
     "ResizeNearest",
     "ReverseSequence",
     "Rnn",
+    "RoiAlign",
     "Round",
     "Rsqrt",
     "ScatterElements",
@@ -143,5 +151,6 @@ __all__ = [
     "Tanh",
     "Tile",
     "TopK",
+    "Unique",
     "UpdateCache",
 ]

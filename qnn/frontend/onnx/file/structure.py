@@ -74,15 +74,6 @@ def names_read(node: NodeProto) -> set[str]:
     return names - {""}
 
 
-def nodes_on_data(graph: GraphProto) -> Iterator[NodeProto]:
-    """The nodes that depend on the elements of an input, and not only on shapes."""
-    varying = {entry.name for entry in graph.input} - {entry.name for entry in graph.initializer}
-    for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(names_read(node)):
-            varying.update(node.output)
-            yield node
-
-
 def execution_order(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
     """The nodes that `outputs` need: in the file's order, except where that runs one too early."""
     producers: dict[str, int] = {}

@@ -5,6 +5,7 @@ from typing import Literal
 
 from qnn.dtypes import BOOL, INT64, UINT8
 from qnn.errors import ModelError
+from qnn.frontend.common import operands
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math import integers
 from qnn.frontend.onnx.layout import Laid, b
@@ -94,8 +95,7 @@ def top_k(call: OnnxNode) -> list[Laid]:
     x = call.laid(0)
     axis = dims.normalize_axis(call.integer("axis", -1), x.rank)
     order = (*(each for each in x.order if each != axis), axis)
-    counts = call.sizes(1) if call.has(1) else (call.integer("k"),)
-    if len(counts) != 1:
-        raise ModelError(f"k is {list(counts)}; expected one number")
-    values, indices = nn.TopK(counts[0], call.flag("largest", True)).apply(x.arranged(order))
+    given = call.entry(1) if call.has(1) else call.integer("k")
+    (k,) = operands.counts(call.scope.sizes, [given], x.shape[axis])
+    values, indices = nn.TopK(k, call.flag("largest", True)).apply(x.arranged(order))
     return [Laid(values, order), Laid(b.cast(indices, INT64), order)]

@@ -6,7 +6,7 @@ from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, folded, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
-from qnn.op import nn, prim
+from qnn.op import nn
 from qnn.op.nn.movement.indices import from_front as counted_from_front
 from qnn.op.nn.movement.scatter import Combination
 
@@ -74,9 +74,9 @@ def scatter_nd(call: OnnxNode) -> Value:
 def one_hot(call: OnnxNode) -> Value:
     indices, values = b.cast(call.value(0), INT64), reshaped(call.value(2), (2,))
     if call.value(1).dtype.kind != "f":
-        depths = call.sizes(1)
+        depths = call.counts(1)
     else:
-        depths = dims.as_shape(prim.Cast(INT64).evaluate(call.array(1).ravel()))
+        depths = (call.scope.sizes.define(folded(b.cast(reshaped(call.value(1), ()), INT64))),)
     if len(depths) != 1:
         raise ModelError(f"the depth is {list(depths)}; expected one number")
     off, on = (folded(b.gather(values, at, 0)) for at in range(2))

@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-
 from qnn.dtypes import FLOAT32, INT64
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.common import symbolic
+from qnn.frontend.common import operands, symbolic
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import constants
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
@@ -34,7 +32,7 @@ def constant(call: OnnxNode) -> Value:
 @converter("ConstantOfShape")
 def filled(call: OnnxNode) -> Value:
     fill = const(call.tensor("value")) if "value" in call.attributes else const(0, FLOAT32)
-    return b.broadcast(reshaped(fill, ()), call.sizes(0))
+    return b.broadcast(reshaped(fill, ()), call.counts(0))
 
 
 @converter("Shape")
@@ -50,11 +48,18 @@ def size_of(call: OnnxNode) -> Value:
 
 @converter("Range", ignores=("stash_type",))
 def arange(call: OnnxNode) -> Value:
-    start, delta = reshaped(call.value(0), ()), reshaped(call.value(2), ())
-    bounds, step = [*call.symbols(0), *call.symbols(1)], call.scalar(2)
-    if len(bounds) != 2 or step == 0 or call.value(1).dtype != start.dtype:
+    given = [reshaped(call.value(at), ()) for at in range(3)]
+    start, _, delta = given
+    if any(each.dtype != start.dtype for each in given) or delta.data == 0:
         raise ModelError("takes three scalars of one type, and a step that is not 0")
-    if start.dtype.kind != "f":
+    known = delta.data is not None and all(call.scope.folder.knows(call.value(at)) for at in (0, 1))
+    count = _known_length(call) if known else operands.range_length(call.scope.sizes, given)
+    return b.iota(count, start.dtype) * delta + start
+
+
+def _known_length(call: OnnxNode) -> Size:
+    bounds, step = [*call.symbols(0), *call.symbols(1)], call.scalar(2)
+    if call.value(0).dtype.kind != "f":
         length = bounds[1] - bounds[0] if step > 0 else bounds[0] - bounds[1]
         count = (length + abs(step) - 1) // abs(step)
     elif not all(symbolic.is_open(each) or math.isfinite(each) for each in (*bounds, step)):
@@ -63,17 +68,26 @@ def arange(call: OnnxNode) -> Value:
         span = dims.formula("sub", "float64", bounds[1], bounds[0])
         steps = dims.formula("div", "float64", span, step)
         count = dims.truncated(dims.formula("ceil", "float64", steps))
-    return b.iota(dims.maximum(count, 0), start.dtype) * delta + start
+    return dims.maximum(count, 0)
+
+
+def _unless_zero(entry: operands.Entry, size: Size) -> operands.Entry:
+    if isinstance(entry, Value):
+        return b.select(b.eq(entry, 0), b.size(size, INT64), entry)
+    return size if entry == 0 else entry
 
 
 @converter("Reshape")
 def reshape(call: OnnxNode) -> Laid:
     x = call.laid(0)
-    shape = list(call.sizes(1) if call.opset >= 5 else call.integers("shape"))
+    entries: list[operands.Entry]
+    entries = call.entries(1) if call.opset >= 5 else list(call.integers("shape"))
     if not call.flag("allowzero"):
-        if 0 in shape[x.rank :]:
-            raise ModelError(f"the shape {shape} copies an axis that {x.shape} lacks")
-        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+        if 0 in entries[x.rank :]:
+            raise ModelError(f"the shape {entries} copies an axis that {x.shape} lacks")
+        entries[: x.rank] = map(_unless_zero, entries, x.shape)
+    data, (*shape,) = operands.reshape_target(call.scope.sizes, x.stored, entries)
+    x = x if data is x.stored else x.like(data)
     batch = call.scope.source.batch
     if batch is not None and shape[:1] == [1] and x.shape[:1] == (batch,):
         shape[0] = batch
@@ -130,7 +144,7 @@ def transpose(call: OnnxNode) -> Laid:
 @converter("Expand")
 def expand(call: OnnxNode) -> Laid:
     x = call.laid(0)
-    shape = broadcast(x.shape, call.sizes(1))
+    shape = broadcast(x.shape, call.counts(1))
     if len(shape) > x.rank:
         return Laid.of(b.broadcast(x.plain, shape))
     return x.like(b.broadcast(x.stored, x.by_position(shape, 1)))
@@ -139,7 +153,7 @@ def expand(call: OnnxNode) -> Laid:
 @converter("Tile")
 def tile(call: OnnxNode) -> Laid:
     x = call.laid(0)
-    return x.like(nn.Tile(x.by_position(call.sizes(1), 1))(x.stored))
+    return x.like(nn.Tile(x.by_position(call.counts(1), 1))(x.stored))
 
 
 @converter("DepthToSpace", "SpaceToDepth")
@@ -171,14 +185,3 @@ def eye(call: OnnxNode) -> Value:
         raise ModelError(f"the data has the shape {x.shape}; expected a matrix")
     ones = b.eq(_diagonals(*x.shape), call.integer("k", 0))
     return b.cast(ones, constants.element_type(code) if code else x.stored.dtype)
-
-
-@converter("NonZero", only_constants=True)
-def non_zero(call: OnnxNode) -> Value:
-    """Before opset 11 had Range, exporters counted by finding the ones in a list of ones."""
-    x = source = call.value(0)
-    while source.node and isinstance(source.node.op, prim.Broadcast | prim.Cast | prim.Reshape):
-        source = source.node.inputs[0]
-    if x.rank == 1 and source.data is not None and (source.data == 1).all():
-        return b.reshape(b.iota(x.shape[0], INT64), (1, *x.shape))
-    return const(np.argwhere(call.array(0)).T, INT64)

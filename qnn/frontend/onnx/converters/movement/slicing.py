@@ -3,57 +3,27 @@
 from collections.abc import Sequence
 
 from qnn.errors import ModelError
-from qnn.frontend.common.symbolic import is_natural, less
+from qnn.frontend.common import operands
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Laid, b, joined, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
 from qnn.op import nn
 
-#: Exporters write "to the end" as a number at least this large.
-_ENDLESS = 2**31 - 1
-
-
-def _bound(index: Size, size: Size, low: int, high: Size) -> Size:
-    """An index counted from the front, and clamped."""
-    if isinstance(index, int) and not isinstance(size, int) and abs(index) >= _ENDLESS:
-        return high if index > 0 else low
-    if not is_natural(index):
-        index = dims.maximum(index + size * less(index, 0), low)
-    return high if index == size else dims.minimum(index, high)
-
-
-def sliced(x: Laid, axis: int, start: Size, end: Size, step: int) -> Laid:
-    at = x.position(axis)
-    size = x.stored.shape[at]
-    if step == 0:
-        raise ModelError("a step is 0")
-    if step > 0:
-        first = _bound(start, size, 0, size)
-        length = _bound(end, size, 0, size) - first
-    else:
-        first = _bound(start, size, 0, size - 1)
-        length = first - _bound(end, size, -1, size - 1)
-    count = (dims.maximum(length, 0) + abs(step) - 1) // abs(step) if size != 0 else 0
-    if count == size and step == 1:
-        return x
-    return x.like(
-        b.slice(x.stored, at, first if count != 0 else 0, count, 1 if count in (0, 1) else step)
-    )
-
 
 @converter("Slice")
 def slice_(call: OnnxNode) -> Laid:
     x = call.laid(0)
-    starts = call.sizes(1) if call.opset >= 10 else call.integers("starts")
-    ends = call.sizes(2) if call.opset >= 10 else call.integers("ends")
+    starts = call.entries(1) if call.opset >= 10 else call.integers("starts")
+    ends = call.entries(2) if call.opset >= 10 else call.integers("ends")
     axes = call.listed("axes", 3) or range(len(starts))
-    steps = call.listed("steps", 4) or [1] * len(starts)
+    steps = (call.entries(4) if call.has(4) else None) or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) == len(set(map(x.position, axes))):
         raise ModelError("starts, ends and steps need one entry for each of some distinct axes")
-    for entry in zip(axes, starts, ends, steps, strict=True):
-        x = sliced(x, *entry)
-    return x
+    data = x.stored
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        data = operands.sliced(call.scope.sizes, data, x.position(axis), start, end, step, lowest=0)
+    return x if data is x.stored else x.like(data)
 
 
 @converter("Split")
@@ -61,7 +31,7 @@ def split(call: OnnxNode) -> list[Laid]:
     x, count = call.laid(0), len(call.node.output)
     at = x.position(call.integer("axis", 0))
     whole = x.stored.shape[at]
-    sizes: Sequence[Size] = call.sizes(1) if call.has(1) else call.integers("split", ())
+    sizes: Sequence[Size] = call.counts(1) if call.has(1) else call.integers("split", ())
     if not sizes:
         is_even = call.opset < 18
         each = whole // count if is_even else (whole + count - 1) // count
@@ -84,7 +54,8 @@ def concat(call: OnnxNode) -> Laid:
 
 def _pad_widths(call: OnnxNode, x: Laid) -> list[tuple[Size, Size]]:
     """What goes before and after each stored axis."""
-    pads = call.sizes(1) if call.opset >= 11 else call.integers("pads")
+    given = call.entries(1) if call.opset >= 11 else call.integers("pads")
+    pads = [call.scope.sizes.entries(n)[0] if isinstance(n, Value) else n for n in given]
     axes = call.listed("axes", 3) or range(x.rank)
     if len(pads) != 2 * len(set(map(x.position, axes))) or len(pads) != 2 * len(axes):
         raise ModelError(f"pads is {list(pads)}; expected two for each of the axes {list(axes)}")

@@ -1,10 +1,11 @@
-"""The custom operator that ends an SSD detector."""
+"""Non-maximum suppression, and the custom operator that ends an SSD detector."""
 
 from math import isfinite
 from typing import Any
 
 import numpy as np
 
+from qnn.dtypes import INT32
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
@@ -67,3 +68,15 @@ def detection_postprocess(call: TfliteOperator) -> list[Value]:
         *(b.reshape(each, (1, -1, *each.shape[2:])) for each in padded),
         b.reshape(number, (1,)),
     ]
+
+
+@converter("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def suppress(call: TfliteOperator) -> list[Value]:
+    """The results have room for the most boxes, and are 0 past the number taken."""
+    is_soft, count = call.name.endswith("V5"), dims.product(call.sizes(2))
+    rows = [b.reshape(x, (1, *x.shape)) for x in map(call.input, range(2))]
+    limits = [b.reshape(call.input(index), ()) for index in range(3, 5 + is_soft)]
+    results = nn.NonMaxSuppression(count, strict=True).apply(*rows, *limits)
+    indices, scores = (b.reshape(each, (count,)) for each in results)
+    taken = b.reshape(b.reduce("sum", b.cast(b.ge(indices, 0), INT32), [0]), ())
+    return [b.max(indices, 0), *[scores] * is_soft, taken]

@@ -6,6 +6,7 @@ import operator
 import numpy as np
 
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8
+from qnn.frontend.common import operands
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
@@ -15,6 +16,7 @@ from qnn.op.prim.anchor import Reduction
 from qnn.op.quantized.reduction import Prod, Sum
 from qnn.op.rounding import Rounding
 from qnn.op.support.checks import per_tensor, require_dtype
+from qnn.transform.canonicalization import constant_value
 
 _REDUCTIONS: dict[str, type[Reduce]] = {
     "SUM": nn.Sum,
@@ -51,7 +53,10 @@ def arg_extreme(call: TfliteOperator) -> Value:
 
 @converter("TOPK_V2")
 def top_k(call: TfliteOperator) -> list[Value]:
-    values, indices = nn.TopK(dims.product(call.sizes(1))).apply(call.input())
+    x = call.input()
+    counts = operands.counts(call.data_sizes, call.entries(1), dims.product(x.shape[-1:]))
+    call.require(len(counts) == 1, f"k has {len(counts)} numbers; expected one")
+    values, indices = nn.TopK(counts[0]).apply(x)
     return [values, b.cast(indices, call.out_dtype(1))]
 
 
@@ -94,7 +99,12 @@ def reduce_segments(call: TfliteOperator) -> Value:
     require_dtype("the data", x.type, FLOAT32, INT32)
     require_dtype("the ids", ids.type, INT32)
     call.require(x.shape[: ids.rank] == ids.shape, f"{ids.type} has no id for each row of {x.type}")
-    count = max(call.ints(1), default=-1) + 1 if call.name == "SEGMENT_SUM" else call.integer(2)
+    if call.name != "SEGMENT_SUM":
+        count = dims.product(call.sizes(2))
+    elif (known := constant_value(ids)) is not None:
+        count = int(known.max(initial=-1)) + 1
+    else:
+        count = call.data_sizes.define(b.max(b.reduce("max", ids, range(ids.rank)), -1) + 1)
     limits = np.finfo(FLOAT32) if x.dtype == FLOAT32 else np.iinfo(INT32)
     neutral = {"sum": 0, "prod": 1, "max": float(limits.min), "min": float(limits.max)}[kind]
     # Rows with a negative id go to a spare segment.

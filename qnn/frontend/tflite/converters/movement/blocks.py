@@ -4,14 +4,14 @@ import math
 
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
-from qnn.ir import Value, dims
+from qnn.ir import Size, Value, dims
 from qnn.op import nn, prim
 
 
-def _pairs(call: TfliteOperator, index: int, count: int) -> list[tuple[int, int]]:
-    """A constant input with a (before, after) pair for each of `count` axes."""
-    flat = call.ints(index)
-    usable = len(flat) == 2 * count and min(flat, default=0) >= 0
+def _pairs(call: TfliteOperator, index: int, count: int) -> list[tuple[Size, Size]]:
+    """An input with a (before, after) pair for each of `count` axes."""
+    flat = call.sizes(index)
+    usable = len(flat) == 2 * count and all(dims.bounds(width)[1] >= 0 for width in flat)
     call.require(usable, f"input {index} is {flat}; expected {count} pairs, none negative")
     return list(zip(flat[::2], flat[1::2], strict=True))
 

@@ -1,6 +1,7 @@
 """RESHAPE, TRANSPOSE, PAD and CONCATENATION."""
 
 from qnn.dtypes import UINT8
+from qnn.frontend.common import operands
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims, retype
@@ -11,14 +12,14 @@ from qnn.op.rounding import Rounding
 
 @converter("RESHAPE")
 def reshape(call: TfliteOperator) -> Value:
-    given = call.optional(1)
+    x, given = call.input(), call.optional(1)
     if given is not None and given.rank == 1 and given.dtype.kind == "i":
-        shape = call.sizes(1)
+        x, shape = operands.reshape_target(call.data_sizes, x, call.entries(1))
     else:
         shape = call.option("new_shape", ())
         # Early converters wrote a scalar's shape as [0], or wrote no shape.
         shape = call.output().shape if shape in ((), (0,)) else shape
-    return prim.Reshape(shape)(call.input())
+    return prim.Reshape(shape)(x)
 
 
 @converter("TRANSPOSE")
@@ -29,7 +30,7 @@ def transpose(call: TfliteOperator) -> Value:
 
 @converter("PAD", "PADV2")
 def pad(call: TfliteOperator) -> Value:
-    x, flat, fill = call.input(), call.ints(1), call.optional(2)
+    x, flat, fill = call.input(), call.sizes(1), call.optional(2)
     call.require(len(flat) == 2 * x.rank, f"has {len(flat)} widths for {x.rank} axes")
     widths = list(zip(flat[::2], flat[1::2], strict=True))
     if fill is not None:

@@ -1,4 +1,4 @@
-"""Operators that describe a shape, or make a tensor from one. They fold to constants."""
+"""Operators that describe a shape, or make a tensor from one."""
 
 import math
 from fractions import Fraction
@@ -6,10 +6,12 @@ from fractions import Fraction
 import numpy as np
 
 from qnn.dtypes import INT32
+from qnn.frontend.common import operands
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
-from qnn.ir import Shape, Value, dims
+from qnn.ir import Shape, Size, Value, dims
 from qnn.op import prim
+from qnn.transform.canonicalization import constant_value
 
 
 def _as_tensor(call: TfliteOperator, sizes: Shape) -> Value:
@@ -45,10 +47,22 @@ def zeros_like(call: TfliteOperator) -> Value:
 
 @converter("RANGE")
 def range_(call: TfliteOperator) -> Value:
-    bounds = [call.constant(index) for index in range(3)]
-    call.require(all(each.size == 1 for each in bounds), "expected a start, a limit and a step")
+    bounds, dtype = [call.input(index) for index in range(3)], call.out_dtype()
+    single = all(dims.product(each.shape) == 1 for each in bounds)
+    call.require(single, "expected a start, a limit and a step")
+    start, _, step = (b.cast(b.reshape(each, ()), dtype) for each in bounds)
+    return b.iota(_length(call, bounds), dtype) * step + start
+
+
+def _length(call: TfliteOperator, given: list[Value]) -> Size:
+    bounds = [data for data in map(constant_value, given) if data is not None]
+    if len(bounds) < 3:
+        if given[0].dtype.kind == "i":
+            first, last, stride = (call.entries(index)[0] for index in range(3))
+            if stride == 1 and not isinstance(first, Value) and not isinstance(last, Value):
+                return dims.maximum(last - first, 0)
+        return operands.range_length(call.data_sizes, given, given[0].dtype)
     start, limit, step = (each.item() for each in bounds)
-    dtype = call.out_dtype()
     steps: float | Fraction
     if step and all(each.dtype.kind == "i" for each in bounds):
         steps = Fraction(limit - start, step)
@@ -57,4 +71,4 @@ def range_(call: TfliteOperator) -> Value:
         with np.errstate(all="ignore"):
             steps = float((bounds[1] - bounds[0]).item() / bounds[2].reshape(())[()])
     call.require(0 <= steps < 2**31, f"steps of {step} do not lead from {start} to {limit}")
-    return b.iota(math.ceil(steps), dtype) * b.const(step, dtype) + b.const(start, dtype)
+    return math.ceil(steps)

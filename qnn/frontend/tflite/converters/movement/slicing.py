@@ -1,14 +1,15 @@
 """Operators that cut tensors apart, stack them, or add and drop axes."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 from qnn.dtypes import INT64
+from qnn.frontend.common import operands
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Shape, Size, Value, dims
-from qnn.op import prim
-from qnn.transform.canonicalization import constant_value
+from qnn.op.nn.movement.indices import from_front
 
 
 def _with_new_axis(x: Value, axis: int) -> Value:
@@ -60,8 +61,13 @@ def split(call: TfliteOperator) -> list[Value]:
 
 @converter("SPLIT_V")
 def split_by_sizes(call: TfliteOperator) -> list[Value]:
-    x, sizes = call.input(), call.ints(1)
+    x, entries = call.input(), call.entries(1)
     axis = dims.normalize_axis(call.integer(2), x.rank)
+    if any(isinstance(each, Value) for each in entries):
+        given = list(map(operands.as_scalar, entries))
+        spare = operands.as_scalar(x.shape[axis] - 1) - functools.reduce(Value.__add__, given)
+        entries = [b.select(b.eq(each, -1), spare, each) for each in given]
+    sizes = operands.counts(call.data_sizes, entries, x.shape[axis])
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
     return _pieces(call, x, axis, [rest if size == -1 else size for size in sizes])
 
@@ -77,44 +83,50 @@ def reverse(call: TfliteOperator) -> Value:
 
 @converter("SLICE")
 def slice_(call: TfliteOperator) -> Value:
-    x, begin, sizes = call.input(0), call.input(1), call.ints(2)
-    fits = begin.shape == (len(sizes),) == (x.rank,)
+    x, starts, sizes = call.input(), call.entries(1), call.entries(2)
+    fits = len(starts) == len(sizes) == x.rank
     call.require(fits, f"expected a start and a size for each axis of {x.type}")
-    if constant_value(begin) is None:
-        return _slice_at_run_time(x, b.cast(begin, INT64), sizes)
-    starts = call.ints(1)
-    axes = zip(x.shape, starts, sizes, strict=True)
-    shape = [whole - start if size == -1 else size for whole, start, size in axes]
-    return prim.Slice(starts, shape, [1] * x.rank)(x)
-
-
-def _slice_at_run_time(x: Value, begin: Value, sizes: Sequence[int]) -> Value:
-    """A size of -1 must mean the whole axis: a later start then fails as an index out of range."""
-    for axis, size in enumerate(sizes):
-        positions = b.iota(x.shape[axis] if size == -1 else size, INT64)
-        x = b.gather(x, positions + b.slice(begin, 0, axis, 1), axis)
+    for axis, (start, size, whole) in enumerate(zip(starts, sizes, x.shape, strict=True)):
+        if isinstance(size, Value) or (size == -1 and isinstance(start, Value)):
+            given, rest = operands.as_scalar(size), b.size(whole, INT64) - operands.as_scalar(start)
+            size = call.data_sizes.define(b.select(b.eq(given, -1), rest, given), whole)
+        if isinstance(start, Value):
+            x = b.gather(x, b.iota(size, INT64) + start, axis)
+        elif (start, size) not in ((0, -1), (0, whole)):
+            x = b.slice(x, axis, start, whole - start if size == -1 else size)
     return x
 
 
-def _range(
-    call: TfliteOperator, entry: int, size: Size, bounds: Sequence[int]
-) -> tuple[Size, Size, int]:
-    """The start, the length and the step that one entry of a strided slice takes of an axis."""
-    begin, end, step = bounds
+def _taken(
+    call: TfliteOperator, entry: int, x: Value, axis: int, bounds: Sequence[operands.Entry]
+) -> Value:
+    """What one entry of a strided slice takes of an axis."""
+    (begin, end, step), size = bounds, x.shape[axis]
     call.require(step != 0, f"stride {entry} is zero")
-    end += begin if call.option("offset") else 0
-    first = None if call.option("begin_mask") >> entry & 1 else begin
-    last = None if call.option("end_mask") >> entry & 1 else end
-    shrinks = call.option("shrink_axis_mask") >> entry & 1
-    if not first and last is None and step == 1 and not shrinks:
-        return 0, size, 1
-    taken = range(*dims.static([size]))[first:last:step]
-    return (taken.start, 1, 1) if shrinks else (max(taken.start, 0), len(taken), step)
+    if call.option("offset") and (isinstance(begin, Value) or isinstance(end, Value)):
+        end = operands.as_scalar(begin) + operands.as_scalar(end)
+    elif call.option("offset"):
+        end = dims.as_size(begin) + dims.as_size(end)
+    far: operands.Entry
+    if isinstance(step, int):
+        far = 2**62 if step > 0 else -(2**62)
+    else:
+        far = b.select(b.lt(operands.as_scalar(step), 0), b.const(-(2**62), INT64), 2**62)
+    if call.option("begin_mask") >> entry & 1:
+        begin = 0 if far == 2**62 else -far
+    if not call.option("shrink_axis_mask") >> entry & 1:
+        end = far if call.option("end_mask") >> entry & 1 else end
+        return operands.sliced(call.data_sizes, x, axis, begin, end, step)
+    if isinstance(begin, int):
+        first = dims.maximum(begin + size, 0) if begin < 0 else begin
+        first = dims.minimum(first, size - 1) if far == -(2**62) else first
+        return b.slice(x, axis, first, 1)
+    return b.gather(x, b.reshape(from_front(b, operands.as_scalar(begin), size), (1,)), axis)
 
 
 @converter("STRIDED_SLICE")
 def strided_slice(call: TfliteOperator) -> Value:
-    x, bounds = call.input(), [call.ints(index) for index in (1, 2, 3)]
+    x, bounds = call.input(), [call.entries(index) for index in (1, 2, 3)]
     count = len(bounds[0])
     # These have no say over an ellipsis or a new axis, and there may be no other entry.
     call.ignore("begin_mask", "end_mask", "shrink_axis_mask", "offset")
@@ -125,17 +137,17 @@ def strided_slice(call: TfliteOperator) -> Value:
     skipped = x.rank - (count - len(new) - len(ellipses))
     call.require(skipped >= 0, f"slices more axes than {x.type} has")
 
-    ranges: list[tuple[Size, Size, int]] = []
+    axis = 0
     shape: Shape = ()
     # Without an ellipsis, one is understood at the end.
     for entry in range(count + (not ellipses)):
         if entry in (*ellipses, count):
-            whole = x.shape[len(ranges) :][:skipped]
-            ranges += [(0, size, 1) for size in whole]
-            shape += whole
+            shape += x.shape[axis : axis + skipped]
+            axis += skipped
         elif entry in new:
             shape += (1,)
         else:
-            ranges.append(_range(call, entry, x.shape[len(ranges)], [v[entry] for v in bounds]))
-            shape += () if call.option("shrink_axis_mask") >> entry & 1 else (ranges[-1][1],)
-    return b.reshape(prim.Slice(*zip(*ranges, strict=True))(x) if ranges else x, shape)
+            x = _taken(call, entry, x, axis, [each[entry] for each in bounds])
+            shape += () if call.option("shrink_axis_mask") >> entry & 1 else (x.shape[axis],)
+            axis += 1
+    return b.reshape(x, shape)
