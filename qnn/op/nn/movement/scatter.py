@@ -91,6 +91,7 @@ def store_rows(b: Builder, op: Scattering, x: Value, indices: Value, updates: Va
         else:
             hits = b.eq(coordinate(b, (shape[0], 1), 0), positions)
             writer = b.reduce("max", b.select(hits, b.iota(count), -1), [1])
+        updates = b.pad(updates, [(0, 1), *[(0, 0)] * (len(shape) - 1)], 0)
         written = b.gather(updates, b.reshape(b.max(writer, 0), shape[:1]), 0)
         return b.reshape(b.select(b.ge(b.reshape(writer, own.shape), 0), written, rows), x.shape)
     combine = {"sum": Value.__add__, "prod": Value.__mul__, "max": b.max, "min": b.min}[

@@ -60,7 +60,9 @@ def _target(call: OnnxNode, x: Laid) -> tuple[list[Size], tuple[_Scale, ...]]:
     by_scales, by_sizes = _is_given(call, index) or call.opset < 9, _is_given(call, 3)
     if by_scales == by_sizes:
         raise ModelError("takes either scales or sizes")
-    given: Sequence[Any] = call.counts(3) if by_sizes else ()
+    # The width of an antialiasing filter follows from the sizes.
+    read = call.sizes if call.flag("antialias") else call.counts
+    given: Sequence[Any] = read(3) if by_sizes else ()
     if by_scales:
         given = call.numbers("scales") if call.opset < 9 else call.symbols(index)
     if not len(given) == len(positions) == len(set(positions)):
