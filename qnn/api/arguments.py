@@ -96,3 +96,12 @@ def _advice(value: Value, array: Array) -> str:
         f"{qtype.zero_point}: np.clip(np.round(x / scale) + zero_point, {low}, {high}).{cast}, "
         f"or {method}"
     )
+
+
+def as_seed(seed: object, is_random: bool) -> Array:
+    """The state that a seed gives a model's random operators."""
+    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+        raise InputError(f"seed is {seed!r}; expected an integer from 0 to 2**64 - 1")
+    if not is_random:
+        raise InputError("seed is given, but the model draws no random numbers")
+    return np.array(seed, np.uint64).view(np.int64)

@@ -80,13 +80,14 @@ class Dispatcher:
             return self._state[0].tobytes() if self._state else self._restored
 
     def restore(self, snapshot: bytes | None) -> None:
-        """Set the state to a snapshot, or to its initial contents."""
+        """Set the state to its initial contents, and its first bytes to those of a snapshot."""
         with self.lock:
             if self._state is None:
                 self._restored = snapshot
                 return
             state, initial = self._state
-            state[:] = initial if snapshot is None else np.frombuffer(snapshot, np.uint8)
+            given = np.frombuffer(snapshot or b"", np.uint8)
+            state[: given.size], state[given.size :] = given, initial[given.size :]
 
     def _install(self, function: Function) -> None:
         if self.recipe.interface.has_state:

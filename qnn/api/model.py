@@ -74,16 +74,10 @@ class Model:
             return {interface.outputs[0].name: results}
         return {value.name: each for value, each in zip(interface.outputs, results, strict=True)}
 
-    def reset(self) -> None:
-        """Put the model's state back to what it was before the first call."""
-        self._dispatcher.restore(None)
-
-    def _fork(self) -> "Model":
-        """A model with the same code and weights, and a state of its own."""
-        other = object.__new__(Model)
-        other._options, other._interface = self._options, self._interface
-        other._dispatcher = Dispatcher(other, self._dispatcher.recipe, self.threads)
-        return other
+    def reset(self, *, seed: int | None = None) -> None:
+        """Put the state back to what it was before the first call. `seed` is for random ops."""
+        start = None if seed is None else arguments.as_seed(seed, self._interface.is_random)
+        self._dispatcher.restore(None if start is None else start.tobytes())
 
     @property
     def __signature__(self) -> inspect.Signature:

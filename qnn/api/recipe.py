@@ -29,6 +29,7 @@ from qnn.ir.flat import fingerprint
 from qnn.ir.graph import all_nodes
 from qnn.ir.measure import check_limits
 from qnn.ir.ownership import snapshot
+from qnn.op.nn.random import is_seeded
 from qnn.resources import limits, refusing_when_memory_ends
 from qnn.target import Target
 from qnn.transform.specialization import specialize
@@ -45,6 +46,7 @@ class Interface:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     has_state: bool
+    is_random: bool
 
     @staticmethod
     def of(graph: Graph) -> "Interface":
@@ -52,7 +54,7 @@ class Interface:
             tuple(Value(value.type, value.name) for value in values)
             for values in (graph.inputs, graph.outputs)
         )
-        return Interface(inputs, outputs, bool(graph.states))
+        return Interface(inputs, outputs, bool(graph.states), is_seeded(graph))
 
 
 class Unparsed(Protocol):

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import FLOAT32, INT32, INT64, Array
-from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
+from qnn.ir import Graph, Op, Shape, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.nn.elementwise.functions import Cos, Log
@@ -21,6 +21,10 @@ _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 #: float32 holds every multiple of this between 0 and 1.
 _STEP = 2.0**-24
+
+
+def is_seeded(graph: Graph) -> bool:
+    return bool(graph.states) and graph.states[0].value.name == SEED
 
 
 def split_mix(key: Any, counter: Any) -> Any:
