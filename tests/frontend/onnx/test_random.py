@@ -12,9 +12,7 @@ X = np.zeros(COUNT, np.float32)
 
 
 def noise():
-    body = (
-        "y = RandomNormalLike<mean=1.0, scale=2.0>(x) z = RandomUniformLike<low=-1.0, high=3.0>(x)"
-    )
+    body = "y = RandomNormalLike<mean=1., scale=2.>(x) z = RandomUniformLike<low=-1., high=3.>(x)"
     return load(model("float[n] x", body, "y, z"))
 
 

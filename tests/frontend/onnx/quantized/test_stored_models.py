@@ -10,8 +10,8 @@ import qnn
 from tests.support.ort_quantized import assert_same, run_ort
 
 CASES = sorted((Path(__file__).parents[3] / "cases" / "onnx").glob("*.onnx"))
-#: Their float sums run in another order than ONNX Runtime's.
-FLOAT_SUMS = {"contrib_explicit_default"}
+#: Their float sums or sines round otherwise than ONNX Runtime's.
+ROUNDED = {"contrib_explicit_default", "range_of_data"}
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
@@ -23,7 +23,7 @@ def test_a_case_gives_its_stored_results(path):
         qnn.interpret(graph, *inputs),
         *(qnn.compile(graph)(*inputs) for _ in range(not graph.defined_sizes)),
     ):
-        if path.stem in FLOAT_SUMS:
+        if path.stem in ROUNDED:
             np.testing.assert_allclose(got, *expected, atol=1e-6, strict=True)
         else:
             assert_same(got if isinstance(got, tuple) else [got], expected)

@@ -9,7 +9,7 @@ from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import constants
 from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Size, Tensor, Value, broadcast, const, dims
+from qnn.ir import Dim, Shape, Size, Tensor, Value, broadcast, const, dims
 from qnn.op import nn, prim
 
 
@@ -77,6 +77,24 @@ def _unless_zero(entry: operands.Entry, size: Size) -> operands.Entry:
     return size if entry == 0 else entry
 
 
+def _with_empty_axes_copied(entries: list[operands.Entry], shape: Shape) -> list[operands.Entry]:
+    """An open size that comes to 0 copies its axis too, which gives another empty tensor.
+
+    Only outputs heed that, since it would keep the sizes of later nodes from cancelling.
+    """
+    exact = [
+        entry + size * symbolic.less(entry, 1)
+        if isinstance(entry, Dim) and entry != size
+        else entry
+        for entry, size in zip(entries, shape, strict=False)
+    ] + entries[len(shape) :]
+    sizes = [entry for entry in exact if not isinstance(entry, Value)]
+    if exact == entries or len(sizes) < len(exact) or sizes.count(-1) > 1:
+        return exact
+    rest = dims.product(shape) // dims.maximum(-dims.product(sizes), 1)
+    return [rest if size == -1 else size for size in sizes]
+
+
 @converter("Reshape")
 def reshape(call: OnnxNode) -> Laid:
     x = call.laid(0)
@@ -86,6 +104,8 @@ def reshape(call: OnnxNode) -> Laid:
         if 0 in entries[x.rank :]:
             raise ModelError(f"the shape {entries} copies an axis that {x.shape} lacks")
         entries[: x.rank] = map(_unless_zero, entries, x.shape)
+        if -1 in entries and call.node.output[0] in call.scope.source.outputs:
+            entries = _with_empty_axes_copied(entries, x.shape)
     data, (*shape,) = operands.reshape_target(call.scope.sizes, x.stored, entries)
     x = x if data is x.stored else x.like(data)
     batch = call.scope.source.batch
