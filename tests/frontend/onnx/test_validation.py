@@ -8,10 +8,10 @@ from tests.support.onnx_text import load, model, normal
 
 def test_one_error_lists_every_unsupported_operator():
     body = """
-        a = Det(x) b = local.Mystery(a) c = Det(b) d = NonZero(c)
-        y = If<then_branch = p () => (u) {u = Unique(d)}, else_branch = q () => (d) {}>(x)
+        a = Det(x) b = local.Mystery(a) c = Det(b) d = Relu(c)
+        y = If<then_branch = p () => (u) {u = MaxUnpool(d, d)}, else_branch = q () => (d) {}>(x)
     """
-    listed = r"Det \(x2\), NonZero \(x1\), Unique \(x1\), local.Mystery \(x1\)"
+    listed = r"Det \(x2\), MaxUnpool \(x1\), local.Mystery \(x1\)"
     with pytest.raises(qnn.UnsupportedError, match=listed):
         load(model("float[2, 2] x", body))
 

@@ -103,12 +103,12 @@ def test_changed_bytes_give_a_graph_or_a_refusal(layer):
 def test_one_error_lists_every_unsupported_operator():
     model = Model()
     x = model.input((4,), "float32")
-    for name, custom in [("UNIQUE", None), ("RELU", None), ("Mine", b""), ("UNIQUE", None)]:
+    for name, custom in [("SKIP_GRAM", None), ("RELU", None), ("Mine", b""), ("SKIP_GRAM", None)]:
         x = model.op(name, [x], model.tensor((4,), "float32"), custom=custom)
     data = model.build(x)
-    listed = [("CUSTOM:Mine", 1, False), ("RELU", 1, True), ("UNIQUE", 2, False)]
+    listed = [("CUSTOM:Mine", 1, False), ("RELU", 1, True), ("SKIP_GRAM", 2, False)]
     assert operator_support(data) == listed
-    with pytest.raises(qnn.UnsupportedError, match=r"CUSTOM:Mine \(x1\), UNIQUE \(x2\)"):
+    with pytest.raises(qnn.UnsupportedError, match=r"CUSTOM:Mine \(x1\), SKIP_GRAM \(x2\)"):
         import_tflite(data)
 
 
