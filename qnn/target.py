@@ -31,6 +31,8 @@ class Target:
     features: tuple[str, ...] = attrs.field(default=(), converter=_strings)
     #: Other changes to what LLVM assumes of `cpu`, each with its sign.
     options: tuple[str, ...] = attrs.field(default=(), converter=_strings)
+    #: LLVM's name for the calling convention, where the triple does not settle it.
+    abi: str = ""
     vector_bytes: int = 16
     registers: int = 16
     pointer_bytes: int = 8

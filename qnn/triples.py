@@ -7,6 +7,9 @@ from qnn.errors import TargetError
 _ARCHITECTURES = {
     r"amd64": "x86_64",
     r"arm64": "aarch64",
+    r"armv7[al]": "armv7",
+    r"riscv32ima?c": "riscv32",
+    r"riscv64gc": "riscv64",
     r"arm(v\de?m)": r"thumb\1",
 }
 _VENDOR = re.compile(r"^(unknown|pc|apple|none(?=-none|-linux))-")
@@ -15,9 +18,17 @@ _SYSTEMS = {
     r"linux": "unknown-linux-gnu",
     r"none|elf": "unknown-none-elf",
     r"(darwin|macos|macosx)[\d.]*": "apple-macosx11.0",
+    r"ios": "apple-ios14.0",
+    r"ios-sim(ulator)?": "apple-ios14.0-simulator",
+    r"(ios.*)": r"apple-\1",
     r"(windows-.*)": r"pc-\1",
     r"(.*)": r"unknown-\1",
 }
+_VERSION = re.compile(r"(macosx|ios|android|androideabi)[1-9]\d?(\.\d{1,2}){0,2}")
+_64_BIT_SYSTEMS = (
+    *("linux-gnu", "linux-musl", "linux-android", "none-elf", "windows-gnu", "windows-msvc"),
+    *("apple-darwin", "apple-ios", "apple-ios-simulator"),
+)
 
 
 def _respelt(name: str, spellings: dict[str, str]) -> str:
@@ -41,10 +52,9 @@ def normalize(triple: str) -> str:
 
 def platform_of(triple: str) -> str:
     """The full form less the system's version, which makes no difference to the kernels."""
-    return re.sub(r"(?<=macosx)[\d.]+", "", normalize(triple))
+    return _VERSION.sub(r"\1", normalize(triple))
 
 
 def of_64_bit_systems(architecture: str) -> tuple[str, ...]:
     """The triples of x86-64 and of AArch64."""
-    systems = ("linux-gnu", "linux-musl", "linux-android", "none-elf", "apple-darwin")
-    return tuple(f"{architecture}-{each}" for each in (*systems, "windows-gnu", "windows-msvc"))
+    return tuple(f"{architecture}-{system}" for system in _64_BIT_SYSTEMS)

@@ -15,7 +15,7 @@ from qnn.codegen.aot import footprint, objects, sources
 from qnn.codegen.aot.bundle import Bundle
 from qnn.codegen.target import host
 from qnn.codegen.target.machine import Machine
-from qnn.errors import InputError, ModelError
+from qnn.errors import InputError, ModelError, TargetError
 from qnn.ir import Graph
 from qnn.resources import refusing_when_memory_ends
 from qnn.target import Target, default_target, find_target, targets_for
@@ -33,7 +33,7 @@ class Build:
     target: str
     triple: str
     cpu_features: tuple[str, ...]
-    #: Code and constants.
+    #: Code, constants and routines.
     flash_bytes: int
     constant_bytes: int
     #: On one thread.
@@ -41,8 +41,11 @@ class Build:
     state_bytes: int
     #: The inputs and outputs.
     io_bytes: int
-    #: An upper bound, which is known only for Cortex-M.
+    #: An upper bound, which is known only for microcontrollers.
     stack_bytes: int | None
+    #: The C compiler's arithmetic that a microcontroller's code calls, as gcc 12 has it.
+    routine_bytes: int = 0
+    layers: tuple[footprint.Layer, ...] = attrs.field(default=(), repr=False)
 
     @property
     def ram_bytes(self) -> int:
@@ -57,12 +60,14 @@ def build(
     target: str | None = None,
     triple: str | None = None,
     name: str = "model",
+    softfp: bool = False,
 ) -> Build:
     """Write `NAME.o`, `NAME.h` and an example `main.c` for a graph, or anything that `load` takes.
 
     `triple` names another platform than this one, such as "aarch64-linux-gnu". The default target
     is this CPU's best or, for another architecture, one that all its CPUs run. An open first
-    dimension is built as 1; pin any other with `load(..., shapes=...)`.
+    dimension is built as 1; pin any other with `load(..., shapes=...)`. With `softfp`, an Arm
+    triple that passes floats in integer registers still computes them in hardware.
     """
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name)):
         raise InputError(
@@ -70,11 +75,12 @@ def build(
             "expected a letter, then up to 99 letters, digits and underscores"
         )
     folder = files.as_path(folder)
-    chosen, machine = _platform(target, triple)
+    chosen, machine = _with_softfp(target, triple) if softfp else _platform(target, triple)
     graph = with_batch_of_one(as_graph(graph))
     program = program_for(graph, chosen)
     bundle = Bundle(name, program, graph.inputs, graph.outputs, chosen, machine)
     code = objects.object_file(bundle)
+    routines = footprint.routine_bytes(bundle, code)
     result = Build(
         object_file=folder / f"{name}.o",
         header=folder / f"{name}.h",
@@ -82,12 +88,14 @@ def build(
         target=chosen.name,
         triple=machine.triple,
         cpu_features=machine.requires,
-        flash_bytes=footprint.flash_bytes(code),
+        flash_bytes=footprint.object_bytes(code) + routines,
         constant_bytes=program.constants.size,
         arena_bytes=program.arena_bytes(1),
         state_bytes=program.initial_state.size,
         io_bytes=sum(map(sources.size_in_bytes, bundle.ports.values())),
         stack_bytes=footprint.stack_bytes(bundle),
+        routine_bytes=routines,
+        layers=footprint.layers(bundle, code),
     )
     header, example = sources.header(bundle).encode(), sources.example(bundle).encode()
     _write_all(folder, {result.object_file: code, result.header: header, result.example: example})
@@ -105,6 +113,18 @@ def _platform(target: str | None, triple: str | None) -> tuple[Target, Machine]:
             target = next((t.name for t in host.runnable_targets() if t in offered), target)
     chosen = find_target(host.resolve(target).name, triple)
     return chosen, Machine.of(chosen, normalize(triple))
+
+
+def _with_softfp(target: str | None, triple: str | None) -> tuple[Target, Machine]:
+    """The code of the triple's `hf` sibling, with the calling convention of the triple itself."""
+    if triple is None or not normalize(triple).endswith("eabi"):
+        raise TargetError(f"softfp needs a triple that ends in eabi, and was given {triple!r}")
+    try:
+        targets_for(f"{triple}hf")
+    except TargetError:
+        raise TargetError(f"softfp: no floating-point unit can be added to {triple!r}") from None
+    chosen, machine = _platform(target, f"{triple}hf")
+    return chosen, attrs.evolve(machine, triple=normalize(triple))
 
 
 def _write_all(folder: Path, contents: Mapping[Path, bytes]) -> None:

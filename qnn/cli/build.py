@@ -9,6 +9,7 @@ from pathlib import Path
 import attrs
 
 import qnn
+from qnn.api.building import Build
 from qnn.cli import arguments, output
 
 
@@ -26,18 +27,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--name", default="model", help="what files and symbols start with (default: model)"
     )
+    parser.add_argument(
+        "--softfp", action="store_true", help="use the floating-point unit under an eabi triple"
+    )
+    parser.add_argument("--layers", action="store_true", help="list each layer's flash and RAM")
 
 
 def run(args: argparse.Namespace) -> None:
     graph = arguments.load_model(args)
-    built = qnn.build(graph, args.output, target=args.target, triple=args.triple, name=args.name)
+    built = qnn.build(
+        graph,
+        args.output,
+        target=args.target,
+        triple=args.triple,
+        name=args.name,
+        softfp=args.softfp,
+    )
     if args.json:
-        fields = attrs.asdict(built)
+        fields = attrs.asdict(built, filter=lambda field, _: args.layers or field.name != "layers")
         paths = {key: str(value) for key, value in fields.items() if isinstance(value, Path)}
         output.show_json(fields | paths | {"ram_bytes": built.ram_bytes})
         return
-    code_bytes = built.flash_bytes - built.constant_bytes
-    flash = _breakdown(code=code_bytes, constants=built.constant_bytes)
+    code_bytes = built.flash_bytes - built.constant_bytes - built.routine_bytes
+    flash = _breakdown(
+        code=code_bytes, constants=built.constant_bytes, routines=built.routine_bytes
+    )
     ram = _breakdown(
         arena=built.arena_bytes,
         state=built.state_bytes,
@@ -51,7 +65,18 @@ def run(args: argparse.Namespace) -> None:
         ("Flash", flash),
         ("RAM", ram),
     ]
+    if args.layers:
+        output.show(_by_layer(built) + "\n")
     output.show(output.table(None, rows))
+
+
+def _by_layer(built: Build) -> str:
+    rows = []
+    for layer in built.layers:
+        sizes = (layer.operations, layer.code_bytes, layer.constant_bytes, layer.arena_bytes)
+        cells = ("-" if size is None else f"{size:,}" for size in sizes)
+        rows.append([output.shortened(layer.name), layer.algorithm, *cells])
+    return output.table(["layer", "kernel", "operations", "code", "constants", "arena"], rows)
 
 
 def _breakdown(**parts: int | None) -> str:

@@ -38,6 +38,11 @@ class StepInfo:
     algorithm: str
     #: Multiplies plus adds of the direct algorithm, or elements for a kernel without products.
     operations: int
+    function: str
+    #: Its parameters, and the weights that no earlier call reads.
+    constant_bytes: int
+    #: The arena's live tensors, and its scratch memory.
+    arena_bytes: int
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ from qnn.codegen import llvm
 from qnn.ir import State
 from tests.support import small_graphs as graphs
 from tests.support import tflite_oracle
-from tests.support.c_programs import PLATFORMS, STRICT, run
+from tests.support.c_programs import PLATFORMS, STRICT, WebAssembly, run
 from tests.support.processes import ROOT
 
 HOST = PLATFORMS["host"]
@@ -56,9 +56,11 @@ def test_the_example_gives_the_interpreters_outputs(name, tmp_path):
     found = platform.outputs(platform.link(built), inputs, expected)
     assert [each.tobytes() for each in found] == [each.tobytes() for each in expected]
 
+    if isinstance(platform, WebAssembly):
+        return  # its linker has no library to take a missing symbol from
     symbols = [line.split()[-2:] for line in run(["nm", "-g", built.object_file]).splitlines()]
     assert [name for kind, name in symbols if kind != "U"] == ["model_reset", "model_run"]
-    allowed = r"__aeabi_\w+|__\w+[sd][fi]\d|_GLOBAL_OFFSET_TABLE_"  # libgcc's arithmetic
+    allowed = r"__aeabi_\w+|__\w+[sd][fi]\d?|_GLOBAL_OFFSET_TABLE_"  # libgcc's arithmetic
     assert not [name for kind, name in symbols if kind == "U" and not re.fullmatch(allowed, name)]
 
 
@@ -159,6 +161,8 @@ def test_threads_come_through_the_callback(tmp_path):
         ({"triple": ""}, "cannot build for the triple"),
         ({"triple": "thumbv7m-none-eabihf"}, "such as thumbv7m-none-eabi$"),
         ({"triple": "aarch64-linux-gnu", "target": "avx2"}, "'avx2' is for x86_64"),
+        ({"triple": "thumbv6m-none-eabi", "softfp": True}, "no floating-point unit"),
+        ({"triple": "thumbv7em-none-eabihf", "softfp": True}, "ends in eabi"),
         ({"target": "sse"}, "is unknown"),
         ({}, "has the open shape .* pin it"),
     ],
@@ -177,6 +181,15 @@ def test_a_refusal_writes_nothing(options, message, tmp_path):
         ("aarch64-none-elf", "aarch64-unknown-none-elf"),
         ("arm64-apple-darwin", "aarch64-apple-macosx11.0"),
         ("x86_64-pc-windows-msvc", "x86_64-pc-windows-msvc"),
+        ("aarch64-linux-android24", "aarch64-unknown-linux-android24"),
+        ("x86_64-linux-android21", "x86_64-unknown-linux-android21"),
+        ("armv7a-linux-androideabi21", "armv7-unknown-linux-androideabi21"),
+        ("arm64-apple-ios", "aarch64-apple-ios14.0"),
+        ("arm64-apple-ios15.2-simulator", "aarch64-apple-ios15.2-simulator"),
+        ("riscv64gc-unknown-linux-gnu", "riscv64-unknown-linux-gnu"),
+        ("riscv32-unknown-elf", "riscv32-unknown-none-elf"),
+        ("wasm32-unknown-unknown", "wasm32-unknown-unknown"),
+        ("wasm32-wasip1", "wasm32-unknown-wasip1"),
         ("armv7em-none-eabi", "thumbv7em-unknown-none-eabi"),
         ("thumbv8m.main-none-none-eabihf", "thumbv8m.main-unknown-none-eabihf"),
     ],
@@ -184,7 +197,8 @@ def test_a_refusal_writes_nothing(options, message, tmp_path):
 def test_the_usual_spellings_of_a_triple_build(given, full, tmp_path):
     built = qnn.build(graphs.convolution(), tmp_path, target="generic", triple=given)
     assert built.triple == triples.normalize(full) == full
-    assert 0 < built.constant_bytes < built.flash_bytes < built.object_file.stat().st_size
+    own_bytes = built.flash_bytes - built.routine_bytes
+    assert 0 < built.constant_bytes < own_bytes < built.object_file.stat().st_size
 
 
 def test_the_command_reports_flash_and_ram(tmp_path, capsys):

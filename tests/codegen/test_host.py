@@ -6,6 +6,7 @@ import qnn
 from qnn.codegen import llvm
 from qnn.codegen.target import aarch64_features, host
 from qnn.codegen.target.machine import Machine
+from qnn.target import target_names
 from tests.support.native import TARGETS
 from tests.support.small_graphs import affine
 
@@ -15,7 +16,7 @@ def test_targets_come_best_first():
     assert qnn.targets()[-1] == "generic"
 
 
-@pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if target.features])
+@pytest.mark.parametrize("name", [name for name in target_names() if TARGETS[name].features])
 def test_a_target_that_the_cpu_lacks_is_refused(name, monkeypatch):
     monkeypatch.setattr(llvm, "host_features", frozenset)
     monkeypatch.setattr(aarch64_features, "detect", frozenset)

@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 STRICT = ("-O1", "-Wall", "-Wextra", "-Werror")
-_START = Path(__file__).parents[2] / "examples/deploy/cortex_m_start.c"
+EXAMPLES = Path(__file__).parents[2] / "examples/deploy"
+_START = EXAMPLES / "cortex_m_start.c"
 
 
 @attrs.frozen
@@ -33,6 +34,9 @@ class Platform:
         return program
 
     def command(self, program, arguments):
+        if self.emulator[-1:] == ("-semihosting-config",):
+            words = ",".join(f"arg={each}" for each in arguments)
+            return [*self.emulator, words, "-kernel", program.name]
         if "-kernel" in self.emulator:
             return [*self.emulator, program.name, "-append", " ".join(arguments)]
         return [*self.emulator, program, *arguments]
@@ -48,6 +52,13 @@ class Platform:
             np.fromfile(path, array.dtype).reshape(array.shape)
             for path, array in zip(paths[len(inputs) :], like, strict=True)
         ]
+
+
+class WebAssembly(Platform):
+    def link(self, built):
+        program = built.example.with_name("model.wasm")
+        run([*self.compiler, built.object_file, "-o", program])
+        return program
 
 
 def run(command, **options):
@@ -73,6 +84,33 @@ def _cortex_m(triple, *flags, machine="mps2-an386"):
     return Platform(triple, None, ("arm-none-eabi-gcc", *flags, *link), ("qemu-system-arm", *board))
 
 
+def _armv7(target):
+    """A Cortex-A8 has neither division nor fused multiply-adds."""
+    compiler, emulator = ("arm-linux-gnueabihf-gcc", "-static"), ("qemu-arm", "-cpu", "cortex-a8")
+    return Platform("armv7-linux-gnueabihf", target, compiler, emulator)
+
+
+def _riscv64(target, cpu):
+    compiler = ("riscv64-linux-gnu-gcc", "-static")
+    return Platform("riscv64-linux-gnu", target, compiler, ("qemu-riscv64", "-cpu", cpu))
+
+
+def _riscv32(target, cpu):
+    memory = {"flash": 0x80000000, "flash_size": 1 << 25, "ram": 0x82000000, "ram_size": 1 << 26}
+    compiler = (
+        *("riscv64-unknown-elf-gcc", "-march=rv32imac", "-mabi=ilp32", EXAMPLES / "riscv_start.c"),
+        *("--specs=picolibc.specs", "--oslib=semihost", "--crt0=semihost"),
+        *(f"-Wl,--defsym=__{name}={value}" for name, value in memory.items()),
+    )
+    board = ("-machine", "virt", "-cpu", cpu, "-bios", "none", "-nographic", "-semihosting-config")
+    return Platform("riscv32-none-elf", target, compiler, ("qemu-system-riscv32", *board))
+
+
+def _wasm(target):
+    linker, node = ("wasm-ld", "--no-entry", "--export-all"), ("node", EXAMPLES / "web/run.mjs")
+    return WebAssembly("wasm32-unknown-unknown", target, linker, node)
+
+
 PLATFORMS = {
     "host": Platform(None, None, ("gcc",)),
     "host-generic": Platform(None, "generic", ("gcc",)),
@@ -80,13 +118,15 @@ PLATFORMS = {
     "neon": _aarch64("neon", "cortex-a53"),
     "neondot": _aarch64("neondot", "cortex-a76"),
     "i8mm": _aarch64("i8mm", "max"),
-    # A Cortex-A8 has neither division nor fused multiply-adds.
-    "armv7": Platform(
-        "armv7-linux-gnueabihf",
-        None,
-        ("arm-linux-gnueabihf-gcc", "-static"),
-        ("qemu-arm", "-cpu", "cortex-a8"),
-    ),
+    "armv7": _armv7(None),
+    "armv7-neon": _armv7("neon"),
+    "riscv64": _riscv64(None, "rv64"),
+    "riscv32": _riscv32(None, "rv32,f=false,d=false"),
+    # The code must not depend on the length of the vectors.
+    "rvv": _riscv64("rvv", "rv64,v=true,vext_spec=v1.0,vlen=128"),
+    "riscv32-rvv": _riscv32("rvv", "rv32,v=true,vext_spec=v1.0,vlen=256"),
+    "simd128": _wasm("simd128"),
+    "wasm-generic": _wasm("generic"),
     "cortex-m0": _cortex_m("thumbv6m-none-eabi", "-mcpu=cortex-m0"),
     "cortex-m3": _cortex_m("thumbv7m-none-eabi", "-mcpu=cortex-m3", machine="mps2-an385"),
     # This board's first core has neither the DSP extension nor a floating-point unit.

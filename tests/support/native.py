@@ -22,9 +22,12 @@ from qnn.target import target_names
 from tests.support.c_programs import PLATFORMS
 
 TARGETS = {name: host.resolve(name) for name in target_names()}
+TARGETS["armv7-neon"] = qnn.find_target("neon", "armv7-linux-gnueabihf")
 every_target = pytest.mark.parametrize("target", TARGETS)
 #: For code that does not depend on dot steps: one target of each vector width and architecture.
-every_family = pytest.mark.parametrize("target", ["avx512", "avx2", "neon", "generic"])
+every_family = pytest.mark.parametrize(
+    "target", ["avx512", "avx2", "neon", "armv7-neon", "rvv", "simd128", "generic"]
+)
 
 _PROTECT = ctypes.CDLL(None).mprotect
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 6)
@@ -72,7 +75,7 @@ def run(graph, inputs, target):
         return run_here(graph, inputs, TARGETS[target].twin())
     platform, like = PLATFORMS[target], [np.empty(v.shape, v.dtype) for v in graph.outputs]
     with tempfile.TemporaryDirectory() as folder:
-        built = qnn.build(graph, Path(folder), target=target, triple=platform.triple)
+        built = qnn.build(graph, Path(folder), target=platform.target, triple=platform.triple)
         return platform.outputs(platform.link(built), inputs, like)
 
 

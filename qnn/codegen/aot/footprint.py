@@ -1,35 +1,85 @@
 """How much flash and stack an object file needs."""
 
+import json
 import re
+from importlib import resources
+
+import attrs
 
 from qnn.codegen import llvm
-from qnn.codegen.aot import objects
+from qnn.codegen.aot import elf, objects
 from qnn.codegen.aot.bundle import Bundle
 
-#: The sections that are loaded, as ELF, Mach-O and COFF name them.
-_LOADED = re.compile(r"[._]+(text|rodata|rdata|const|literal|ARM\.exidx|eh_frame)")
+#: The sections that are loaded, as ELF, Mach-O, COFF and WebAssembly name them.
+_LOADED = re.compile(r"[._]+(text|s?rodata|rdata|const|literal|eh_frame)|CODE|DATA")
 #: The header's function calls the program's, which calls a kernel.
 _CALL_DEPTH = 3
 #: An allowance for libgcc's arithmetic, which a kernel calls in turn.
 _LIBGCC_STACK = 128
 
 
-def flash_bytes(code: bytes) -> int:
+@attrs.frozen
+class Layer:
+    """One kernel call. Code and constants that layers share count for the first of them."""
+
+    name: str
+    algorithm: str
+    operations: int
+    #: Known for ELF objects.
+    code_bytes: int | None
+    constant_bytes: int
+    #: The tensors that the arena holds while it runs, and its scratch memory.
+    arena_bytes: int
+
+
+def object_bytes(code: bytes) -> int:
     return sum(size for name, size in llvm.sections(code) if _LOADED.match(name))
 
 
+def routine_bytes(bundle: Bundle, code: bytes) -> int:
+    """What a microcontroller's linker adds from libgcc: see scripts/measure_routines.py."""
+    table = json.loads(resources.files(__package__).joinpath("routines.json").read_text())
+    triple = bundle.machine.triple
+    members: list[str] = next((table[key] for key in table if triple.startswith(key)), [])
+    called = {name for name, symbol in elf.symbols(code).items() if not symbol.defined}
+    return sum(int(size) for size, *users in map(str.split, members) if called.intersection(users))
+
+
+def layers(bundle: Bundle, code: bytes) -> tuple[Layer, ...]:
+    symbols, found = elf.symbols(code), []
+    unclaimed = {name: symbol.size for name, symbol in symbols.items()}
+    for step in bundle.program.steps:
+        size = unclaimed.pop(step.function, 0) if symbols else None
+        sizes = (size, step.constant_bytes, step.arena_bytes)
+        found.append(Layer(step.name, step.algorithm, step.operations, *sizes))
+    return tuple(found)
+
+
 def stack_bytes(bundle: Bundle) -> int | None:
-    """A bound on the stack of a call on a Cortex-M, where it counts, from the unwind directives."""
-    if not bundle.machine.triple.startswith("thumb"):
+    """A bound on the stack of a call on a microcontroller, where it counts."""
+    triple = bundle.machine.triple
+    # The frames of RISC-V's vector code grow with the length of the CPU's vectors.
+    if not triple.startswith(("thumb", "riscv32")) or "v" in bundle.machine.requires:
         return None
-    functions = llvm.assembly(objects.module(bundle), bundle.machine).split(".fnstart")
-    return sum(sorted(map(_frame_bytes, functions))[-_CALL_DEPTH:]) + _LIBGCC_STACK
+    functions = llvm.assembly(objects.module(bundle), bundle.machine).split(".Lfunc_end")
+    frames = map(_arm_frame if triple.startswith("thumb") else _riscv_frame, functions)
+    return sum(sorted(frames)[-_CALL_DEPTH:]) + _LIBGCC_STACK
 
 
-def _frame_bytes(function: str) -> int:
+def _arm_frame(function: str) -> int:
+    """From the unwind directives."""
     locals_ = sum(map(int, re.findall(r"\.pad\s+#(\d+)", function)))
     saved = re.findall(r"\.(v?)save\s+\{(.*)\}", function)
     registers = sum((8 if vector else 4) * len(names.split(",")) for vector, names in saved)
     # A function that aligns its frame can lose up to that many bytes.
     alignments = [2 ** int(bits) for bits in re.findall(r"bfc\s+r4, #0, #(\d)\b", function)]
     return locals_ + registers + max(alignments, default=0)
+
+
+def _riscv_frame(function: str) -> int:
+    """From the instructions that lower or align the stack pointer."""
+    small = re.findall(r"(?:addi|andi)\s+sp, sp, -(\d+)", function)
+    large = re.findall(
+        r"lui\s+\w+, (\d+)\n(?:\s+addi\s+\w+, \w+, (-?\d+)\n)?\s+sub\s+sp,", function
+    )
+    return sum(map(int, small)) + sum(4096 * int(high) + int(low or 0) for high, low in large)

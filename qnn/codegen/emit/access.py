@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qnn.codegen.llvm.text import Function, Pointer, Vec, scalar_type
+from qnn.codegen.llvm.text import Function, Pointer, Vec
 from qnn.codegen.plan.views import MAX_SHUFFLED_STRIDE, OVERREAD, View
 from qnn.dtypes import BOOL, UINT8
 from qnn.ir import Dim, Size, dims
@@ -55,7 +55,7 @@ def load(
         x = Vec("zeroinitializer", dtype, lanes)
         for lane in range(count):
             place = pointer.plus(lane * stride * dtype.itemsize)
-            x = fn.insert(x, fn.load_scalar(place, scalar_type(dtype), fixed), lane)
+            x = fn.insert(x, fn.load_element(place, dtype, fixed), lane)
     return fn.compare("ne", x, 0) if view.dtype == BOOL else x
 
 

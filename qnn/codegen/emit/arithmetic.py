@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Vec, like
-from qnn.codegen.passes.ops import DotPair, Flip, ScaleFloor, ScaleTrunc
+from qnn.codegen.passes.ops import DotPair, Flip, ScaleFloor, ScaleTrunc, ScaleWide
 from qnn.codegen.plan.proofs import Proof
 from qnn.codegen.target import Isa
 from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT16, INT32, UINT32, DType
@@ -88,6 +88,8 @@ class Arithmetic:
                 return self._scale_floor(op.signed, *operands)
             case ScaleTrunc():
                 return self._scale_trunc(op.signed, *operands)
+            case ScaleWide():
+                return self._scale_wide(op.signed, *operands)
             case DotPair():
                 return self.isa.dot_pair(fn, x, *(fn.bitcast(v, INT16) for v in operands[1:]))
         raise UnsupportedError(f"{op.name} has no native code; give it a lowering to primitives")
@@ -180,6 +182,17 @@ class Arithmetic:
         if signed:
             high = fn.binary("add", high, fn.binary("ashr", x, 31))
         return fn.binary("ashr", high, shift)
+
+    def _scale_wide(self, signed: bool, x: Vec, ratio: Vec, offset: Vec) -> Vec:
+        fn = self.fn
+        size = fn.intrinsic("abs", x, "i1 false") if signed else x
+        product = fn.binary("fmul", fn.convert("sitofp", size, FLOAT64), ratio)
+        words = fn.bitcast(fn.binary("fadd", product, offset), INT32)
+        whole = fn.binary("sub", fn.shuffle(words, range(1, words.lanes, 2)), ScaleWide.BIAS_WORD)
+        if not signed:
+            return whole
+        sign = fn.binary("ashr", x, 31)
+        return fn.binary("sub", fn.binary("xor", whole, sign), sign)
 
     def _scale_trunc(
         self, signed: bool, x: Vec, high: Vec, offset: Vec, low: Vec | None = None

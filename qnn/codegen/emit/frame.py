@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import attrs
 
 from qnn.codegen.llvm.sizes import SizeWriter
-from qnn.codegen.llvm.text import Function, Index, Pointer
+from qnn.codegen.llvm.text import Index, Pointer
 from qnn.codegen.plan.views import Slot, View, aligned
 from qnn.codegen.program import ALIGNMENT
 from qnn.codegen.target import Isa
@@ -42,7 +42,7 @@ class Code:
 class Frame:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self.fn = Function(isa.target.pointer_bytes)
+        self.fn = isa.function()
         self.fn.size_writer = SizeWriter(self.fn, self._size, hoisted=True)
         self.toward_zero = False
         self._arguments: dict[int | Dim, int] = {}

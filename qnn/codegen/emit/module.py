@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from qnn.codegen.emit.constants import Constants, initial_state
 from qnn.codegen.emit.frame import Code, Frame
 from qnn.codegen.llvm.text import Function, Index, Pointer
 from qnn.codegen.plan.call import Call, KernelPlan
+from qnn.codegen.plan.memory import live_bytes
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
 from qnn.codegen.plan.task import Control, Guard, Repeat
@@ -48,7 +49,7 @@ def emit_program(model: ModelPlan, timed: bool = False, weights_apart: bool = Fa
         tensor_bytes=model.tensor_bytes,
         scratch_bytes=module.scratch_bytes,
         errors=tuple(model.status.messages),
-        steps=tuple(StepInfo(c.name, c.plan.algorithm, c.typical_operations) for c in model.calls),
+        steps=tuple(module.reports(model)),
         most_threads=module.most_threads,
         weights=module.constants.weights,
     )
@@ -81,7 +82,7 @@ class _Module:
         self._names: dict[str, str] = {}
         self._counters: dict[Counter | None, Index] = {}
         self._emitted, self._status = 0, status
-        self.fn = fn = Function(model.isa.target.pointer_bytes)
+        self.fn = fn = model.isa.function()
         slots = max((len(code.arguments) for code in codes), default=0) + 1
         self._args = fn.at_entry(f"alloca [{slots} x ptr], align {ALIGNMENT}")
         fn.do(f"store i32 0, ptr {fn.address(self._pointer(status))}")
@@ -97,6 +98,18 @@ class _Module:
         entry = f"define i32 @{ENTRY}{_ENTRY} {{\n{self.fn.body()}\n}}"
         dispatch = [_DISPATCH] if self.most_threads > 1 else []
         return "\n\n".join([*kernels, *dispatch, entry, "\n".join(sorted(declarations))]) + "\n"
+
+    def reports(self, model: ModelPlan) -> Iterator[StepInfo]:
+        live, seen = live_bytes(model.steps, model.lifetimes), set[object]()
+        for call, code in self._codes.items():
+            read = (call.operands[at].buffer for at in code.arguments if isinstance(at, int))
+            weights = {each.packing.key: each for each in read if isinstance(each, Weights)}
+            new = dims.static(weights[key].size for key in weights.keys() - seen)
+            own = code.parameter_bytes + sum(new)
+            seen.update(weights)
+            (scratch,) = dims.static([code.scratch_bytes])
+            sizes = (self._names[code.body][1:], own, live[call] + scratch)
+            yield StepInfo(call.name, call.plan.algorithm, call.typical_operations, *sizes)
 
     def _is_parallel(self, call: Call) -> bool:
         return self._codes[call].items != 1 and call.cycles >= _MIN_PARALLEL_CYCLES

@@ -129,7 +129,8 @@ class Summation:
                     totals += self.step.multiply(fn, own, at)
             return totals
 
-        unroll = span * min(max(_STEPS_PER_TRIP // (len(totals) * span), 1), 4)
+        most = 4 if self.step.unrolls else 1
+        unroll = span * min(max(_STEPS_PER_TRIP // (len(totals) * span), 1), most)
         if isinstance(level.trips, int) and level.trips <= max(_UNROLLED_STEPS, unroll):
             return some(0, level.trips, totals)
         trips, rest = level.trips // unroll, level.trips % unroll

@@ -36,6 +36,8 @@ class Machine(Protocol):
     @property
     def features(self) -> str: ...
     @property
+    def abi(self) -> str: ...
+    @property
     def bare_metal(self) -> bool: ...
     @property
     def scattered(self) -> bool: ...
@@ -109,7 +111,8 @@ def assembly(llvm_ir: str, machine: Machine) -> str:
 def sections(code: bytes) -> list[tuple[str, int]]:
     """The name and size of each section of an object file."""
     with _undisturbed(), binding.ObjectFileRef.from_data(code) as file:
-        return [((each.name() or b"").decode(), each.size()) for each in file.sections()]
+        # The name of one of WebAssembly's custom sections runs on into its content.
+        return [((s.name() or b"").decode(errors="replace"), s.size()) for s in file.sections()]
 
 
 @contextlib.contextmanager
@@ -137,6 +140,7 @@ def _emitter(machine: Machine) -> Any:
         opt=2,
         reloc="static" if machine.bare_metal or machine.scattered else "pic",
         codemodel="large" if machine.scattered else "small",
+        abiname=machine.abi,
     )
 
 

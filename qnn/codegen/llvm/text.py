@@ -328,28 +328,33 @@ class Function:
 
     # Memory
 
-    def load_scalar(self, pointer: Pointer, type_: str, fixed: bool = True) -> str:
+    def load_scalar(self, pointer: Pointer, type_: str, fixed: bool = True, align: int = 1) -> str:
         """Load a value. `fixed` promises that this kernel never writes it."""
-        load = f"load {type_}, ptr {self.address(pointer)}, align 1"
+        load = f"load {type_}, ptr {self.address(pointer)}, align {align}"
         return self.pure(f"{load}, !invariant.load !{{}}") if fixed else self.emit(load)
 
     def load(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
-        return Vec(self.load_scalar(pointer, vector_type(dtype, lanes), fixed), dtype, lanes)
+        """Elements lie at multiples of their size. Not told so, some CPUs load them by bytes."""
+        type_ = vector_type(dtype, lanes)
+        return Vec(self.load_scalar(pointer, type_, fixed, dtype.itemsize), dtype, lanes)
+
+    def load_element(self, pointer: Pointer, dtype: DType, fixed: bool = True) -> str:
+        return self.load_scalar(pointer, scalar_type(dtype), fixed, dtype.itemsize)
 
     def load_afresh(self, pointer: Pointer, dtype: DType, lanes: int) -> Vec:
         """A load that LLVM does not merge with an equal one, and so can fold into its user."""
-        load = f"load volatile {vector_type(dtype, lanes)}, ptr {self.address(pointer)}, align 1"
-        return Vec(self.emit(load), dtype, lanes)
+        load = f"load volatile {vector_type(dtype, lanes)}, ptr {self.address(pointer)}"
+        return Vec(self.emit(f"{load}, align {dtype.itemsize}"), dtype, lanes)
 
     def load_index(self, pointer: Pointer) -> str:
         """Load an int32 as an index."""
-        return self.as_index(self.load_scalar(pointer, "i32"), "sext")
+        return self.as_index(self.load_element(pointer, INT32), "sext")
 
     def load_splat(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
-        return self.spread(self.load_scalar(pointer, scalar_type(dtype), fixed), dtype, lanes)
+        return self.spread(self.load_element(pointer, dtype, fixed), dtype, lanes)
 
     def store(self, pointer: Pointer, x: Vec) -> None:
-        self.do(f"store {x}, ptr {self.address(pointer)}, align 1")
+        self.do(f"store {x}, ptr {self.address(pointer)}, align {x.dtype.itemsize}")
 
     # Vectors
 

@@ -72,6 +72,25 @@ class ScaleTrunc(_Int32):
         return np.asarray(whole - np.sign(whole) * (rest * whole < 0)).astype(INT32)
 
 
+@attrs.frozen
+class ScaleWide(_Int32):
+    """The integer part of x * ratio + offset in float64, where it must be under 2^19 in size.
+
+    `offset` includes BIAS, which leaves that part in the sum's high word. If `signed`, the
+    magnitude of x is scaled, and the result takes its sign.
+    """
+
+    name = "cpu.scale_wide"
+    signed: bool
+
+    BIAS = 1.5 * 2**20
+    BIAS_WORD = 0x41380000
+
+    def evaluate(self, x: Array, ratio: Array, offset: Array) -> Array:
+        whole = np.floor((np.abs(x) if self.signed else x) * ratio + offset) - self.BIAS
+        return np.asarray(np.where(self.signed & (x < 0), -whole, whole)).astype(INT32)
+
+
 def _toward_zero(nearest: Array, error: Array) -> Array:
     """Step back each float32 that lies beyond its exact value, `nearest + error`."""
     return np.where(error * nearest < 0, np.nextafter(nearest, np.float32(0)), nearest)

@@ -7,10 +7,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from qnn.codegen.passes.ops import ScaleFloor, ScaleTrunc
+from qnn.codegen.passes.ops import ScaleFloor, ScaleTrunc, ScaleWide
 from qnn.codegen.passes.ranges import Bounds, Ranges
 from qnn.codegen.target import TowardZero
-from qnn.dtypes import FLOAT32, INT32, INT64, Array, DType
+from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from qnn.ir import Value, const
 from qnn.op import prim
 from qnn.rewrite import Pattern, constant, either, match, where
@@ -88,7 +88,12 @@ def cheaper_form(
     # Negative inputs give at most 0 with or without the sign term.
     rescale = attrs.evolve(rescale, signed=rescale.signed and low < 0)
     few = high - low < _MAX_LEVELS and max(-low, high) <= _MAX_LEVELS
-    if few and rounding is not TowardZero.UNAVAILABLE:
+    if few and rounding is TowardZero.IN_FLOAT64:
+        reached = range(low + 1, high + 1)
+        form = _wide_form(rescale, first, last, reached, Bounds(least, most))
+        if form is not None:
+            return form + offset if offset else form
+    elif few and rounding is not TowardZero.UNAVAILABLE:
         op = ScaleTrunc(low < 0, rounding is TowardZero.BY_MODE)
         form = _float_form(op, rescale, first, last, range(low + 1, high + 1))
         if form is not None:
@@ -149,6 +154,31 @@ def _float_form(
             return None
         offset[live] = mended
     return op(rescale.x, *(_constant(each, FLOAT32) for each in (high, offset, low)))
+
+
+def _wide_form(
+    rescale: Rescale, first: Array, last: Array, reached: range, x: Bounds
+) -> Value | None:
+    """Proved as the float32 forms are."""
+    fields = (rescale.multiplier, rescale.addend, rescale.shift, first, last, x.low, x.high)
+    multiplier, addend, shift, first, last, *ends = map(np.atleast_1d, np.broadcast_arrays(*fields))
+    live, op = first != last, ScaleWide(rescale.signed)
+    ratio = np.where(live, multiplier / 2.0**shift, 0)
+    # A dead channel's x keeps to one side of zero, unless its one result is zero.
+    only = np.where(op.signed & (ends[1] < 0), -first, first)
+    offset = np.where(live, addend / 2.0**shift, only + 0.5) + op.BIAS
+    size = np.maximum(*map(np.abs, ends))
+    if (shift[live] > 53).any() or (size * ratio >= 2**18).any() or (size >= 2**31).any():
+        return None
+    if op.signed and (~live & (first != 0) & (ends[0] < 0) & (ends[1] >= 0)).any():
+        return None
+    exact = Rescale(rescale.x, multiplier[live], addend[live], shift[live], rescale.signed)
+    levels = np.clip(np.array(reached)[:, None], first[live], last[live] + 1)
+    steps, operands = _thresholds(exact, levels), (ratio[live], offset[live])
+    below, at = (op.evaluate(each, *operands) for each in (steps - 1, steps))
+    if (at < levels).any() or (below >= levels).any():
+        return None
+    return op(rescale.x, _constant(ratio, FLOAT64), _constant(offset, FLOAT64))
 
 
 def _thresholds(exact: Rescale, levels: Array) -> Array:

@@ -1,6 +1,7 @@
 """Places buffers in the arena, so that those never live together share memory."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from qnn.codegen.plan.call import Call
 from qnn.codegen.plan.task import Control
@@ -8,32 +9,44 @@ from qnn.codegen.plan.views import Buffer, Space, aligned
 from qnn.ir import dims
 
 
+def _moments(steps: Sequence[Call | Control[Call]]) -> Iterator[Call | Sequence[Buffer]]:
+    """Each call, and what a loop or branch uses before and after its blocks."""
+    for step in steps:
+        if isinstance(step, Call):
+            yield step
+            continue
+        yield [*step.lasting, *([step.condition.buffer.root] if step.condition else [])]
+        for block in step.blocks:
+            yield from _moments(block)
+        yield step.lasting
+
+
 def lifetimes(steps: Sequence[Call | Control[Call]], always: Buffer) -> dict[Buffer, range]:
     """The moments, counted in steps, at which each arena buffer holds something."""
     spans: dict[Buffer, range] = {}
-    now = 0
-
-    def touch(buffers: Sequence[Buffer]) -> None:
-        nonlocal now
-        for buffer in buffers:
+    moments: list[Call | Sequence[Buffer]] = [[always], *_moments(steps), [always]]
+    for now, used in enumerate(moments):
+        for buffer in [each.root for each, _ in used.operands] if isinstance(used, Call) else used:
             if buffer.space is Space.ARENA:
                 spans[buffer] = range(spans[buffer].start if buffer in spans else now, now + 1)
-        now += 1
-
-    def walk(steps: Sequence[Call | Control[Call]]) -> None:
-        for step in steps:
-            if isinstance(step, Call):
-                touch([buffer.root for buffer, _ in step.operands])
-            else:
-                touch([*step.lasting, *([step.condition.buffer.root] if step.condition else [])])
-                for block in step.blocks:
-                    walk(block)
-                touch(step.lasting)
-
-    touch([always])
-    walk(steps)
-    touch([always])
     return spans
+
+
+def live_bytes(
+    steps: Sequence[Call | Control[Call]], spans: dict[Buffer, range]
+) -> dict[Call, int]:
+    """The size of the arena's buffers that hold something during each call."""
+    changes: Counter[int] = Counter()
+    for buffer, span in spans.items():
+        (size,) = dims.static([buffer.size])
+        changes[span.start] += size
+        changes[span.stop] -= size
+    sizes, size = {}, changes[0]
+    for now, moment in enumerate(_moments(steps), 1):
+        size += changes[now]
+        if isinstance(moment, Call):
+            sizes[moment] = size
+    return sizes
 
 
 def place_buffers(spans: dict[Buffer, range]) -> int:

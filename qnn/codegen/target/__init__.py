@@ -2,7 +2,7 @@
 
 import functools
 
-from qnn.codegen.target import aarch64, armv7, cortex_m, x86  # noqa: F401
+from qnn.codegen.target import aarch64, armv7, cortex_m, riscv, wasm, x86  # noqa: F401
 from qnn.codegen.target.isa import Isa, TowardZero
 from qnn.codegen.target.steps import ChainStep, DotStep, Operands
 from qnn.target import Target

@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 
 from qnn import dtypes
-from qnn.codegen.llvm.text import Function, Pointer, Vec, like, scalar_type, splat
+from qnn.codegen.llvm.text import Function, Pointer, Vec, like, splat
 from qnn.codegen.target.amx import MatrixUnit
 from qnn.codegen.target.steps import DotStep, portable_dot
 from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
@@ -23,6 +23,8 @@ class TowardZero(enum.Enum):
     BY_INSTRUCTION = enum.auto()
     #: For a whole kernel, so only in one with no other float arithmetic.
     BY_MODE = enum.auto()
+    #: It cannot, but float64 vectors have the bits to spare, and beat 64-bit products.
+    IN_FLOAT64 = enum.auto()
 
 
 class Isa:
@@ -77,10 +79,13 @@ class Isa:
 
         twin = Isa(self.target)
         vars(twin).update({name: portable(getattr(self, name)) for name in vars(twin)})
-        if self.toward_zero is not TowardZero.UNAVAILABLE:
+        if self.toward_zero is TowardZero.BY_MODE:
             twin.toward_zero = TowardZero.BY_INSTRUCTION
         twin.matrix_unit = self.matrix_unit and MatrixUnit
         return twin
+
+    def function(self) -> Function:
+        return Function(self.target.pointer_bytes)
 
     @property
     def stored_bytes(self) -> DType | None:
@@ -180,9 +185,7 @@ class Isa:
         result = Vec("poison", dtype, offsets.lanes)
         wide = fn.resize(offsets, fn.index_dtype)
         for lane in range(offsets.lanes):
-            element = fn.load_scalar(
-                fn.advance(base, fn.extract(wide, lane), 1), scalar_type(dtype)
-            )
+            element = fn.load_element(fn.advance(base, fn.extract(wide, lane), 1), dtype)
             result = fn.insert(result, element, lane)
         return result
 
@@ -209,6 +212,15 @@ class FloatUnit(Isa):
 
     def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
         return fn.intrinsic("fma", x, y, z)
+
+
+def ties_away(fn: Function, x: Vec, count: Vec, plain: bool) -> Vec:
+    """Take 1 off whatever is negative and will shift, for an instruction that sends ties up."""
+    last = 8 * x.dtype.itemsize - 1
+    if plain:
+        return fn.binary("add", x, fn.binary("ashr", x, last))
+    shifts = fn.binary("and", x, fn.binary("sub", like(x, 0), count))
+    return fn.intrinsic("sadd.sat", x, fn.binary("ashr", shifts, last))
 
 
 class Scalar(Isa):

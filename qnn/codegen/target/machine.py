@@ -13,12 +13,13 @@ class Machine:
     requires: tuple[str, ...] = ()
     #: Changes to what LLVM assumes of `cpu`, each with its sign.
     options: tuple[str, ...] = ()
+    abi: str = ""
     #: Whether the linker may put sections and imports any distance apart.
     scattered: bool = False
 
     @staticmethod
     def of(target: Target, triple: str) -> "Machine":
-        return Machine(triple, target.cpu, target.features, target.options)
+        return Machine(triple, target.cpu, target.features, target.options, target.abi)
 
     def for_jit(self) -> "Machine":
         """The same processor, for code that is linked into this process."""
@@ -35,4 +36,6 @@ class Machine:
 
     @property
     def bare_metal(self) -> bool:
+        if self.triple.startswith("wasm"):
+            return True
         return "none" in self.triple.split("-")[1:] and "linux" not in self.triple

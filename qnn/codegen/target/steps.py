@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import attrs
 
 from qnn import dtypes
-from qnn.codegen.llvm.text import Function, Pointer, Vec
+from qnn.codegen.llvm.text import Function, Pointer, Vec, scalar_type
 from qnn.dtypes import INT16, INT32, DType
 from qnn.ir import Size
 
@@ -85,6 +85,8 @@ class DotStep:
     temporaries: int = 0
     #: How many steps `multiply` is best given at once. It is never given more.
     span: int = 1
+    #: Whether a trip of a loop may take more steps than that.
+    unrolls: bool = True
 
     @property
     def name(self) -> str:
@@ -138,7 +140,8 @@ class DotStep:
     def word(self, fn: Function, at: Operands, step: int, pixel: int, lanes: int) -> Vec:
         """A pixel's elements for one step, repeated for every lane."""
         place = at.pixels[pixel].plus(step * self.word_bytes)
-        return fn.bitcast(fn.load_splat(place, self.word_dtype, lanes, at.fixed), self.x)
+        word = fn.load_scalar(place, scalar_type(self.word_dtype), at.fixed, self.x.itemsize)
+        return fn.bitcast(fn.spread(word, self.word_dtype, lanes), self.x)
 
     def weights(
         self, fn: Function, at: Operands, step: int, vector: int, lanes: int, afresh: bool = False
