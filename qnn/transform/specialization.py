@@ -1,5 +1,6 @@
 """Gives open dimensions their sizes."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -98,6 +99,8 @@ class _Specializer:
         op = with_sizes(node.op, self.sizes)
         if isinstance(op, prim.If):
             return self._branch(op, operands[0], operands[1:])
+        if isinstance(op, prim.Scan) and op.growing:
+            op = self._steadied(op, operands)
         results = map_bodies(op, lambda body: _substitute_graph(body, self.sizes)).apply(*operands)
         if isinstance(op, prim.DefineSize) and (size := constant_value(results[0])) is not None:
             self.sizes[op.size] = int(size)
@@ -107,6 +110,17 @@ class _Specializer:
                 raise GraphError(op.complaint)
             return operands[:1]
         return results
+
+    def _steadied(self, op: prim.Scan, operands: Sequence[Value]) -> prim.Scan:
+        """The loop without `growing`, if for these sizes each step keeps the carries' shapes."""
+        shapes = [x.shape for x in op.body.inputs[: op.carries]]
+        first = _axes(op.growing, shapes, operands[: op.carries])
+        with contextlib.suppress(GraphError, InputError):
+            body = _substitute_graph(op.body, self.sizes | first)
+            if _axes(op.growing, shapes, body.outputs[: op.carries]) == first:
+                self.sizes |= first
+                return attrs.evolve(op, growing=())
+        return op
 
     def _branch(self, op: prim.If, condition: Value, operands: Sequence[Value]) -> Sequence[Value]:
         branches = {True: op.then, False: op.otherwise}
@@ -127,8 +141,8 @@ class _Specializer:
             return [check(x, holds) for x in self._inlined(op, branch, operands)]
         then, otherwise = branches.values()
         inner = then.defined_sizes | otherwise.defined_sizes
-        others = _axes(op, otherwise.outputs)
-        for name, size in _axes(op, then.outputs).items():
+        others = _axes(op.varying, op.shapes, otherwise.outputs)
+        for name, size in _axes(op.varying, op.shapes, then.outputs).items():
             if size == others[name] and inner.isdisjoint(dims.names(size)):
                 self.sizes[name] = size
         shapes = tuple(_shape(shape, self.sizes) for shape in op.shapes)
@@ -137,15 +151,17 @@ class _Specializer:
 
     def _inlined(self, op: prim.If, branch: Graph, operands: Sequence[Value]) -> Sequence[Value]:
         results = inline(branch, operands, self.definitions)
-        self.sizes.update(_axes(op, results))
+        self.sizes.update(_axes(op.varying, op.shapes, results))
         return results
 
 
-def _axes(op: prim.If, results: Sequence[Value]) -> dict[str, Size]:
-    """What each varying size is in one branch's results."""
+def _axes(
+    names: Sequence[str], shapes: Sequence[Shape], results: Sequence[Value]
+) -> dict[str, Size]:
+    """What each of these names in `shapes` stands for in the values."""
     return {
         size.name: actual
-        for shape, result in zip(op.shapes, results, strict=True)
+        for shape, result in zip(shapes, results, strict=True)
         for size, actual in zip(shape, result.shape, strict=True)
-        if isinstance(size, Dim) and size.name is not None and size.name in op.varying
+        if isinstance(size, Dim) and size.name is not None and size.name in names
     }

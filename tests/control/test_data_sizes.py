@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import qnn
-from qnn.frontend.data_sizes import DataSizes, b
+from qnn.frontend.common.data_sizes import DataSizes, b
 from qnn.op import nn
 from qnn.transform.simplification import SIMPLIFY
 from qnn.transform.specialization import specialize

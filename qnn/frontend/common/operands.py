@@ -8,8 +8,8 @@ import numpy as np
 
 from qnn.dtypes import FLOAT64, INT64, Array
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.common.data_sizes import DataSizes, b
 from qnn.frontend.common.symbolic import is_natural, less
-from qnn.frontend.data_sizes import DataSizes, b
 from qnn.ir import Shape, Size, Value, dims
 from qnn.op import prim
 

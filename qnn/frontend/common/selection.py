@@ -1,7 +1,7 @@
 """Operators whose data decides how many results they have."""
 
 from qnn.dtypes import INT64
-from qnn.frontend.data_sizes import DataSizes, b
+from qnn.frontend.common.data_sizes import DataSizes, b
 from qnn.ir import Size, Value, const, dims
 from qnn.op import nn
 from qnn.transform.canonicalization import constant_value

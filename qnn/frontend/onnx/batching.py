@@ -35,7 +35,9 @@ def _is_batched(value: Value) -> bool:
 def _keeps_apart(node: Node) -> bool:
     op, result = node.op, node.outputs[0]
     batched = [value for value in node.inputs if _mentions_batch(value.shape)]
-    if isinstance(op, prim.Scan | prim.Iota) or not all(map(_is_batched, (result, *batched))):
+    if isinstance(op, prim.Scan | prim.If | prim.Iota) or not all(
+        map(_is_batched, (result, *batched))
+    ):
         return False
     if isinstance(op, prim.Slice):
         return op.steps[0] == 1 and op.starts[0] == 0 and not _mentions_batch(op.starts)

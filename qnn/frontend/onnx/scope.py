@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
@@ -13,9 +13,9 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
 from qnn.frontend.answers import first_answer
+from qnn.frontend.common.data_sizes import DataSizes
 from qnn.frontend.common.folding import Folder
 from qnn.frontend.common.generator import Generator
-from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import float16, structure
 from qnn.frontend.onnx.file.constants import FOUR_BIT, read_tensor
@@ -29,6 +29,19 @@ from qnn.ir import Dim, Value, const
 from qnn.ir.graph import nodes_behind
 from qnn.ir.node import next_serial
 from qnn.resources import limits
+
+Continuation = Callable[[Sequence[Bound]], list[Bound]]
+
+
+@attrs.define
+class Fork(Exception):
+    """A node's results have ranks that depend on a condition, so no one tensor can stand for them.
+
+    `join` is handed a function that converts the rest of the graph for some results of the node.
+    It calls that in each branch, and returns the graph's outputs.
+    """
+
+    join: Callable[[Continuation], list[Bound]]
 
 
 @attrs.define
@@ -45,6 +58,7 @@ class Source:
     sizes: DataSizes = attrs.Factory(DataSizes)
     generator: Generator = attrs.Factory(Generator)
     converted: int = 0
+    forks: int = 0
     #: A DequantizeLinear has been met, so it matters which operators move floats.
     dequantizes: bool = False
 
@@ -153,15 +167,27 @@ class Scope:
     ) -> list[Bound]:
         limits.check("nesting", self.depth, "the model")
         self._tensors.update(inputs)
-        for node in structure.execution_order(nodes, outputs):
+        order = structure.execution_order(nodes, outputs)
+        for at, node in enumerate(order):
             self.count_node()
             try:
-                self._convert(node)
+                try:
+                    self._convert(node)
+                except Fork as fork:
+                    self.source.forks += 1
+                    return fork.join(functools.partial(self._continue, order[at:], outputs))
             except UnsupportedError as error:
                 raise UnsupportedError(f"{structure.label(node)}: {error}") from None
             except (GraphError, InputError, ModelError) as error:
                 raise ModelError(f"{structure.label(node)}: {error}") from None
         return [self.lookup(name) for name in outputs]
+
+    def _continue(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], results: Sequence[Bound]
+    ) -> list[Bound]:
+        """Convert the nodes after the first, given its results."""
+        inner = Scope(self.source, self.opsets, self, self.arguments, self.prefix, self.depth + 1)
+        return inner._run(nodes[1:], dict(zip(nodes[0].output, results, strict=True)), outputs)
 
     def _convert(self, node: NodeProto) -> None:
         domain, self._operator = structure.domain_of(node.domain), node.op_type

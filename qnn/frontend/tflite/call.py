@@ -11,8 +11,8 @@ import tflite
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import operands
+from qnn.frontend.common.data_sizes import DataSizes
 from qnn.frontend.common.folding import Folder
-from qnn.frontend.data_sizes import DataSizes
 from qnn.frontend.tflite.file.custom_options import option_names, read_option
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.state import Variables

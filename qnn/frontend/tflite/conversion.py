@@ -9,7 +9,7 @@ import numpy as np
 from qnn.dtypes import INT64
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.answers import first_answer
-from qnn.frontend.data_sizes import DataSizes
+from qnn.frontend.common.data_sizes import DataSizes
 from qnn.frontend.tflite.call import TfliteOperator, b, dtype_of, type_of
 from qnn.frontend.tflite.file.constants import PACKED_BITS
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo

@@ -1,16 +1,20 @@
 """If. A condition that is known while importing leaves only one branch."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 from qnn.dtypes import BOOL
-from qnn.errors import ModelError, UnsupportedError
+from qnn.errors import ModelError
+from qnn.frontend.common import control
 from qnn.frontend.common.symbolic import typical
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.converters.math.arithmetic import elementwise
-from qnn.frontend.onnx.layout import Bound, Laid, b, reshaped
+from qnn.frontend.onnx.layout import Bound, Laid, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Dim, Size, Value, dims
-from qnn.op import nn
+from qnn.frontend.onnx.scope import Fork
+from qnn.ir import Size, Value, dims
+
+#: Each can double the rest of its graph.
+_MOST_FORKS = 16
 
 
 def truth(call: OnnxNode, condition: Value) -> Size | None:
@@ -21,44 +25,33 @@ def truth(call: OnnxNode, condition: Value) -> Size | None:
     return None if entries is None else dims.as_size(entries.item())
 
 
-def _run(call: OnnxNode, taken: bool) -> list[Bound]:
-    graphs = call.graph("else_branch"), call.graph("then_branch")
-    if any(len(graph.output) != len(call.node.output) for graph in graphs):
-        raise ModelError(f"each branch needs {len(call.node.output)} outputs")
-    return call.scope.run_branch(graphs[taken])
+def _either(call: OnnxNode, convert: Callable[[bool], list[Bound]], may_fork: bool) -> list[Bound]:
+    """One `prim.if`, in which a sequence is as many results as it has items."""
+    forms: list[list[int | list[int]]] = []
 
+    def flattened(taken: bool) -> list[Value]:
+        results = convert(taken)
+        forms.append([x.rank if isinstance(x, Laid) else [e.rank for e in x] for x in results])
+        if forms[-1] != forms[0]:
+            if may_fork:
+                raise Fork(lambda rest: _either(call, lambda arm: rest(convert(arm)), False))
+            raise control.Unlike("its branches give different ranks, or numbers of tensors")
+        return [each.plain for x in results for each in ([x] if isinstance(x, Laid) else x)]
 
-def _selected(call: OnnxNode) -> list[Bound]:
-    """Compute both branches, and pick."""
-    condition, results = Laid.of(reshaped(call.value(0), ())), list[Bound]()
-    for x, y in zip(_run(call, True), _run(call, False), strict=True):
-        if not (isinstance(x, Laid) and isinstance(y, Laid) and x.shape == y.shape):
-            raise UnsupportedError(
-                "its condition is known only at run time, and its branches give different shapes"
-            )
-        results.append(elementwise(b.select, condition, x, y))
-    return results
-
-
-def _assumed(call: OnnxNode, condition: Dim) -> list[Bound]:
-    """Take the branch that most sizes take, and refuse other sizes when they come."""
-    taken = bool(typical(condition))
-    complaint = "these sizes take the other branch of an If; pin them with load(..., shapes=...)"
-    assume = nn.Assume(condition if taken else 1 - condition, complaint)
+    known, condition = truth(call, call.value(0)), reshaped(call.value(0), ())
+    usual = None if known is None else bool(typical(known))
+    flat = map(Laid.of, control.branch(condition, flattened, call.scope.sizes, usual))
     return [
-        x.like(assume(x.stored)) if isinstance(x, Laid) else [e.like(assume(e.stored)) for e in x]
-        for x in _run(call, taken)
+        next(flat) if isinstance(x, int) else [*itertools.islice(flat, len(x))] for x in forms[0]
     ]
 
 
 @converter("If", folds=False)
 def branch(call: OnnxNode) -> Sequence[Bound]:
-    condition = truth(call, call.value(0))
-    if isinstance(condition, int):
-        return _run(call, bool(condition))
-    if condition is None:
-        return _selected(call)
-    try:
-        return _selected(call)
-    except (ModelError, UnsupportedError):
-        return _assumed(call, condition)
+    graphs = call.graph("else_branch"), call.graph("then_branch")
+    if any(len(graph.output) != len(call.node.output) for graph in graphs):
+        raise ModelError(f"each branch needs {len(call.node.output)} outputs")
+    if isinstance(known := truth(call, call.value(0)), int):
+        return call.scope.run_branch(graphs[bool(known)])
+    may_fork = call.scope.source.forks < _MOST_FORKS
+    return _either(call, lambda taken: call.scope.run_branch(graphs[taken]), may_fork)

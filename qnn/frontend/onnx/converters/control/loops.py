@@ -1,63 +1,36 @@
-"""Loop and Scan. Each becomes one `prim.scan`, unless its body differs from step to step."""
+"""Loop and Scan. Each becomes one `prim.scan`, unless unrolling gives shapes that it would not."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import math
+from collections.abc import Sequence
 
 from onnx import GraphProto
 
-from qnn.dtypes import INT32, INT64
+from qnn.dtypes import INT64
 from qnn.errors import GraphError, ModelError, UnsupportedError
+from qnn.frontend.common import control
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.control.branch import truth
 from qnn.frontend.onnx.converters.math.reduction import axis_first
 from qnn.frontend.onnx.layout import Bound, Laid, b, reshaped, stacked
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Graph, Size, Tensor, Value, const, dims
-from qnn.ir.graph import nodes_behind
-from qnn.ir.node import next_serial
-from qnn.ir.rewrite import replay
+from qnn.ir import Size, Value, const, dims
 from qnn.op import prim
 
 #: Exporters write "until the condition fails" as a trip count at least this large.
 _ENDLESS = 2**31 - 1
-_EARLY = "a Loop that stacks outputs ended before its trip count"
+#: The most steps that are unrolled only to keep shapes known.
+_MOST_UNROLLED = 256
 
 
-def _alike(x: Value, y: Value) -> bool:
-    return (x.dtype, x.rank) == (y.dtype, y.rank) and all(map(dims.may_equal, x.shape, y.shape))
-
-
-def _scan(
-    step: Callable[[list[Value]], list[Value]],
-    carries: list[Value],
-    sequences: list[Value],
-    length: Size,
-) -> list[Value]:
-    """Like `b.scan`, for a step that may use any outside value. What it can, it computes once."""
-    mark = next_serial()
-    inputs = [Value(value.type) for value in carries]
-    inputs += [Value(Tensor(value.shape[1:], value.type.element)) for value in sequences]
-    results = step(inputs)
-    if not all(map(_alike, results, carries)):
-        raise UnsupportedError("what it carries changes its shape from step to step")
-    varying, nodes = set(inputs), []
-    for node in nodes_behind(results, mark):
-        if varying.intersection(node.inputs):
-            varying.update(node.outputs)
-            nodes.append(node)
-    used = [*(value for node in nodes for value in node.inputs), *results]
-    outside = list(dict.fromkeys(x for x in used if x not in varying and x.data is None))
-    memo = {value: Value(value.type) for value in outside}
-    inputs += memo.values()
-    replay(nodes, memo)
-    body = Graph(inputs, [memo.get(value, value) for value in results])
-    op = prim.Scan(body, length, len(carries), len(sequences))
-    return list(op.apply(*carries, *sequences, *outside))
+class _EndsEarly(Exception):
+    """The body's condition is not always true."""
 
 
 def _tensors(results: Sequence[Bound]) -> list[Value]:
     tensors = [each.plain for each in results if isinstance(each, Laid)]
     if len(tensors) < len(results):
-        raise UnsupportedError("it carries a sequence")
+        raise UnsupportedError("it carries a sequence, and its number of steps is not a constant")
     return tensors
 
 
@@ -68,48 +41,62 @@ def _body(call: OnnxNode, outputs: int, carried: int) -> GraphProto:
     return body
 
 
-def _trip_count(call: OnnxNode) -> Size | None:
+def _trip_count(call: OnnxNode) -> Size | Value | None:
+    """A size, a value that is known only at run time, or None if there is no bound."""
     if not call.has(0):
         return None
-    counts = call.sizes(0)
-    if len(counts) != 1:
-        raise ModelError(f"the trip count is {list(counts)}; expected one number")
-    return (
-        None if isinstance(counts[0], int) and counts[0] >= _ENDLESS else dims.maximum(counts[0], 0)
-    )
+    count = call.value(0)
+    if count.dtype != INT64 or not dims.may_equal(dims.product(count.shape), 1):
+        raise ModelError(f"the trip count is {count.type}; expected one int64")
+    if (entries := call.scope.folder.entries(count)) is None:
+        return reshaped(count, ())
+    size = dims.maximum(dims.as_size(entries.item()), 0)
+    return None if isinstance(size, int) and size >= _ENDLESS and call.has(1) else size
 
 
-def _rolled(call: OnnxNode, body: GraphProto, start: Value, count: Size) -> list[Value]:
-    """Run all `count` steps. Those after the condition has failed change nothing."""
-    carries = _tensors([call.bound(at) for at in range(2, call.count)])
-    starts = truth(call, start) == 1
+def _rolled(
+    call: OnnxNode, body: GraphProto, start: Value, count: Size | Value | None
+) -> list[Value]:
+    carries, sizes = _tensors([call.bound(at) for at in range(2, call.count)]), call.scope.sizes
 
-    def step(inputs: list[Value]) -> list[Value]:
-        running, *old, index = inputs
-        # A step only counts while the condition holds, so the body may take that for granted.
-        given = [index, const(True), *old]
-        more, *results = _tensors(call.scope.run_branch(body, list(map(Laid.of, given))))
-        if (truth(call, more) == 1 and starts) or not call.has(1):
-            return [running, *results]
-        pairs, outputs = zip(results, old, strict=False), results[len(old) :]
-        new = [b.select(running, b.reshape(x, y.shape), y) if _alike(x, y) else x for x, y in pairs]
-        # Ending early would shorten the stacked outputs, so the gather refuses it.
-        stopped = b.cast(running ^ True, INT32)
-        outputs = [b.gather(b.reshape(x, (1, *x.shape)), stopped, 0).named(_EARLY) for x in outputs]
-        return [running & reshaped(more, ()), *new, *outputs]
+    def run(index: Value, old: Sequence[Value]) -> list[Value]:
+        # A step only runs while the condition holds, so the body may take that for granted.
+        given = list(map(Laid.of, [index, const(True), *old]))
+        more, *results = _tensors(call.scope.run_branch(body, given))
+        always = not call.has(1) or truth(call, more) == 1
+        return [const(True) if always else reshaped(more, ()), *results]
 
-    return _scan(step, [reshaped(start, ()), *carries], [b.iota(count, INT64)], count)[1:]
+    def counted(inputs: list[Value]) -> list[Value]:
+        more, *results = run(inputs[-1], inputs[:-1])
+        if more.data is None or not more.data:
+            raise _EndsEarly
+        return results
+
+    def bounded(going: Value, index: Value) -> Value:
+        return going & b.lt(index, count) if isinstance(count, Value) else going
+
+    def conditional(inputs: list[Value]) -> list[Value]:
+        more, *results = run(inputs[1], inputs[2:])
+        following = inputs[1] + 1
+        return [bounded(more, following), following, *results]
+
+    length, zero = None if isinstance(count, Value) else count, const(0, INT64)
+    if length is not None and truth(call, start) == 1:
+        with contextlib.suppress(_EndsEarly):
+            return control.loop(counted, carries, [b.iota(length, INT64)], length, sizes)
+    first = [bounded(reshaped(start, ()), zero), zero, *carries]
+    return control.loop(conditional, first, [], length, sizes, conditional=True)[2:]
 
 
-def _unrolled(call: OnnxNode, body: GraphProto, start: Value, count: int | None) -> list[Bound]:
+def _unrolled(
+    call: OnnxNode, body: GraphProto, start: Value, count: int | None, most: float = math.inf
+) -> list[Bound] | None:
+    """None if the steps are not known now, or there are none to stack, or too many."""
     carried = [call.bound(at) for at in range(2, call.count)]
     steps, condition = list[list[Value]](), start
     while len(steps) != count and (known := truth(call, condition)) != 0:
-        if known != 1:
-            raise UnsupportedError(
-                "its number of steps is known only at run time; it needs a trip count that is "
-                "a constant, or follows from shapes (which load(..., shapes=...) can pin)"
-            )
+        if known != 1 or len(steps) == most:
+            return None
         call.scope.count_node()
         given = [Laid.of(const(len(steps), INT64)), Laid.of(const(True)), *carried]
         more, *results = call.scope.run_branch(body, given, f"{len(steps)}/")
@@ -117,26 +104,38 @@ def _unrolled(call: OnnxNode, body: GraphProto, start: Value, count: int | None)
         carried, outputs = results[: len(carried)], results[len(carried) :]
         steps.append(_tensors(outputs))
     if not steps and len(carried) < len(call.node.output):
-        raise UnsupportedError("it has no steps to stack")
+        return None
     return [*carried, *(Laid.of(stacked(each, 0)) for each in zip(*steps, strict=True))]
+
+
+def _opens_sizes(results: Sequence[Value]) -> bool:
+    op = results[0].node.op if results[0].node else None
+    assert isinstance(op, prim.Scan)
+    stacks = len(op.body.outputs) > op.carries
+    return bool(op.growing or op.body.defined_sizes or (op.steps and stacks))
 
 
 @converter("Loop", folds=False)
 def loop(call: OnnxNode) -> Sequence[Value | Bound]:
     body = _body(call, len(call.node.output) + 1, max(call.count - 1, 1))
     start, count = call.optional(1) or const(True), _trip_count(call)
-    if count is None:
-        if not call.has(1):
-            raise ModelError("it never ends")
-        return _unrolled(call, body, start, None)
-    try:
+    if count is None and not call.has(1):
+        raise ModelError("it never ends")
+    truth(call, start)
+    if not isinstance(count, int | None):
         return _rolled(call, body, start, count)
-    except (GraphError, ModelError, UnsupportedError) as error:
-        if not isinstance(count, int):
-            raise UnsupportedError(
-                f"{error}; to unroll it, pin its {count} steps with load(..., shapes=...)"
-            ) from None
-    return _unrolled(call, body, start, count)
+    try:
+        results = _rolled(call, body, start, count)
+    except (GraphError, ModelError, UnsupportedError):
+        # As when the body builds a sequence, or needs the step's number as a constant.
+        if (unrolled := _unrolled(call, body, start, count)) is None:
+            raise
+        return unrolled
+    if _opens_sizes(results):
+        # A step that fails is an error only if the call comes to it.
+        with contextlib.suppress(ModelError, UnsupportedError):
+            return _unrolled(call, body, start, count, _MOST_UNROLLED) or results
+    return results
 
 
 def _flipped(x: Value, flip: int) -> Value:
@@ -162,11 +161,12 @@ def scan(call: OnnxNode) -> list[Value | Laid]:
     sequences = []
     for at, (axis, flip) in enumerate(options("input", scanned), carried):
         sequences.append(_flipped(axis_first(Laid.of(call.value(at)), axis).stored, flip))
-    results = _scan(
+    results = control.loop(
         lambda inputs: _tensors(call.scope.run_branch(body, list(map(Laid.of, inputs)))),
         [call.value(at) for at in range(carried)],
         sequences,
         sequences[0].shape[0],
+        call.scope.sizes,
     )
     outputs = []
     for x, (axis, flip) in zip(

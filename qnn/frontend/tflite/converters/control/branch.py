@@ -1,6 +1,7 @@
 """Operators that run other subgraphs once: composites, branches and window reductions."""
 
 from qnn.dtypes import BOOL
+from qnn.frontend.common import control
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
@@ -18,16 +19,14 @@ def composite(call: TfliteOperator) -> list[Value]:
 
 @converter("IF")
 def branch(call: TfliteOperator) -> list[Value]:
-    """Unless the condition is a constant, both branches run."""
     call.require(call.input().dtype == BOOL, f"the condition is {call.input().type}; expected bool")
     condition, operands = b.reshape(call.input(), ()), call.inputs()[1:]
-    branches = [call.callee(f"{name}_subgraph_index") for name in ("then", "else")]
+    branches = [call.callee(f"{name}_subgraph_index") for name in ("else", "then")]
     if (known := constant_value(condition)) is not None:
-        return call.inline(branches[not known], operands)
-    taken, other = (call.inline(each, operands) for each in branches)
-    if [each.shape for each in taken] != [each.shape for each in other]:
-        call.unsupported("the shapes of its results depend on the condition")
-    return [b.select(condition, x, y) for x, y in zip(taken, other, strict=True)]
+        return call.inline(branches[bool(known)], operands)
+    return control.branch(
+        condition, lambda taken: call.inline(branches[taken], operands), call.data_sizes
+    )
 
 
 @converter("STABLEHLO_REDUCE_WINDOW")
