@@ -7,6 +7,7 @@ import numpy as np
 
 from qnn import interpreter
 from qnn.dtypes import Array
+from qnn.errors import InputError
 from qnn.ir import Node, Op, Value, broadcast, const, dims, retype
 from qnn.ir.graph import sizes_used
 from qnn.ir.ownership import adopt
@@ -106,7 +107,10 @@ def _fold(node: Node, operands: tuple[Value, ...]) -> Value | None:
     ]
     known = [array for array in arrays if array is not None]
     if len(known) == len(operands) and not sizes_used(node):
-        return shared_const(interpreter.evaluate(node, known)[0])
+        try:
+            return shared_const(interpreter.evaluate(node, known)[0])
+        except InputError:
+            return None  # It is an error only if a call comes to it.
     if isinstance(node.op, prim.Conv | prim.MatMul) and any(0 in v.shape for v in operands):
         return const(np.zeros(dims.static(result.shape), result.dtype))
     return None

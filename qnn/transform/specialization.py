@@ -10,6 +10,7 @@ from qnn.ir import Dim, Graph, Node, Shape, Size, Tensor, Value, const, dims
 from qnn.ir.rewrite import inline, map_bodies, rewrite, with_sizes
 from qnn.op import prim
 from qnn.transform.canonicalization import constant_value
+from qnn.transform.counting import counted
 
 
 def bind_sizes(graph: Graph, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -101,7 +102,12 @@ class _Specializer:
             return self._branch(op, operands[0], operands[1:])
         if isinstance(op, prim.Scan) and op.growing:
             op = self._steadied(op, operands)
-        results = map_bodies(op, lambda body: _substitute_graph(body, self.sizes)).apply(*operands)
+        op = map_bodies(op, lambda body: _substitute_graph(body, self.sizes))
+        results = op.apply(*operands)
+        if isinstance(op, prim.Scan) and op.steps and (known := counted(op, operands)):
+            self.sizes[op.steps], last = known
+            self.definitions += last
+            return last
         if isinstance(op, prim.DefineSize) and (size := constant_value(results[0])) is not None:
             self.sizes[op.size] = int(size)
             return [const(size)]

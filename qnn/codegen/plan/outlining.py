@@ -25,7 +25,6 @@ from qnn.codegen.plan.proofs import Proof, prove
 from qnn.codegen.plan.views import View
 from qnn.codegen.target import Isa
 from qnn.dtypes import INT32, Array
-from qnn.errors import InputError
 from qnn.ir import Node, Tensor, Value, const, dims
 from qnn.ir.graph import nodes_behind
 from qnn.ir.text import format_attrs
@@ -131,8 +130,6 @@ def _leaf(
     error = None
     if not ranges[node.inputs[1]].within(0, dims.bounds(size)[0] - 1):
         message = f"{node.label}: an index is out of range for {size} entries"
-        if node.inputs[1].data is not None and isinstance(size, int):
-            raise InputError(message)
         error = (outline.add_extra(status.view), outline.add_extra(status.code(message)))
     return Indexed(outline.add_view(data), outline.add_view(spread), x.strides[axis], size, error)
 

@@ -12,6 +12,7 @@ from qnn.ir.graph import bodies, nodes_needed, sizes_used
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import replay
 from qnn.op import prim
+from qnn.transform.counting import counted
 
 #: The most nodes that compute a constant, if a body is to have its own copy of them.
 _MOST_COPIED = 16
@@ -116,9 +117,16 @@ def loop(
     body = _body(inputs, outside, nodes, results)
     steps = sizes.name("steps") if conditional else None
     op = prim.Scan(body, length, len(carries), len(sequences), False, steps, tuple(growing))
-    last = op.apply(*carries, *sequences, *outside)
+    if any(
+        not changing.isdisjoint(dims.names(n)) for x in results[len(carries) :] for n in x.shape
+    ):
+        raise Unlike("the outputs that it stacks may change their shape from step to step")
+    operands = [*carries, *sequences, *outside]
+    last = list(op.apply(*operands))
+    if conditional and (known := counted(op, operands)):
+        _, last = known
     sizes.definitions += last
-    return list(last)
+    return last
 
 
 def _kind(x: Value) -> tuple[int, object]:

@@ -139,7 +139,7 @@ class Scan(Primitive):
             last = [Tensor(x.shape, y.element) for x, y in zip(body.inputs, last, strict=False)]
             _require_axes("growing", self.growing, tuple(x.shape for x in last))
         for index, value in enumerate(body.outputs[: self.carries]):
-            _require_like(f"the next carry {index}", value.type, last[index])
+            _require_like(f"the next carry {index}", value.type, last[index], self.growing)
         count = Dim.named(self.steps) if self.steps else self.length
         changing = body.defined_sizes.union(self.growing)
         for x in body.outputs[self.carries :]:
@@ -160,6 +160,10 @@ def _require_axes(role: str, names: tuple[str, ...], shapes: tuple[Shape, ...]) 
     require(all(Dim.named(name) in axes for name in names), role, names, "the names of axes")
 
 
-def _require_like(role: str, got: Tensor, wanted: Tensor) -> None:
-    same_shape = got.rank == wanted.rank and all(map(dims.may_equal, got.shape, wanted.shape))
+def _require_like(role: str, got: Tensor, wanted: Tensor, free: tuple[str, ...] = ()) -> None:
+    same_shape = got.rank == wanted.rank and all(
+        dims.may_equal(size, other)
+        for size, other in zip(got.shape, wanted.shape, strict=True)
+        if other not in map(Dim.named, free)
+    )
     require(same_shape and got.dtype == wanted.dtype, role, got, str(wanted))

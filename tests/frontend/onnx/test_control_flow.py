@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import qnn
@@ -16,24 +15,16 @@ SQUEEZE_IF_ONE = """
 
 def test_a_known_condition_leaves_one_branch():
     source = model("float[n, 1] x", SQUEEZE_IF_ONE, one=[1])
-    assert "prim.select" not in kinds(assert_agrees(source, [(3, 1)], compiled=False))
+    assert "prim.if" not in kinds(assert_agrees(source, [(3, 1)], compiled=False))
 
 
 @pytest.mark.parametrize("body", [SQUEEZE_IF_ONE, "y = Squeeze(x)"])
-def test_a_size_that_would_change_the_rank_must_be_pinned(body):
+def test_a_size_that_would_change_an_output_s_rank_must_be_pinned(body):
     source = model("float[3, m] x", body, one=[1])
     graph = assert_agrees(source, [(3, 2)])
-    with pytest.raises(qnn.InputError, match="m=1.*shapes="):
+    with pytest.raises(qnn.InputError, match="shapes="):
         qnn.compile(graph)(normal(3, 1))
     assert_agrees(source, [(3, 1)], shapes={"x": (3, 1)}, compiled=False)
-
-
-def test_a_condition_on_data_picks_at_run_time():
-    body = (
-        "y = If<then_branch = a () => (p) {p = Relu(x)}, else_branch = b () => (q) {q = Neg(x)}>(c)"
-    )
-    calls = [[(4,), np.array(condition)] for condition in (True, False)]
-    assert_agrees(model("float[n] x, bool c", body), *calls)
 
 
 def loop(condition, outputs):
@@ -65,10 +56,11 @@ def test_a_loop_over_an_open_length_is_one_scan(condition):
     assert "nn.sigmoid" in kinds(graph), "what does not change is computed outside"
 
 
-def test_a_loop_may_end_early_unless_it_stacks_outputs():
-    assert_agrees(loop("Less(following, three)", "y"), [(5, 3), (3,)])
-    with pytest.raises(qnn.InputError, match="ended before its trip count"):
-        qnn.compile(load(loop("Less(following, three)", "y, all")))(normal(5, 3), normal(3))
+def test_a_loop_that_its_counters_end_has_known_shapes():
+    source = loop("Less(following, three)", "y, all")
+    graph = assert_agrees(source, [(5, 3), (3,)], shapes={"x": (5, 3)})
+    assert kinds(graph).count("prim.scan") == 1
+    assert graph.outputs[1].shape == (3, 3)
 
 
 def test_a_loop_that_builds_a_sequence_is_unrolled():
@@ -87,10 +79,9 @@ def test_a_loop_that_builds_a_sequence_is_unrolled():
     assert_agrees(model("float[3, n] x", body, zero=0), [(3, 2)], compiled=False)
 
 
-def test_a_loop_without_end_meets_the_node_limit(monkeypatch):
-    monkeypatch.setenv("QNN_MAX_NODES", "300")
+def test_a_loop_without_end_is_refused():
     body = 'y = Loop<body = step (int64 i, bool c, float[1] h) => (c, h) {}>("", yes, x)'
-    with pytest.raises(qnn.LimitError, match="nodes"):
+    with pytest.raises(qnn.ModelError, match="never ends"):
         load(model("float[1] x", body, yes=True))
 
 

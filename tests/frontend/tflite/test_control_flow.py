@@ -1,5 +1,7 @@
 """Operators that call subgraphs."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -61,7 +63,8 @@ def recurrence(first=0, step=1, limit=5, limit_is_input=False, element=("float32
 @pytest.mark.parametrize("first, step, limit", [(0, 1, 5), (4, -1, -1), (1, 2, 4), (3, 1, 3)])
 def test_a_counted_loop_is_one_scan(element, first, step, limit):
     graph = assert_matches_oracle(recurrence(first, step, limit, element=element))
-    assert [node.op.name for node in graph.nodes].count("prim.scan") == (first != limit)
+    assert [node.op.name for node in graph.nodes].count("prim.scan") == 1
+    assert not graph.defined_sizes
 
 
 def test_a_compiled_loop():
@@ -70,15 +73,46 @@ def test_a_compiled_loop():
     assert_same([qnn.compile(graph)(*inputs)], [tflite_oracle.run(recurrence(), inputs)])
 
 
-def test_a_loop_whose_length_is_an_input_is_refused():
-    with pytest.raises(qnn.UnsupportedError, match="WHILE.*depend on the model's inputs"):
-        qnn.load(recurrence(limit_is_input=True))
+@pytest.mark.parametrize("limit", [0, 3, 5])
+def test_a_list_is_filled_as_far_as_an_input_says(limit):
+    inputs = [*random_calls(qnn.load(recurrence()))[0], np.array(limit, np.int32)]
+    assert_matches_oracle(recurrence(limit_is_input=True), inputs)
 
 
-def test_a_loop_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr(qnn.limits, "nodes", 500)
-    with pytest.raises(qnn.LimitError, match="WHILE"):
+def test_a_loop_without_end_is_refused():
+    with pytest.raises(qnn.ModelError, match="WHILE.*never ends"):
         qnn.load(recurrence(step=0))
+
+
+def doubling(operator):
+    """While the sum of x is under a limit, x is added to itself, or joined to itself."""
+    model, axes = Model(), np.int32([0])
+
+    def variables():
+        return [model.tensor((2,), "float32", shape_signature=[-1]), model.tensor((), "float32")]
+
+    operands = [model.input((2,), "float32"), model.input((), "float32")]
+    options = {"cond_subgraph_index": 1, "body_subgraph_index": 2}
+    y, _ = model.op("WHILE", operands, variables(), "WhileOptions", **options)
+    model.start_subgraph()
+    x, limit = model.subgraph.inputs = variables()
+    total = model.op(
+        "SUM", [x, model.const(axes, "int32")], model.tensor((), "float32"), "ReducerOptions"
+    )
+    model.subgraph.outputs = [model.op("LESS", [total, limit], model.tensor((), "bool"))]
+    model.start_subgraph()
+    x, limit = model.subgraph.inputs = variables()
+    model.subgraph.outputs = [model.op(operator, [x, x], variables()[0]), limit]
+    return model.build(y)
+
+
+@pytest.mark.parametrize("operator, engine", [("ADD", "native"), ("CONCATENATION", "interpreter")])
+def test_data_ends_a_loop(operator, engine):
+    data = doubling(operator)
+    run = qnn.compile(data) if engine == "native" else functools.partial(qnn.interpret, data)
+    for limit in (0, 4, 100):
+        inputs = [np.float32([1, 2]), np.array(limit, np.float32)]
+        assert_same([[run(*inputs)]], [tflite_oracle.run(data, inputs)])
 
 
 def test_a_loop_that_writes_past_its_list_is_refused():
@@ -103,6 +137,26 @@ def test_a_branch(constant, truth):
     function(model, "NEG", (3,), 1)
     function(model, "RELU", (3,), 1)
     assert_matches_oracle(model.build(y), [x] if constant else [x, np.array([truth])])
+
+
+def test_only_the_branch_that_is_taken_runs():
+    """The first branch gathers at an index that the condition has checked."""
+    model = Model()
+    x, at = model.input((3,), "float32"), model.input((1,), "int32")
+    inside = model.op("LESS", [at, model.const(3)], model.tensor((1,), "bool"))
+    options = {"then_subgraph_index": 1, "else_subgraph_index": 2}
+    y = model.op("IF", [inside, x, at], model.tensor((1,), "float32"), "IfOptions", **options)
+    for taken in (True, False):
+        model.start_subgraph()
+        x, at = model.input((3,), "float32"), model.input((1,), "int32")
+        operands = [x, at if taken else model.const([0])]
+        picked = model.op("GATHER", operands, model.tensor((1,), "float32"), "GatherOptions")
+        model.subgraph.outputs = [picked]
+    data = model.build(y)
+    compiled = qnn.compile(data)
+    for at in (2, 7):
+        inputs = [np.float32([5, 6, 7]), np.int32([at])]
+        assert_same([[compiled(*inputs)]], [tflite_oracle.run(data, inputs)])
 
 
 def call_composite(model, operands):

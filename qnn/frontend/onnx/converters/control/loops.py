@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnx import GraphProto
 
 from qnn.dtypes import INT64
-from qnn.errors import GraphError, ModelError, UnsupportedError
+from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import control
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.control.branch import truth
@@ -109,10 +109,12 @@ def _unrolled(
 
 
 def _opens_sizes(results: Sequence[Value]) -> bool:
-    op = results[0].node.op if results[0].node else None
-    assert isinstance(op, prim.Scan)
-    stacks = len(op.body.outputs) > op.carries
-    return bool(op.growing or op.body.defined_sizes or (op.steps and stacks))
+    """Whether the loop, if one is left, has shapes that only running it would tell."""
+    for op in (x.node.op for x in results if x.node):
+        if isinstance(op, prim.Scan):
+            stacks = len(op.body.outputs) > op.carries
+            return bool(op.growing or op.body.defined_sizes or (op.steps and stacks))
+    return False
 
 
 @converter("Loop", folds=False)
@@ -126,7 +128,7 @@ def loop(call: OnnxNode) -> Sequence[Value | Bound]:
         return _rolled(call, body, start, count)
     try:
         results = _rolled(call, body, start, count)
-    except (GraphError, ModelError, UnsupportedError):
+    except (ModelError, UnsupportedError):
         # As when the body builds a sequence, or needs the step's number as a constant.
         if (unrolled := _unrolled(call, body, start, count)) is None:
             raise
