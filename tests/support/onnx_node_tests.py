@@ -18,7 +18,7 @@ from qnn.frontend.onnx import operator_support
 REFUSALS = {
     "A 16-bit float result": "the result is a 16-bit float",
     "An element type that qnn lacks": "the element type .* is not supported",
-    "An input or output that is no tensor": "is not a tensor|branches give different shapes",
+    "An input or output that is no tensor": "is not a tensor",
     "Training mode": "training mode",
     "`Resize` with `tf_crop_and_resize`": "is 'tf_crop_and_resize'",
     "Scatters with the `mean` reduction": "reduction is 'mean'",

@@ -11,7 +11,7 @@ from tests.support.ort_quantized import assert_same, run_ort
 
 CASES = sorted((Path(__file__).parents[3] / "cases" / "onnx").glob("*.onnx"))
 #: Their float sums or sines round otherwise than ONNX Runtime's.
-ROUNDED = {"contrib_explicit_default", "range_of_data"}
+ROUNDED = {"contrib_explicit_default", "if_other_branch_invalid", "range_of_data"}
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
