@@ -164,6 +164,6 @@ def _require_like(role: str, got: Tensor, wanted: Tensor, free: tuple[str, ...] 
     same_shape = got.rank == wanted.rank and all(
         dims.may_equal(size, other)
         for size, other in zip(got.shape, wanted.shape, strict=True)
-        if other not in map(Dim.named, free)
+        if not (isinstance(other, Dim) and other.name in free)
     )
     require(same_shape and got.dtype == wanted.dtype, role, got, str(wanted))

@@ -5,13 +5,20 @@ import numpy as np
 import onnx
 
 import qnn
+from tests.fuzz.graphs.control import Control
 from tests.fuzz.graphs.draft import Draft
 from tests.fuzz.graphs.floats import Floats
 from tests.fuzz.graphs.integers import Integers
 from tests.fuzz.graphs.quantized import Qdq, QOperator
 from tests.support.ort_quantized import run_ort_on
 
-FAMILIES = {"float": Floats, "integer": Integers, "qdq": Qdq, "qoperator": QOperator}
+FAMILIES = {
+    "float": Floats,
+    "integer": Integers,
+    "qdq": Qdq,
+    "qoperator": QOperator,
+    "control": Control,
+}
 #: Of float graphs, as a share of an output's largest magnitude or of 1. All others are exact.
 TOLERANCE = 1e-4
 
@@ -39,7 +46,7 @@ class Case:
             got = compiled.run(feed)
             for output, theirs in zip(self.model.graph.output, expected, strict=True):
                 options = {"strict": True, "err_msg": output.name}
-                if self.family == "float":
+                if self.family in ("float", "control") and theirs.dtype.kind == "f":
                     bound = TOLERANCE * np.abs(theirs).max(initial=1)
                     np.testing.assert_allclose(got[output.name], theirs, 0, bound, **options)
                 else:
