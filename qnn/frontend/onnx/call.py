@@ -126,8 +126,6 @@ class OnnxNode:
 
     def entries(self, index: int) -> list[operands.Entry]:
         """The integers of a short input. Those that are known only at run time are scalars."""
-        if self.scope.iterations:
-            return list(self.sizes(index))
         return operands.entries_of(self.value(index), self.scope.folder.entries)
 
     def entry(self, index: int) -> operands.Entry:

@@ -187,6 +187,7 @@ class Scope:
     ) -> list[Bound]:
         """Convert the nodes after the first, given its results."""
         inner = Scope(self.source, self.opsets, self, self.arguments, self.prefix, self.depth + 1)
+        inner.iterations = self.iterations
         return inner._run(nodes[1:], dict(zip(nodes[0].output, results, strict=True)), outputs)
 
     def _convert(self, node: NodeProto) -> None:
