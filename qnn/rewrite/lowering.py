@@ -98,9 +98,9 @@ class Lowerer:
         for each in fresh:
             check_elements(each.outputs[0])
             # An index that is out of range is reported under this name.
-            can_fail = isinstance(each.op, prim.Gather) and each.outputs[0] not in results
-            if can_fail and node.name and not each.name:
-                each.outputs[0].name = f"{node.name}/gather"
+            can_fail = isinstance(each.op, prim.Gather | prim.Scatter)
+            if can_fail and each.outputs[0] not in results and node.name and not each.name:
+                each.outputs[0].name = f"{node.name}/{each.op.name.removeprefix('prim.')}"
         if all(self.stays(each) and not bodies(each.op) for each in fresh):
             return results
         memo: dict[Value, Value] = {}

@@ -31,7 +31,7 @@ def fill(block: Array, arrays: dict[int, Array]) -> Array:
 
 def initial_state(states: dict[int, Array]) -> Array:
     """The states' bytes. If all are zero they take no memory, however many they are."""
-    size = max((start + aligned(each.nbytes) for start, each in states.items()), default=0)
+    size = max((aligned(start + each.nbytes) for start, each in states.items()), default=0)
     nonzero = {start: each for start, each in states.items() if not _is_zero(each)}
     return fill(aligned_zeros(size), nonzero) if nonzero else np.broadcast_to(np.uint8(0), size)
 

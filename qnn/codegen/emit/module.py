@@ -14,6 +14,7 @@ from qnn.codegen.plan.memory import live_bytes
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
 from qnn.codegen.plan.task import Control, Guard, Repeat
+from qnn.codegen.plan.transaction import Mark
 from qnn.codegen.plan.views import Buffer, Counter, Space
 from qnn.codegen.program import ALIGNMENT, ENTRY, Program, StepInfo
 from qnn.ir import dims
@@ -140,6 +141,8 @@ class _Module:
                 self._emitted += 1
             elif isinstance(step, Repeat):
                 self._repeat(step)
+            elif isinstance(step, Mark):
+                self._mark(step)
             elif isinstance(step, Guard):
                 with fn.exits() as leave:
                     leave(self._test(step))
@@ -151,6 +154,18 @@ class _Module:
                         self._emit(step.blocks[0])
                     leave(holds)
                     self._emit(step.blocks[1])
+
+    def _mark(self, step: Mark[Call]) -> None:
+        fn, mark = self.fn, step.condition
+        assert mark is not None
+        if step.action == "test":
+            with fn.when(self._test(step)):
+                fn.return_now(f"i32 {step.status}")
+            return
+        status = fn.load_scalar(self._pointer(self._status), "i32", fixed=False)
+        with fn.when(fn.emit(f"icmp ne i32 {status}, 0")):
+            fn.return_now(f"i32 {status}")
+        fn.do(f"store i8 {int(step.action == 'set')}, ptr {fn.address(self._pointer(mark.buffer))}")
 
     def _test(self, step: Control[Call]) -> str:
         assert step.condition is not None

@@ -8,6 +8,7 @@ from qnn.codegen.kernel.external import External
 from qnn.codegen.kernel.gemm import Gemm
 from qnn.codegen.kernel.matrix_unit import MatrixUnitGemm
 from qnn.codegen.kernel.row import Rows
+from qnn.codegen.kernel.scatter import Scatter
 from qnn.codegen.kernel.winograd import Winograd
 from qnn.codegen.plan.call import KernelPlan
 
@@ -19,6 +20,7 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     Rows,
     Elementwise,
     Border,
+    Scatter,
     External,
     Iota,
     Sizes,

@@ -13,6 +13,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.passes.ranges import Bounds, sum_bounds
+from qnn.codegen.passes.scatters import with_checked_indices
 from qnn.codegen.passes.signs import flip
 from qnn.codegen.target import Isa
 from qnn.dtypes import FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
@@ -36,6 +37,8 @@ def legalize(graph: Graph, isa: Isa, keeps_bytes: KeepsBytes) -> Graph:
             return _Product(node.op, isa, keeps_bytes).legalize(*operands)
         if isinstance(node.op, prim.Reduce):
             return _reduce(node.op, operands[0])
+        if isinstance(node.op, prim.Scatter):
+            return with_checked_indices(node, *operands)
         return None
 
     return rewrite(graph, rule)

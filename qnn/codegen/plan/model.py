@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 from qnn.codegen.plan import memory
+from qnn.codegen.plan.aliasing import without_copies
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.outlining import Status
 from qnn.codegen.plan.schedule import Scheduler
 from qnn.codegen.plan.selection import Choose, select
 from qnn.codegen.plan.task import Control, flatten
+from qnn.codegen.plan.transaction import marked
 from qnn.codegen.plan.views import OVERREAD, Buffer, Space, View, aligned
 from qnn.codegen.target import Isa
-from qnn.dtypes import Array
+from qnn.dtypes import BOOL, Array
 from qnn.ir import Graph, dims
 
 
@@ -43,8 +46,9 @@ def plan_model(
     ]
     states, size = [], 0
     for state in graph.states:
+        size = aligned(size)
         states.append(View.dense(state.initial.shape, state.initial.dtype, Space.STATE, size))
-        size += aligned(state.initial.nbytes)
+        size += state.initial.nbytes
     updates = [View.dense(view.shape, view.dtype) for view in states]
     status, inputs = Status(), len(graph.inputs)
     scheduler = Scheduler(graph, isa, status)
@@ -52,7 +56,13 @@ def plan_model(
     for update, view in zip(updates, states, strict=True):
         scheduler.move(update, view)
 
-    steps = list(select(scheduler.steps, kernels, choose))
-    spans = memory.lifetimes(steps, status.view.buffer)
+    tasks = without_copies(scheduler.steps)
     initial = [(view, state.initial) for view, state in zip(states, graph.states, strict=True)]
+    if size:
+        mark = View.dense((), BOOL, Space.STATE, size)
+        tasks = marked(tasks, mark, status)
+        initial.append((mark, np.zeros((), BOOL)))
+
+    steps = list(select(tasks, kernels, choose))
+    spans = memory.lifetimes(steps, status.view.buffer)
     return ModelPlan(isa, steps, status, io, initial, spans, memory.place_buffers(spans) + OVERREAD)

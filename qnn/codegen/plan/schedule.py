@@ -36,6 +36,8 @@ class Scheduler:
         self.views: dict[Value, View] = {}
         #: Where a value that is yet to be computed should go.
         self.destinations: dict[Value, View] = {}
+        #: A scatter waits until its result is needed, so that its operand's readers come first.
+        self.waiting: dict[Value, list[Task]] = {}
         self.name = ""
 
     def run(self, sources: Sequence[View], results: Sequence[View]) -> None:
@@ -75,6 +77,7 @@ class Scheduler:
         return destination
 
     def _view(self, value: Value) -> View:
+        self.steps += self.waiting.pop(value, [])
         if value not in self.views:
             assert value.data is not None
             self.views[value] = View.of(value.data)
@@ -89,7 +92,7 @@ class Scheduler:
         """Suggest that `value` be computed in `view`, passing the suggestion back through views."""
         while view is not None and value.node is not None and value not in self.destinations:
             op, group = value.node.op, self.groups.get(value)
-            if group is not None or isinstance(op, prim.Pad | prim.Concat | prim.If):
+            if group is not None or isinstance(op, prim.Pad | prim.Concat | prim.If | prim.Scatter):
                 any_order = group is not None and group.anchor is None and not group.reduces_rows
                 if any_order or view.has_dense_rows:
                     self.destinations[value] = view
@@ -141,6 +144,8 @@ class Scheduler:
             op, prim.Identity | prim.Reshape | prim.Transpose | prim.Broadcast | prim.Slice
         ):
             self.views[result] = self._moved(op, self._view(node.inputs[0]), result.shape)
+        elif isinstance(op, prim.Scatter):
+            self._scatter(node)
         elif isinstance(op, prim.Call):
             failure = self.status.code(f"the C function {op.function} failed at {self.name!r}")
             self._add(node, node.outputs, None, (self.status.view, failure))
@@ -155,6 +160,15 @@ class Scheduler:
         if isinstance(op, prim.Slice):
             return x.slice(op.starts, shape, op.steps)
         return x.reshape(shape) or self._copy(x).split(shape)
+
+    def _scatter(self, node: Node) -> None:
+        """Store into a copy, which aliasing drops if nothing else needs the operand."""
+        x, indices, updates = map(self._view, node.inputs)
+        whole = self.views[node.outputs[0]] = self._destination(node.outputs[0])
+        tasks = self.waiting[node.outputs[0]] = copy_tasks(self.name, self.isa, x, whole)
+        if 0 not in updates.shape:
+            operands = (whole, indices, updates)
+            tasks.append(Task(self.name, self.isa, node.op, operands, (whole,), None))
 
     def _flag(self, condition: Value) -> View:
         """Where the entry point can read a bool. Constants are laid out only for kernels."""

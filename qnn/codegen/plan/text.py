@@ -10,6 +10,7 @@ from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
 from qnn.codegen.plan.task import Control, Guard, Repeat
+from qnn.codegen.plan.transaction import Mark
 from qnn.codegen.plan.views import Space
 from qnn.codegen.target import DotStep
 
@@ -54,6 +55,8 @@ def _lines(steps: Sequence[Call | Control[Call]], numbers: dict[KernelPlan, int]
 
 def _heading(step: Control[Call]) -> str:
     test = step.condition and _operand(Operand(step.condition.buffer, step.condition.offset))
+    if isinstance(step, Mark):
+        return f"{step.action} the mark at {test}"
     if isinstance(step, Repeat):
         count = "" if step.counter.length is None else f" {step.counter.length}"
         return f"repeat{count}{' backward' * step.counter.reverse}{f' while {test}' * bool(test)}:"

@@ -42,6 +42,7 @@ from qnn.op.prim.movement import (
     Slice,
     Transpose,
 )
+from qnn.op.prim.scatter import Scatter
 
 __all__ = [
     "Abs",
@@ -78,6 +79,7 @@ __all__ = [
     "Reshape",
     "Round",
     "Scan",
+    "Scatter",
     "Select",
     "Shl",
     "Shr",

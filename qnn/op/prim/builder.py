@@ -12,6 +12,7 @@ from qnn.ir.node import as_value
 from qnn.op import prim
 from qnn.op.prim.anchor import Reduction
 from qnn.op.prim.elementwise import RoundMode
+from qnn.op.prim.scatter import Combination
 
 #: Takes the carries, one entry of each sequence and the invariants. Returns the next carries
 #: and the step's outputs.
@@ -143,6 +144,11 @@ class PrimitiveBuilder:
 
     def gather(self, x: Value, indices: Operand, axis: int) -> Value:
         return prim.Gather(axis)(x, as_value(indices, INT32))
+
+    def scatter(
+        self, x: Value, indices: Operand, updates: Value, axis: int, combine: Combination = "none"
+    ) -> Value:
+        return prim.Scatter(axis, combine)(x, as_value(indices, INT32), updates)
 
     def reduce(
         self, kind: Reduction, x: Value, axes: Sequence[int], dtype: DTypeLike | None = None

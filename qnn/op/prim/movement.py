@@ -234,6 +234,12 @@ class Concat(Movement):
         return np.concatenate(parts, self.axis)
 
 
+def require_in_range(indices: Array, size: int) -> None:
+    outside = (indices < 0) | (indices >= size)
+    if outside.any():
+        raise InputError(f"the index {indices[outside][0]} is out of range for {size} entries")
+
+
 @define_op("prim.gather")
 @attrs.frozen
 class Gather(Movement):
@@ -253,8 +259,5 @@ class Gather(Movement):
         return _moved(x, (*x.shape[:at], *indices.shape, *x.shape[at + 1 :]), new_axis)
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        size = x.shape[self.axis]
-        outside = (indices < 0) | (indices >= size)
-        if outside.any():
-            raise InputError(f"the index {indices[outside][0]} is out of range for {size} entries")
+        require_in_range(indices, x.shape[self.axis])
         return np.asarray(np.take(x, indices.astype(np.intp), self.axis))

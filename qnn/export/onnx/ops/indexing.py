@@ -4,7 +4,7 @@ from qnn.dtypes import INT32, INT64
 from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.writer import Held, Writer, plain
 from qnn.ir import Node
-from qnn.op import nn
+from qnn.op import nn, prim
 
 #: The dtypes for which ONNX Runtime has all of these.
 _COMMON = ("float32", "float64", "int32", "int64")
@@ -43,4 +43,20 @@ def scatter(w: Writer, op: nn.ScatterND | nn.ScatterElements, node: Node) -> Ans
     axis = op.axis if isinstance(op, nn.ScatterElements) else None
     reduction = _REDUCTIONS.get(op.reduction, op.reduction)
     name = w.add(type(op).__name__, *inputs, name=node.name, axis=axis, reduction=reduction)
+    return Held(name, plain(x.rank))
+
+
+@emits(prim.Scatter)
+def scatter_entries(w: Writer, op: prim.Scatter, node: Node) -> Answer:
+    """Not as ScatterND, which ONNX Runtime applies in any order."""
+    x, indices, updates = node.inputs
+    if x.qtype or updates.qtype:
+        return op(b.raw(x), indices, b.raw(updates))
+    axis = op.axis % x.rank
+    positions = w.add.cast(w.get(indices), indices.dtype, INT64)
+    if later := [at + 1 for at in range(x.rank - axis - 1)]:
+        positions = w.add("Unsqueeze", positions, w.add.sizes(later))
+    inputs = w.get(x), w.add("Expand", positions, w.add.sizes(updates.shape)), w.get(updates)
+    reduction = _REDUCTIONS.get(op.combine, op.combine)
+    name = w.add("ScatterElements", *inputs, name=node.name, axis=axis, reduction=reduction)
     return Held(name, plain(x.rank))
