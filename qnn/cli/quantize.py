@@ -14,13 +14,13 @@ from qnn import files
 from qnn.cli import arguments, compare, output, profile
 from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.cli.inspect import arithmetic_of
+from qnn.ir.graph import all_nodes
 from qnn.op.runtimes import ONNXRUNTIME, TFLITE
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.ports import PORTS
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
 from qnn.ptq.quantizer.search import FALLBACKS
 from qnn.ptq.quantizer.settings import ARITHMETICS
-from qnn.ptq.source.decomposition import all_nodes
 
 _REPORT_SAMPLES = 200
 _WORST_LAYERS = 5

@@ -7,11 +7,14 @@ import attrs
 import numpy as np
 
 from qnn.errors import InputError, QnnError
-from qnn.ir import Graph, Node, Value, retype
+from qnn.ir import Graph, Node, Value, dims, retype
+from qnn.ir.graph import bodies
 from qnn.ir.rewrite import replay
+from qnn.op import prim
 from qnn.ptq.batches import Call
 from qnn.ptq.engines import Runner
 from qnn.ptq.profiler.channels import Channels
+from qnn.ptq.profiler.exposure import expose
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.source.decomposition import Recurrence, decompose
@@ -32,11 +35,8 @@ class Observer:
     @classmethod
     def of(cls, graph: Graph, whole: Collection[str]) -> "Observer":
         """Observe a prepared graph, and the components of each op whose kind is not in `whole`."""
-        kinds = known_kinds(graph).difference(whole)
-        parts = decompose(graph, lambda node: kind_of(node.op) in kinds, kinds)
         sums = checksums(graph)
-        memo, taps = _tapped(parts)
-        taps |= {tap: memo.get(x, x) for tap, x in _by_channel(parts, sums).items()}
+        parts, memo, taps = _Tapper(known_kinds(graph).difference(whole), sums).split(graph)
         if not taps:
             raise InputError("the model has no float32 tensor to profile")
         outputs = [retype(value, None) for value in taps.values()]
@@ -68,26 +68,55 @@ class Observer:
         return Profile(tensors, channels, self.checksums, call.samples)
 
 
-def _tapped(graph: Graph) -> tuple[dict[Value, Value], dict[Tap, Value]]:
-    """Copy the nodes. Return what each value became, and the tensors in execution order."""
-    keys, roots = tensor_keys(graph), origins(graph)
-    memo: dict[Value, Value] = {}
-    taps: dict[Tap, Value] = {(keys[x], False): x for x in graph.sources if x in keys}
+@attrs.frozen
+class _Tapper:
+    #: The kinds of op to split.
+    kinds: Collection[str]
+    layers: Collection[str]
 
-    def open_loop(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...] | None:
-        if not isinstance(node.op, Recurrence):
-            return None
-        body = node.op.body
-        copies, inner = _tapped(body)
-        outputs = [*(copies.get(value, value) for value in body.outputs), *inner.values()]
-        results = node.op.over(Graph(body.inputs, outputs)).apply(*operands)
-        taps.update(zip(inner, results[len(node.outputs) :], strict=True))
-        return results[: len(node.outputs)]
+    def split(self, graph: Graph) -> tuple[Graph, dict[Value, Value], dict[Tap, Value]]:
+        """The graph's components, and what `tapped` gives for them."""
+        parts = decompose(graph, lambda node: kind_of(node.op) in self.kinds, self.kinds)
+        memo, taps = self.tapped(parts)
+        taps |= {tap: memo.get(x, x) for tap, x in _by_channel(parts, self.layers).items()}
+        return parts, memo, taps
 
-    for node in graph.nodes:
-        replay([node], memo, open_loop)
-        taps.update({(keys[x], False): memo[x] for x in node.outputs if roots.get(x) is x})
-    return memo, taps
+    def tapped(self, graph: Graph) -> tuple[dict[Value, Value], dict[Tap, Value]]:
+        """Copy the nodes. Return what each value became, and the tensors in execution order."""
+        keys, roots = tensor_keys(graph), origins(graph)
+        memo: dict[Value, Value] = {}
+        taps: dict[Tap, Value] = {(keys[x], False): x for x in graph.sources if x in keys}
+
+        def open_bodies(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...] | None:
+            op = node.op
+            if isinstance(op, Recurrence):
+                copies, inner = self.tapped(op.body)
+                outputs = [*(copies.get(x, x) for x in op.body.outputs), *inner.values()]
+                last = op.over(Graph(op.body.inputs, outputs)).apply(*operands)
+                results, found = last[: len(node.outputs)], last[len(node.outputs) :]
+                taps.update(zip(inner, found, strict=True))
+                return results
+            if not isinstance(op, prim.If | prim.Scan):
+                return None
+            opened = [self._exposing(body) for body in bodies(op)]
+            stem = "rows of " + next((key for _, inner in opened for key, _ in inner), "")
+            results, found = expose(op, operands, [body for body, _ in opened], stem)
+            taps.update(zip((tap for _, inner in opened for tap in inner), found, strict=True))
+            return results
+
+        for node in graph.nodes:
+            replay([node], memo, open_bodies)
+            taps.update({(keys[x], False): memo[x] for x in node.outputs if roots.get(x) is x})
+        return memo, taps
+
+    def _exposing(self, body: Graph) -> tuple[Graph, list[Tap]]:
+        """The body with each tensor as a further output, in rows."""
+        parts, memo, taps = self.split(body)
+        outputs = [memo.get(x, x) for x in parts.outputs]
+        for (_, by_channel), x in taps.items():
+            row = x.shape[-1:] if by_channel else ()
+            outputs.append(prim.Reshape((dims.product(x.shape[: x.rank - len(row)]), *row))(x))
+        return Graph(parts.inputs, outputs, definitions=list(memo.values())), list(taps)
 
 
 def _by_channel(parts: Graph, layers: Collection[str]) -> dict[Tap, Value]:

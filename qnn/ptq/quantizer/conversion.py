@@ -11,8 +11,9 @@ import numpy as np
 
 from qnn.dtypes import FLOAT32, DType
 from qnn.ir import Graph, Node, QType, Tensor, Value, const, dims
-from qnn.ir.rewrite import replay, rewrite
-from qnn.op import nn
+from qnn.ir.graph import bodies
+from qnn.ir.rewrite import map_bodies, replay, rewrite
+from qnn.op import nn, prim
 from qnn.op.builder import Declined, qtype_of
 from qnn.op.compat.onnxruntime.steps import nearest
 from qnn.op.forms import Site, apply_form, are_activations, forms_of, stored
@@ -29,7 +30,7 @@ from qnn.ptq.quantizer.schema import Schema
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.decomposition import Recurrence
 from qnn.ptq.source.layers import input_key, is_embedding, is_layer
-from qnn.ptq.source.naming import is_activation
+from qnn.ptq.source.naming import is_activation, tensor_keys
 from qnn.rewrite.driver import Pass
 from qnn.rewrite.pipeline import run
 from qnn.transform.rescales import MERGE_RESCALES
@@ -55,6 +56,8 @@ class Converter:
     def rule(self, node: Node, operands: Sequence[Value]) -> list[Value] | None:
         if isinstance(node.op, nn.ArgMax | nn.ArgMin) and self.settings.integers_only:
             return [node.op(stored(operands[0]) or operands[0])]
+        if bodies(node.op) and not isinstance(node.op, Recurrence):
+            return list(map_bodies(node.op, lambda body: self._body(node, body)).apply(*operands))
         if node not in self.placed:
             return None
         if isinstance(node.op, Recurrence):
@@ -68,6 +71,21 @@ class Converter:
         for old, new in zip(node.outputs, results, strict=True):
             new.name = new.name or old.name
         return [dequantize(x) if x.qtype else x for x in results]
+
+    def _body(self, node: Node, body: Graph) -> Graph:
+        """A branch or a loop's step, between floats. One that was never seen stays as it is."""
+        profile, settings, keys = self.parts.profile, self.settings, tensor_keys(body)
+        seen = [profile.tensors.get(key) for key in keys.values()]
+        if not all(seen) or not any(each and each.total for each in seen):
+            return body
+        if isinstance(node.op, prim.Scan):
+            # Errors in what a loop carries would add up over the steps.
+            cheap = [each for each in body.nodes if settings.role(each.op) != "costly"]
+            floats = {keys[x] for each in cheap for x in each.outputs if x in keys}
+            floats -= {keys[each.outputs[0]] for each in body.nodes if is_layer(each)}
+            settings = attrs.evolve(settings, in_float=settings.in_float | floats)
+        inner = Converter(body, profile, settings)
+        return rewrite(inner.parts.graph, inner.rule)
 
     def integers(self, x: Value, qtype: QType) -> Value:
         """The float `x` in the type `qtype`, converted at most once."""

@@ -1,9 +1,8 @@
 """`qnn.ptq.scaling_factors`."""
 
 from qnn.ir import Graph, QType
-from qnn.ir.graph import require_graph
+from qnn.ir.graph import all_nodes, require_graph
 from qnn.op.quantized.quantization import Dequantize, Quantize
-from qnn.ptq.source.decomposition import all_nodes
 
 
 def scaling_factors(graph: Graph) -> dict[str, QType]:

@@ -8,7 +8,7 @@ from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import bounds
 from qnn.ptq.quantizer.settings import Settings
-from qnn.ptq.source.decomposition import Recurrence, all_nodes, decompose
+from qnn.ptq.source.decomposition import Recurrence, decompose, with_recurrences
 from qnn.ptq.source.naming import REARRANGING, is_activation, kind_of, origins, tensor_keys
 
 
@@ -34,7 +34,7 @@ class Parts:
             return decompose(graph, lambda node: names[node.outputs[0]] in chosen, kinds)
 
         self.graph = split(split(prepared, self.lowered, True), self.recurrent, False)
-        self.nodes = list(all_nodes(self.graph, Recurrence))
+        self.nodes = list(with_recurrences(self.graph))
         self.keys = tensor_keys(self.graph)
         self.users = self.graph.users()
         for loop in self.loops():

@@ -71,7 +71,9 @@ def quantize(
         in_int16=selected("keep_int16", keep_int16, graph, prepared, invented),
     )
     choice("fallback", fallback, FALLBACKS)
-    profile.require_weights(checksums(prepared))
+    # A profile may leave out what bodies hold, which then stays in float.
+    outer = {*tensor_keys(prepared).values(), *profile.checksums}
+    profile.require_weights({key: crc for key, crc in checksums(prepared).items() if key in outer})
     for key in tensor_keys(prepared).values():
         profile.histogram(key)
     if max_error is None and batches is None:

@@ -18,8 +18,8 @@ from qnn.ptq.batches import Batch, Call, calls
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.settings import Settings
-from qnn.ptq.source.layers import is_embedding, is_layer
-from qnn.ptq.source.naming import is_activation
+from qnn.ptq.source.layers import checksums, is_embedding, is_layer
+from qnn.ptq.source.naming import is_activation, tensor_keys
 
 FALLBACKS = ("float", "int16")
 #: Ranking runs the model once for each op, so it takes only about this many samples.
@@ -53,6 +53,8 @@ def within_bound(
     if graph := attempt([], []):
         return graph
     ranked = _by_sensitivity(Converter(prepared, profile, settings), data)
+    outer = set(tensor_keys(prepared).values())
+    ranked += [key for key in checksums(prepared) if key not in outer]  # the layers in bodies
     # Each plan raises one more op. Where all in int16 are not enough, float follows.
     counts = range(1, len(ranked) + 1)
     widens = fallback == "int16" and settings.schema.dtype != INT16

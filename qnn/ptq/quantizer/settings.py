@@ -6,10 +6,11 @@ import attrs
 
 from qnn.errors import InputError
 from qnn.ir import Graph, Op
+from qnn.ir.graph import all_nodes
 from qnn.op.forms import Role, role_of
 from qnn.op.runtimes import ONNXRUNTIME, TFLITE
 from qnn.ptq.quantizer.schema import Schema
-from qnn.ptq.source.naming import REARRANGING, as_names, kind_of, known_kinds, tensor_keys
+from qnn.ptq.source.naming import REARRANGING, all_keys, as_names, kind_of, known_kinds
 
 ARITHMETICS = (ONNXRUNTIME, TFLITE)
 
@@ -52,10 +53,10 @@ def selected(
     invented: Mapping[str, str],
 ) -> frozenset[str]:
     """The keys of the ops in `prepared` that a list of op kinds and node names means."""
-    keys, kinds = tensor_keys(prepared), known_kinds(source)
+    keys, kinds = all_keys(prepared), known_kinds(source)
     meanings: dict[str, set[str]] = {}
     by_kind: dict[str, set[str]] = {}
-    for node in prepared.nodes:
+    for node in all_nodes(prepared):
         key = keys.get(node.outputs[0])
         own = set() if key is None or isinstance(node.op, REARRANGING) else {key}
         # A file may name a layer only by the result of its activation function.

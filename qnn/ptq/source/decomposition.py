@@ -23,16 +23,16 @@ from qnn.rewrite.lowering import Lowerer
 
 @attrs.frozen
 class Recurrence(prim.Scan):
-    """The loop that a recurrent layer decomposed into. Unlike other loops, it is looked into."""
+    """The loop that a recurrent layer decomposed into. It is quantized with what is around it."""
 
     def over(self, body: Graph) -> prim.Scan:
         return prim.Scan(body, self.length, self.carries, self.sequences, self.reverse)
 
 
-def all_nodes(graph: Graph, loops: type[prim.Scan] = prim.Scan) -> Iterator[Node]:
-    """The nodes in execution order, with those of each loop before the loop itself."""
+def with_recurrences(graph: Graph) -> Iterator[Node]:
+    """The nodes in execution order, with those of each recurrence before the loop itself."""
     for node in graph.nodes:
-        if isinstance(node.op, loops):
+        if isinstance(node.op, Recurrence):
             yield from node.op.body.nodes
         yield node
 

@@ -6,10 +6,11 @@ from collections.abc import Collection
 import numpy as np
 
 from qnn.ir import Graph, Node
+from qnn.ir.graph import all_nodes
 from qnn.op import nn, prim
 from qnn.op.nn.layers.linear import Convolution
 from qnn.op.nn.layers.recurrent import Recurrent
-from qnn.ptq.source.naming import is_activation, tensor_keys
+from qnn.ptq.source.naming import all_keys, is_activation
 
 
 def is_layer(node: Node) -> bool:
@@ -31,9 +32,9 @@ def is_grouped(node: Node) -> bool:
 
 def checksums(graph: Graph) -> dict[str, int]:
     """Of the weights of each layer of a prepared graph, by its key."""
-    keys = tensor_keys(graph)
+    keys = all_keys(graph)
     found: dict[str, int] = {}
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         if node.outputs[0] in keys and (is_layer(node) or isinstance(node.op, Recurrent)):
             # A recurrent layer's later operands are states, whose shapes follow the batch.
             for value in node.inputs[1:4]:

@@ -1,12 +1,14 @@
 """Stable names for the tensors of a float graph, op kinds, and the arguments that list them."""
 
+import itertools
 from collections.abc import Iterable
 
 from qnn.dtypes import FLOAT32
 from qnn.errors import InputError
-from qnn.ir import Graph, Op, Value
+from qnn.ir import Graph, Node, Op, Value
+from qnn.ir.graph import all_nodes, bodies
 from qnn.ir.registry import registered_ops
-from qnn.ir.rewrite import rewrite
+from qnn.ir.rewrite import map_bodies, rewrite
 from qnn.op import prim
 
 #: The result of one of these holds the same numbers as its operand, so both are one tensor.
@@ -91,6 +93,35 @@ def name_tensors(graph: Graph) -> tuple[Graph, dict[str, str]]:
         taken.add(name)
         value.name, invented[name] = name, owner
     return graph, invented
+
+
+def name_bodies(graph: Graph, taken: set[str]) -> Graph:
+    """Name the tensors of branches and loops too, each with a key that is not yet `taken`."""
+    taken.update(value.name for value in graph.values())
+
+    def named(body: Graph) -> Graph:
+        body, _ = name_tensors(body)
+        own = {value.name for value in body.values()}
+        for value in filter(is_activation, dict.fromkeys(body.values())):
+            if value.name and value.name in taken:
+                names = (f"{value.name}#{count}" for count in itertools.count(2))
+                value.name = next(name for name in names if name not in taken and name not in own)
+                own.add(value.name)
+        return name_bodies(body, taken)
+
+    def rule(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...] | None:
+        return map_bodies(node.op, named).apply(*operands) if bodies(node.op) else None
+
+    return rewrite(graph, rule) if any(bodies(node.op) for node in graph.nodes) else graph
+
+
+def all_keys(graph: Graph) -> dict[Value, str]:
+    """`tensor_keys`, with those of every body."""
+    keys = tensor_keys(graph)
+    for node in all_nodes(graph):
+        for body in bodies(node.op):
+            keys |= tensor_keys(body)
+    return keys
 
 
 def _sibling_name(value: Value) -> str:

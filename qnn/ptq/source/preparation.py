@@ -2,10 +2,10 @@
 
 from qnn.errors import InputError
 from qnn.ir import Graph, Op, Value
-from qnn.ir.graph import bodies, require_graph
+from qnn.ir.graph import all_nodes, bodies, require_graph
 from qnn.op import prim
 from qnn.ptq.source.hybrids import DEQUANTIZE_WEIGHTS
-from qnn.ptq.source.naming import REARRANGING, name_tensors
+from qnn.ptq.source.naming import REARRANGING, name_bodies, name_tensors
 from qnn.rewrite import match, where
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
@@ -23,10 +23,11 @@ def prepare(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """Fold constants and batch norms, and name every tensor as `name_tensors` does."""
     require_graph("graph", graph)
     graph = run([DEQUANTIZE_WEIGHTS], graph, lossy=True)
-    is_float = any(node.op.name.startswith("nn.") for node in graph.nodes)
+    is_float = any(node.op.name.startswith("nn.") for node in all_nodes(graph))
     if not is_float and any(value.qtype for value in graph.values()):
         raise InputError("the model is quantized already: it has no float op")
-    return name_tensors(run(_PIPELINE, graph, lossy=True))
+    graph, invented = name_tensors(run(_PIPELINE, graph, lossy=True))
+    return name_bodies(graph, set()), invented
 
 
 def _is_known(value: Value) -> bool:
