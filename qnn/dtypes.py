@@ -27,7 +27,8 @@ FLOAT64: DType = np.dtype("float64")
 QUANTIZED = (INT8, UINT8, INT16, UINT16, INT32, UINT32)
 SUPPORTED = (BOOL, *QUANTIZED, INT64, UINT64, FLOAT32, FLOAT64)
 
-_RANGES = {d: (int(np.iinfo(d).min), int(np.iinfo(d).max)) for d in SUPPORTED if d.kind in "iu"}
+#: Types of less than a byte, which only a QType can have: the dtype of their arrays, and the bits.
+NARROW = {f"{byte.name[:-1]}{bits}": (byte, bits) for bits in (4, 2) for byte in (INT8, UINT8)}
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -42,12 +43,24 @@ def as_dtype(dtype: DTypeLike) -> DType:
     return SUPPORTED[SUPPORTED.index(found)]
 
 
+def carrier(dtype: DTypeLike) -> tuple[DType, int]:
+    """Return the dtype of arrays that hold `dtype`, which may be narrow, and its bits."""
+    if isinstance(dtype, str) and dtype in NARROW:
+        return NARROW[dtype]
+    found = as_dtype(dtype)
+    return found, 8 * found.itemsize
+
+
+def range_of_bits(dtype: DType, bits: int) -> tuple[int, int]:
+    """Return the least and the greatest integer of so many bits, signed as `dtype` is."""
+    if dtype.kind not in "iu":
+        raise GraphError(f"{dtype} has no integer range; expected an integer dtype")
+    return (0, 2**bits - 1) if dtype.kind == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
 def int_range(dtype: DTypeLike) -> tuple[int, int]:
     """Return the least and the greatest value of an integer dtype."""
-    found = as_dtype(dtype)
-    if found not in _RANGES:
-        raise GraphError(f"{found} has no integer range; expected an integer dtype")
-    return _RANGES[found]
+    return range_of_bits(*carrier(dtype))
 
 
 def qmin(dtype: DTypeLike) -> int:

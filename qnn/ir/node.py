@@ -236,10 +236,22 @@ def const(data: ArrayLike, dtype: DTypeLike | QType | None = None, *, name: str 
         raise GraphError(f"const: the data is no array: {error}") from None
     try:
         type_ = Tensor(array.shape, array.dtype if dtype is None else dtype)
+        if type_.qtype and type_.qtype.bits < 8:
+            _require_narrow(array, type_.qtype)
         stored = _convert(array, type_.dtype)
     except GraphError as error:
         raise GraphError(f"const: {error}") from None
     return Value(type_, name, data=snapshot(array) if stored is array else adopt(stored))
+
+
+def _require_narrow(array: Array, qtype: QType) -> None:
+    low, high = qtype.range
+    if array.size and array.dtype.kind in "iuf":
+        for end in (array.min(), array.max()):
+            if not low <= end <= high:
+                raise GraphError(
+                    f"the data holds {end}; {qtype.name} takes integers from {low} to {high}"
+                )
 
 
 def _convert(array: Array, dtype: DType) -> Array:

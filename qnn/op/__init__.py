@@ -2,6 +2,7 @@
 
 from qnn.op import aliases, nn
 from qnn.op.quantized.arithmetic import add, mul, sub
+from qnn.op.quantized.blocked import blocked_dense, blocked_gather
 from qnn.op.quantized.clipping import clip, relu, relu6
 from qnn.op.quantized.conv_transpose import conv2d_transpose
 from qnn.op.quantized.leaky import leaky_relu, prelu
@@ -23,6 +24,8 @@ __all__ = [
     "add",
     "avg_pool2d",
     "batch_matmul",
+    "blocked_dense",
+    "blocked_gather",
     "clip",
     "concatenate",
     "conv2d",

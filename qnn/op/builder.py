@@ -4,7 +4,6 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qnn import dtypes
 from qnn.dtypes import INT32, INT64
 from qnn.errors import GraphError
 from qnn.ir import QType, Value, retype
@@ -41,7 +40,7 @@ class Builder(PrimitiveBuilder):
 
     def centered(self, x: Value, dtype: DTypeLike | None = None) -> Value:
         """x less its zero point: int32, or int64 where 32 bits could wrap."""
-        zero = qtype_of(x).zero_points(x.rank)
+        zero = qtype_of(x).parameters(x.shape)[1]
         if dtype is None:
             fits = x.dtype.itemsize < 4 or (x.dtype == INT32 and not zero.any())
             dtype = INT32 if fits else INT64
@@ -74,7 +73,7 @@ class Builder(PrimitiveBuilder):
         """Add the zero point of `out` to int32 or int64 `steps`, saturating."""
         if out.dtype.itemsize >= steps.dtype.itemsize:
             steps = self.cast(steps, INT64)
-        zero = out.zero_points(steps.rank)
-        low, high = dtypes.int_range(out.dtype)
+        zero = out.parameters(steps.shape)[1]
+        low, high = out.range
         steps = self.clamp(steps, np.asarray(low - zero), np.asarray(high - zero))
         return retype(self.cast(steps + zero if zero.any() else steps, out.dtype), out)

@@ -13,7 +13,7 @@ from qnn.api.compilation import compile
 from qnn.api.compilation import targets as runnable_targets
 from qnn.api.interpretation import interpret
 from qnn.codegen.target.host import resolve
-from qnn.dtypes import Array, int_range
+from qnn.dtypes import Array
 from qnn.ir import Graph, Value
 from qnn.target import Target, target_names
 from qnn.testing.call import Call
@@ -33,8 +33,8 @@ def assert_near_reference(
         if value.qtype is None:
             _compare(value, "the lowering", found, "the reference", wanted, rtol, atol)
             continue
-        exact = wanted / value.qtype.scales(value.rank) + value.qtype.zero_points(value.rank)
-        saturated = np.asarray(np.clip(exact, *int_range(value.dtype)))
+        exact = value.qtype.steps(wanted) + value.qtype.parameters(found.shape)[1]
+        saturated = np.asarray(np.clip(exact, *value.qtype.range))
         # The slack is for the float64 division above.
         reals = found.astype(np.float64)
         _compare(value, "the lowering", reals, "the reference", saturated, 1e-12, steps + 1e-9)

@@ -15,6 +15,7 @@ import attrs
 from qnn import files
 from qnn.codegen.plan.views import Buffer, Space, View, dense_strides
 from qnn.dtypes import Array, DType
+from qnn.op.support.blocks import Blocks, LazyBlocks
 
 #: Each candidate for a layer names its own packing of the same constants.
 _digests: weakref.WeakKeyDictionary[Buffer, bytes] = weakref.WeakKeyDictionary()
@@ -28,7 +29,7 @@ class Packing:
     """
 
     function: Callable[..., Any]
-    source: View | Packing
+    source: View | Packing | Blocks | LazyBlocks
     options: tuple[object, ...] = ()
 
     @functools.cached_property
@@ -39,6 +40,8 @@ class Packing:
         digest.update(repr(self.options).encode())
         if isinstance(source, Packing):
             digest.update(source.key.encode())
+        elif not isinstance(source, View):
+            digest.update(source.digest.encode())
         else:
             data = source.buffer.data
             assert data is not None
@@ -51,14 +54,15 @@ class Packing:
         return digest.hexdigest()
 
     @property
-    def root(self) -> View:
+    def root(self) -> object:
         return self.source.root if isinstance(self.source, Packing) else self.source
 
     def run(self, results: dict[Packing, Any]) -> Any:
         """`results` spares a second run of a source that several packings share."""
         if self not in results:
             source = self.source
-            given = source.run(results) if isinstance(source, Packing) else source.array()
+            given = source.array() if isinstance(source, View) else source
+            given = source.run(results) if isinstance(source, Packing) else given
             results[self] = self.function(given, *self.options)
         return results[self]
 

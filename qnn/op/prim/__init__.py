@@ -2,6 +2,7 @@
 
 from qnn.op.prim.anchor import Conv, MatMul, Reduce, ReduceWindow
 from qnn.op.prim.base import Primitive
+from qnn.op.prim.blocked import BlockedGather, BlockedMatMul
 from qnn.op.prim.control import Check, DefineSize, If, Scan
 from qnn.op.prim.elementwise import (
     Abs,
@@ -49,6 +50,8 @@ __all__ = [
     "Add",
     "And",
     "Bitcast",
+    "BlockedGather",
+    "BlockedMatMul",
     "Broadcast",
     "Call",
     "Cast",

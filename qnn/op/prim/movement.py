@@ -22,6 +22,8 @@ def _moved(x: Tensor, shape: Sequence[Size], new_axis: Callable[[int], int | Non
     """The result type. `new_axis` says where an axis went, or None if it did not stay whole."""
     if x.qtype is None:
         return Tensor(shape, x.dtype)
+    if x.qtype.block:
+        raise GraphError(f"x is {x}; takes no blocks, so dequantize it first")
     axis = None if x.channel_axis is None else new_axis(x.channel_axis)
     if axis is None and x.channel_axis is not None:
         raise GraphError(f"x is {x}; takes per-axis parameters only on an axis that stays whole")

@@ -47,7 +47,7 @@ class Clip(Op):
                     narrow = np.float32(bound) / scales.astype(FLOAT32)
                     steps = np.where(np.isfinite(narrow), narrow, steps)
             nearest = dtypes.round_away_from_zero(steps) + zeros
-            return np.asarray(np.clip(nearest, *dtypes.int_range(qtype.dtype))).astype(qtype.dtype)
+            return np.asarray(np.clip(nearest, *qtype.range)).astype(qtype.dtype)
 
         return stored(self.low), stored(self.high)
 

@@ -23,17 +23,27 @@ def require_float(role: str, operand: Tensor) -> None:
     require(operand.dtype.kind == "f", role, operand, "a float tensor")
 
 
-def require_qtype(role: str, given: object) -> None:
+def require_qtype(role: str, given: object, *, narrow: bool = False) -> None:
+    """Only if `narrow` may it have blocks, or less than 8 bits."""
     require(isinstance(given, QType), role, given, "a QType")
+    plain = isinstance(given, QType) and given.bits >= 8 and given.block is None
+    require(narrow or plain, role, given, "8 bits or more and no blocks; requantize afterwards")
+
+
+def any_quantized(role: str, operand: Tensor) -> QType:
+    """Return the operand's QType, which may have blocks."""
+    if operand.qtype is None:
+        raise GraphError(f"{role} is {operand}; takes a quantized tensor (one with a QType)")
+    return operand.qtype
 
 
 def quantized(role: str, operand: Tensor, *dtypes: DType) -> QType:
     """Return the operand's QType, whose dtype must be among `dtypes` if any are given."""
-    if operand.qtype is None:
-        raise GraphError(f"{role} is {operand}; takes a quantized tensor (one with a QType)")
+    qtype = any_quantized(role, operand)
+    require(qtype.block is None, role, operand, "no blocks")
     if dtypes:
         require_dtype(role, operand, *dtypes)
-    return operand.qtype
+    return qtype
 
 
 def per_tensor(role: str, operand: Tensor, *dtypes: DType) -> QType:
