@@ -182,7 +182,9 @@ def drop_neutral_operand(b: Rewriter, op: Op, x: Value) -> Answer:
     return x if x.shape == b.node.outputs[0].shape else b.decline("the constant changes the shape")
 
 
-_FUSABLE = match((prim.Elementwise, prim.Conv, prim.MatMul), "*operands", name="source")
+_FUSABLE = match(
+    (prim.Elementwise, prim.Conv, prim.MatMul, prim.BlockedMatMul), "*operands", name="source"
+)
 _RESHAPED = match(prim.Reshape, _FUSABLE, name="x")
 
 

@@ -1,5 +1,7 @@
 """Every kernel. Selection asks each for its candidates, and takes the cheapest."""
 
+from qnn.codegen.kernel.blocked.gather import BlockedRows
+from qnn.codegen.kernel.blocked.product import BlockedProduct
 from qnn.codegen.kernel.border import Border
 from qnn.codegen.kernel.counting import Iota, Sizes
 from qnn.codegen.kernel.depthwise import Depthwise
@@ -17,6 +19,8 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     MatrixUnitGemm,
     Winograd,
     Depthwise,
+    BlockedProduct,
+    BlockedRows,
     Rows,
     Elementwise,
     Border,

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from qnn.dtypes import BOOL, INT32, INT64, DType
+from qnn.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from qnn.ir import Dim, Size, dims
 
 #: A constant, or the name of an integer as wide as a pointer: see `Function.index_type`.
@@ -414,6 +414,12 @@ class Function:
 
     def convert(self, opcode: str, x: Vec, dtype: DType) -> Vec:
         return Vec(self.pure(f"{opcode} {x} to {vector_type(dtype, x.lanes)}"), dtype, x.lanes)
+
+    def widen_halves(self, bits: Vec) -> Vec:
+        """Only for a CPU that converts float16: LLVM calls a library on any other."""
+        halves = f"<{bits.lanes} x half>"
+        given, result = self.pure(f"bitcast {bits} to {halves}"), vector_type(FLOAT32, bits.lanes)
+        return Vec(self.pure(f"fpext {halves} {given} to {result}"), FLOAT32, bits.lanes)
 
     def resize(self, x: Vec, dtype: DType) -> Vec:
         """Convert between integer types, wrapping."""

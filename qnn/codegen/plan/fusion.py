@@ -15,7 +15,7 @@ from qnn.codegen.plan.views import MAX_SHUFFLED_STRIDE
 from qnn.ir import Graph, Node, Shape, Value
 from qnn.op import prim
 
-_PRODUCTS = (prim.Conv, prim.MatMul)
+_PRODUCTS = (prim.Conv, prim.MatMul, prim.BlockedMatMul)
 FUSABLE = (prim.Elementwise, prim.Gather, prim.Reduce, prim.ReduceWindow, *_PRODUCTS)
 #: The most cheap steps that are repeated in several groups, to spare storing a wider tensor.
 _MAX_REPEATED = 4

@@ -104,6 +104,9 @@ class AArch64(Neon, FloatUnit):
             found = [_neon(fn, name, dtype, 16, *found, *rows, within)]
         return found[0]
 
+    def widen_halves(self, fn: Function, bits: Vec) -> Vec:
+        return fn.widen_halves(bits)
+
     def nearest_int(self, fn: Function, x: Vec) -> Vec:
         if x.dtype != FLOAT32 or x.lanes != 4:
             return super().nearest_int(fn, x)

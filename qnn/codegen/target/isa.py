@@ -173,6 +173,18 @@ class Isa:
         """Round floats that int32 holds, ties to even."""
         return fn.convert("fptosi", self.round(fn, x, "even"), INT32)
 
+    def widen_halves(self, fn: Function, bits: Vec) -> Vec:
+        """float32 from the bits of float16."""
+        words = fn.resize(bits, INT32)
+        size = fn.binary("and", words, 0x7FFF)
+        special = fn.compare("sge", size, 0x7C00)
+        bias = fn.select(special, like(size, 224 << 23), like(size, 112 << 23))
+        normal = fn.binary("add", fn.binary("shl", size, 13), bias)
+        tiny = fn.bitcast(fn.binary("fmul", fn.convert("sitofp", size, FLOAT32), 2.0**-24), INT32)
+        sign = fn.binary("shl", fn.binary("and", words, 0x8000), 16)
+        found = fn.select(fn.compare("slt", size, 0x400), tiny, normal)
+        return fn.bitcast(fn.binary("or", found, sign), FLOAT32)
+
     def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
         return fn.convert("fptrunc", _sum_rounded_to_odd(fn, x, y, z), FLOAT32)
 

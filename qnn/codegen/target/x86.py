@@ -114,6 +114,9 @@ class X86(FloatUnit):
         order = [block * count + part for part in range(count) for block in range(blocks)]
         return fn.bitcast(fn.shuffle(pieces, order), dtype)
 
+    def widen_halves(self, fn: Function, bits: Vec) -> Vec:
+        return fn.widen_halves(bits)
+
     def nearest_int(self, fn: Function, x: Vec) -> Vec:
         if x.dtype != FLOAT32 or x.lanes != self.lanes:
             return super().nearest_int(fn, x)

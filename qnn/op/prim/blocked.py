@@ -99,6 +99,8 @@ class BlockedGather(Primitive):
 
     def evaluate(self, indices: Array) -> Array:
         if not indices.size:
-            return np.zeros((*indices.shape, self.weights.encoding.padded(self.weights.shape[1])), FLOAT32)
+            return np.zeros(
+                (*indices.shape, self.weights.encoding.padded(self.weights.shape[1])), FLOAT32
+            )
         picked = self.weights.rows(np.clip(indices.ravel(), 0, self.weights.shape[0] - 1))
         return picked.padded().real().reshape(*indices.shape, -1)

@@ -173,7 +173,9 @@ class Blocks(_Identified):
         if self.scale is not None and self.scale_multiple is not None:
             span *= self.scale_multiple.shape[1] // self.scale.shape[1]
         factors = tuple((name, array.dtype) for name, array in self.factors.items())
-        return Encoding(dtype, self.bits if factors else 8 * dtype.itemsize, self.block, span, factors)
+        return Encoding(
+            dtype, self.bits if factors else 8 * dtype.itemsize, self.block, span, factors
+        )
 
     @functools.cached_property
     def digest(self) -> str:  # type: ignore[override]
