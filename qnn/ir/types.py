@@ -115,7 +115,7 @@ class QType:
         if offset is not None:
             offset = _reals("offset", _parameter("offset", offset, axis, block), True)
         if block:
-            if not scales.ndim or {np.shape(zeros), np.shape(offset)} - {(), scales.shape}:
+            if not scales.ndim or {zeros.shape, np.asarray(offset).shape} - {(), scales.shape}:
                 raise GraphError(
                     f"QType: the scales have the shape {scales.shape}; blocks take an array of "
                     "them, and a zero point or offset that is one number or has that shape"

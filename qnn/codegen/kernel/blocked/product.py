@@ -105,7 +105,8 @@ class BlockedProduct(KernelPlan):
     @property
     def algorithm(self) -> str:
         tile = f"{self.rows.tile}x{self.together * self.layout.panels.tile}"
-        return f"blocked {self.layout.encoding} by {self.record.dtype if self.record else FLOAT32} {tile}"
+        x = self.record.dtype if self.record else FLOAT32
+        return f"blocked {self.layout.encoding} by {x} {tile}"
 
     @property
     def _length(self) -> int:
