@@ -35,7 +35,7 @@ def test_real_numbers_round_away_and_saturate():
     ("arguments", "message"),
     [
         (("float32", 1), "dtype is float32"),
-        (("int4", 1), "int4 is not one of"),
+        (("int3", 1), "int3 is not one of"),
         (("int8", 0), "finite and positive"),
         (("int8", np.nan), "finite and positive"),
         (("int8", "big"), "expected a number"),
