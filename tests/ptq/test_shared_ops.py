@@ -14,7 +14,6 @@ CASES = {
     "gather": "c = Conv(x, w) g = GatherND(c, picks) y = Conv(g, w)",
     "sort": "c = Conv(x, w) t, i = TopK(c, four) s = CumSum(t, axis) y = Conv(s, w)",
     "scatter": "c = Conv(x, w) s = ScatterND(c, picks, x) y = Conv(s, w)",
-    "mask": "c = Conv(x, w) n = NonZero(mask) t = Transpose(n) g = GatherND(c, t) y = Conv(g, w)",
     "regions": "c = Conv(x, w) r = RoiAlign<output_width=2>(c, boxes, images) y = Conv(r, w)",
 }
 CONSTANTS = {

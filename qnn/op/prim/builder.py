@@ -206,10 +206,12 @@ class PrimitiveBuilder:
         *,
         length: Size | None = None,
         reverse: bool = False,
+        conditional: bool = False,
     ) -> tuple[list[Value], list[Value]]:
         """Loop over the first axis of `sequences`. Return the last carries and stacked outputs.
 
         `step` may use constants freely; any other outside value must be among `invariants`.
+        A `conditional` loop has no outputs, and ends early once its first carry is false.
         """
         inner = (
             [Value(value.type) for value in carries],
@@ -223,7 +225,8 @@ class PrimitiveBuilder:
         following, outputs = step(list(inner[0]), list(inner[1]), seen)
         body = Graph([value for group in inner for value in group], [*following, *outputs])
         count = sequences[0].shape[0] if length is None else length
-        op = prim.Scan(body, count, len(carries), len(sequences), reverse)
+        steps = "unused steps" if conditional else None
+        op = prim.Scan(body, count, len(carries), len(sequences), reverse, steps)
         results = list(op.apply(*carries, *sequences, *invariants))
         return results[: len(carries)], results[len(carries) :]
 

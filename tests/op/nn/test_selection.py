@@ -24,8 +24,8 @@ CASES = [
     (nn.Unique(sorted=False), [rng.integers(-1, 2, (20, 3))]),
     (nn.NonMaxSuppression(50), [BOXES, SCORES, *scalars(0.3, 0.2)]),
     (nn.NonMaxSuppression(9, strict=True), [BOXES, SCORES, *scalars(0.5, 0.3, 0.1)]),
-    (nn.RoiAlign((2, 3), (9, 9), adaptive=True, scale=0.5), [IMAGE, REGIONS, WHICH]),
-    (nn.RoiAlign((3, 2), (2, 2), half_pixel=False, mode="max"), [IMAGE, REGIONS, WHICH]),
+    (nn.RoiAlign((2, 3), scale=0.5), [IMAGE, REGIONS, WHICH]),
+    (nn.RoiAlign((3, 2), 2, half_pixel=False, mode="max"), [IMAGE, REGIONS, WHICH]),
     (nn.Random((3, 50)), [np.array(-7)]),
     (nn.Random((100,), "normal"), [np.array(2**62)]),
 ]

@@ -10,11 +10,15 @@ import numpy as np
 
 from qnn.dtypes import INT32, Array
 from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
+from qnn.op import prim
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.nn.base import require_like
 from qnn.op.nn.movement.indices import checked, fits, require_integers
 from qnn.op.support.checks import require, require_rank
+
+#: The most samples along a side of a cell.
+_MOST = 4096
 
 
 @define_op("nn.roi_align")
@@ -22,14 +26,13 @@ from qnn.op.support.checks import require, require_rank
 class RoiAlign(Op):
     """Cuts `regions` (left, top, right, bottom) of the NHWC `images` of x into `size` cells.
 
-    A cell is the "mean" of a grid of `samples` bilinear samples, or the "max" of their weighted
-    corners. With `adaptive`, a region's grid has one sample to a pixel, up to `samples`. `scale`
-    takes the regions to pixels. Without `half_pixel` a region is at least one pixel wide and high.
+    A cell is the "mean" of `samples` by `samples` bilinear samples, or the "max" of their weighted
+    corners. With 0, it has a sample for each pixel. `scale` takes the regions to pixels. Without
+    `half_pixel` they are not shifted by half a pixel, and are at least one wide and high.
     """
 
     size: tuple[int, ...] = attrs.field(converter=dims.as_ints)
-    samples: Shape = attrs.field(converter=dims.as_shape)
-    adaptive: bool = False
+    samples: int = 0
     scale: float = 1.0
     half_pixel: bool = True
     mode: Literal["mean", "max"] = "mean"
@@ -41,23 +44,18 @@ class RoiAlign(Op):
         require_integers("images", images)
         require(fits(regions.shape, (*images.shape, 4)), "regions", regions, "four for each image")
         require(len(self.size) == 2 and min(self.size) > 0, "size", self.size, "two, positive")
-        require(len(self.samples) == 2, "samples", self.samples, "two sizes")
+        require(0 <= self.samples <= _MOST, "samples", self.samples, f"0 to {_MOST}")
         require(self.mode in ("mean", "max"), "mode", self.mode, "mean or max")
         return Tensor((regions.shape[0], *self.size, x.shape[3]), x.dtype)
-
-    def cells(self, b: Builder, regions: Value, axis: int) -> tuple[Value, Value]:
-        """Along the height or the width: where each region starts, and how long its cells are."""
-        ends = (b.slice(regions, 1, at - axis, 1) * self.scale for at in (1, 3))
-        start, end = (each - 0.5 * self.half_pixel for each in ends)
-        return start, (end - start if self.half_pixel else b.max(end - start, 1)) / self.size[axis]
 
     def reference(self, x: Array, regions: Array, images: Array) -> Array:
         result = np.zeros((len(regions), *self.size, x.shape[3]), x.dtype)
         for at, *cell in np.ndindex(result.shape[:3]):
             start, end = regions[at].reshape(2, 2)[:, ::-1] * self.scale - 0.5 * self.half_pixel
             lengths = (end - start).clip(None if self.half_pixel else 1, np.inf) / self.size
-            grid = np.array(dims.static(self.samples))
-            grid = np.ceil(lengths).clip(0, grid).astype(int) if self.adaptive else grid
+            grid = (
+                np.full(2, self.samples) if self.samples else np.ceil(lengths).clip(0).astype(int)
+            )
             terms = []
             for sample in np.ndindex(*grid):
                 point = start + (cell + (np.array(sample) + 0.5) / grid) * lengths
@@ -97,18 +95,19 @@ def sample_all_cells(b: Builder, op: RoiAlign, x: Value, regions: Value, images:
     (batch, height, width, channels), count = x.shape, regions.shape[0]
     column, shape = (count, 1, 1, 1), (count, *op.size, channels)
     geometry = []
-    for axis, most in enumerate(op.samples):
-        start, length = op.cells(b, regions, axis)
-        grid = b.broadcast(b.size(most, x.dtype), length.shape)
-        grid = b.clamp(b.round(length, "ceil"), 0, grid) if op.adaptive else grid
+    for axis in range(2):
+        ends = (b.slice(regions, 1, at - axis, 1) * op.scale for at in (1, 3))
+        start, end = (each - 0.5 * op.half_pixel for each in ends)
+        length = (end - start if op.half_pixel else b.max(end - start, 1)) / op.size[axis]
+        grid = b.broadcast(b.const(op.samples, x.dtype), length.shape)
+        grid = grid if op.samples else b.select(b.gt(length, 0), b.round(length, "ceil"), 0)
         geometry += [start + b.iota(op.size[axis], x.dtype) * length, length, grid]
 
     def step(
-        totals: list[Value], indices: list[Value], given: list[Value]
+        carries: list[Value], _: list[Value], given: list[Value]
     ) -> tuple[list[Value], list[Value]]:
-        pixels, origins = given[6:]
-        across = b.size(op.samples[1], INT32)
-        sample = indices[0] / across, indices[0] - indices[0] / across * across
+        (_going, index, total), (pixels, origins, down, across) = carries, given[6:]
+        sample = index / across, index - index / across * across
         taps, wanted = [], b.const(True, bool)
         for axis, spread in enumerate([(count, op.size[0], 1, 1), (count, 1, op.size[1], 1)]):
             (starts, length, grid), own = (
@@ -123,13 +122,20 @@ def sample_all_cells(b: Builder, op: RoiAlign, x: Value, regions: Value, images:
             places = (origins + row) * b.size(width, INT32) + at
             terms.append(b.gather(pixels, b.reshape(places, shape[:3]), 0) * (one * other))
         combine = b.max if op.mode == "max" else Value.__add__
-        return [
-            b.select(wanted, combine(totals[0], functools.reduce(combine, terms)), totals[0])
-        ], []
+        total = b.select(wanted, combine(total, functools.reduce(combine, terms)), total)
+        return [b.lt(index + 1, down * across), index + 1, total], []
 
     origins = b.reshape(b.cast(checked(b, images, batch), INT32), column) * b.size(height, INT32)
     given = [*geometry, b.reshape(x, (batch * height * width, channels)), origins]
     start = b.broadcast(b.const(-np.inf if op.mode == "max" else 0, x.dtype), shape)
-    (total,), _ = b.scan(step, [start], [b.iota(dims.product(op.samples))], given)
+    # There are as many steps as the largest region has samples in a cell.
+    down, across = (
+        b.max(b.reshape(b.reduce("max", b.cast(grid, INT32), [0]), ()), 1)
+        for grid in geometry[2::3]
+    )
+    within = b.le(b.max(down, across), _MOST)
+    going = prim.Check(f"a region has cells of over {_MOST} pixels")(b.const(True, bool), within)
+    carries, given = [going, b.const(0, INT32), start], [*given, down, across]
+    (*_, total), _ = b.scan(step, carries, [], given, length=_MOST**2, conditional=True)
     samples = b.reshape(geometry[2] * geometry[5], column)
     return b.select(b.gt(samples, 0), total if op.mode == "max" else total / samples, 0)

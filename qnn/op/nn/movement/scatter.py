@@ -1,12 +1,12 @@
 """Ops that write elements by index. An index that is out of range is an error."""
 
-from typing import Literal, TypeAlias, get_args
+from typing import get_args
 
 import attrs
 import numpy as np
 
-from qnn.dtypes import BOOL, INT32, INT64, UINT8, Array
-from qnn.ir import Op, Tensor, Value, const, define_op, dims
+from qnn.dtypes import BOOL, INT64, UINT8, Array
+from qnn.ir import Op, Tensor, Value, define_op, dims
 from qnn.op import prim
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
@@ -15,14 +15,13 @@ from qnn.op.nn.movement.indices import (
     ByTuples,
     Indexed,
     checked,
-    coordinate,
     fits,
     require_integers,
     require_movable,
 )
+from qnn.op.prim.scatter import Combination
 from qnn.op.support.checks import require
 
-Combination: TypeAlias = Literal["none", "sum", "prod", "max", "min"]
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
@@ -77,33 +76,11 @@ def store_rows(b: Builder, op: Scattering, x: Value, indices: Value, updates: Va
         return b.cast(logic(b.cast(x, UINT8), indices, b.cast(updates, UINT8)), BOOL)
     positions, shape = op.positions(b, x.shape, indices)
     count = dims.product(positions.shape)
-    if count == 0:
-        return x
-    rows, updates = b.reshape(b.raw(x), shape), b.reshape(b.raw(updates), (count, *shape[1:]))
-    own = coordinate(b, shape, 0)
-    positions = checked(b, b.reshape(positions, (count,)), shape[0])
-    if op.reduction == "none":
-        if indices.data is not None and dims.is_static(x.shape):
-            key = op.key(dims.static(x.shape), indices.data)
-            writers = np.full(dims.static(x.shape)[: len(key)], -1, INT32)
-            writers[key] = np.arange(*dims.static([count])).reshape(np.broadcast(*key).shape)
-            writer = const(writers)
-        else:
-            hits = b.eq(coordinate(b, (shape[0], 1), 0), positions)
-            writer = b.reduce("max", b.select(hits, b.iota(count), -1), [1])
-        updates = b.pad(updates, [(0, 1), *[(0, 0)] * (len(shape) - 1)], 0)
-        written = b.gather(updates, b.reshape(b.max(writer, 0), shape[:1]), 0)
-        return b.reshape(b.select(b.ge(b.reshape(writer, own.shape), 0), written, rows), x.shape)
-    combine = {"sum": Value.__add__, "prod": Value.__mul__, "max": b.max, "min": b.min}[
-        op.reduction
-    ]
-
-    def step(
-        state: list[Value], entry: list[Value], fixed: list[Value]
-    ) -> tuple[list[Value], list[Value]]:
-        return [b.select(b.eq(fixed[0], entry[0]), combine(state[0], entry[1]), state[0])], []
-
-    return b.reshape(b.scan(step, [rows], [positions, updates], [own])[0][0], x.shape)
+    entries = b.reshape(updates, (count, *shape[1:]))
+    stored = b.scatter(
+        b.reshape(x, shape), b.reshape(positions, (count,)), entries, 0, op.reduction
+    )
+    return b.reshape(stored, x.shape)
 
 
 @define_op("nn.update_cache")
@@ -143,19 +120,15 @@ class UpdateCache(Op):
 def store_steps(b: Builder, op: UpdateCache, cache: Value, update: Value, starts: Value) -> Value:
     axis = op.axis % cache.rank
     outer, size, count = cache.shape[:axis], cache.shape[axis], update.shape[axis]
-    if count == 0:
-        return cache
-    starts = b.cast(b.reshape(starts, (*starts.shape, *[1] * axis)), INT64)
-    sources = b.iota(size, INT64) - (
-        starts if op.circular else checked(b, starts, size - count + 1)
-    )
+    steps = b.reshape(b.cast(starts, INT64), (-1, 1)) + b.iota(count, INT64)
     if op.circular:
-        period = b.size(size, INT64)
-        sources = sources - sources / period * period
-        sources = b.select(b.lt(sources, 0), sources + period, sources)
+        period = b.size(dims.maximum(size, 1), INT64)
+        steps = steps - steps / period * period
+        steps = b.select(b.lt(steps, 0), steps + period, steps)
+    if steps.shape[0] == 1:
+        return b.scatter(cache, b.reshape(steps, (count,)), update, axis)
     lines, rest = dims.product(outer), cache.shape[axis + 1 :]
-    inside = b.ge(sources, 0) & b.lt(sources, b.size(count, INT64))
-    first = b.reshape(b.iota(lines, INT64), (*outer, 1)) * b.size(count, INT64)
-    rows = b.reshape(update, (lines * count, *rest))
-    written = b.gather(rows, first + b.select(inside, sources, 0), 0)
-    return b.select(b.reshape(inside, (*inside.shape, *[1] * len(rest))), written, cache)
+    firsts = b.reshape(b.iota(lines, INT64), (outer[0], dims.product(outer[1:]), 1))
+    places = firsts * b.size(size, INT64) + b.reshape(checked(b, steps, size), (outer[0], 1, count))
+    rows, entries = (b.reshape(x, (lines * x.shape[axis], *rest)) for x in (cache, update))
+    return b.reshape(b.scatter(rows, b.reshape(places, (lines * count,)), entries, 0), cache.shape)

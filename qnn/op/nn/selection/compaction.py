@@ -8,8 +8,8 @@ from qnn.ir import Op, Size, Tensor, Value, define_op
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.nn.cumulative import Cumulative
-from qnn.op.nn.movement.scatter import Combination, ScatterElements
 from qnn.op.nn.selection.ranking import TopK
+from qnn.op.prim.scatter import Combination
 from qnn.op.support.checks import require, require_rank
 
 _COUNT = Tensor((), INT64)
@@ -24,7 +24,7 @@ def _count(b: Builder, flags: Value) -> Value:
 
 
 def _placed(b: Builder, size: Size, places: Value, x: Value, how: Combination = "none") -> Value:
-    return ScatterElements(0, how)(b.broadcast(b.const(0, x.dtype), (size,)), places, x)
+    return b.scatter(b.broadcast(b.const(0, x.dtype), (size,)), places, x, 0, how)
 
 
 @define_op("nn.non_zero")

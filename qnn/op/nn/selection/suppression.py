@@ -82,14 +82,14 @@ def take_best_and_strike(
     b: Builder, op: NonMaxSuppression, boxes: Value, scores: Value, *limits: Value
 ) -> list[Value]:
     rows, size = scores.shape
+    unused = [b.broadcast(x, (rows, op.count)) for x in (b.const(-1, INT32), b.const(0, FLOAT32))]
     if 0 in (rows, size, op.count):
-        unused = b.const(-1, INT32), b.const(0, FLOAT32)
-        return [b.broadcast(each, (rows, op.count)) for each in unused]
+        return unused
 
     def step(
-        carries: list[Value], _: list[Value], given: list[Value]
+        carries: list[Value], slots: list[Value], given: list[Value]
     ) -> tuple[list[Value], list[Value]]:
-        (live,), (max_overlap, min_score, *sigma) = carries, given[5:]
+        (_, live, *results), (max_overlap, min_score, *sigma) = carries, given[5:]
         score = b.reduce("max", live, [1])
         box = first_where(b, b.eq(live, score))
         overlaps = _overlaps(b, given[:5], box)
@@ -97,18 +97,16 @@ def take_best_and_strike(
         for each in sigma:
             live = live * Exp()(b.select(b.gt(each, 0.0), -0.5 / each, 0.0) * overlaps * overlaps)
             struck = struck | b.le(live, min_score) | b.ne(live, live)
-        used = b.gt(score, _OUT)
-        return [b.select(struck, _OUT, live)], [b.select(used, box, -1), b.select(used, score, 0.0)]
+        used, slot = b.gt(score, _OUT), b.reshape(slots[0], (1,))
+        taken = b.select(used, box, -1), b.select(used, score, 0.0)
+        results = [b.scatter(old, slot, new, 1) for old, new in zip(results, taken, strict=True)]
+        goes_on = b.gt(b.reshape(b.reduce("max", score, [0]), ()), _OUT)
+        return [goes_on, b.select(struck, _OUT, live), *results], []
 
     planes = b.transpose(boxes, (2, 0, 1))
     y1, x1, y2, x2 = (b.reshape(b.slice(planes, 0, at, 1), scores.shape) for at in range(4))
     top, left, bottom, right = b.min(y1, y2), b.min(x1, x2), b.max(y1, y2), b.max(x1, x2)
     given = [top, left, bottom, right, (bottom - top) * (right - left), *limits]
-    steps = dims.minimum(op.count, size)
-    live = b.select(b.gt(scores, limits[1]), scores, _OUT)
-    _, stacks = b.scan(step, [live], [], given, length=steps)
-    spare = [(0, 0), (0, op.count - steps)]
-    return [
-        b.pad(b.transpose(b.reshape(stack, (steps, rows)), (1, 0)), spare, unused)
-        for stack, unused in zip(stacks, (-1, 0), strict=True)
-    ]
+    carries = [b.const(True, bool), b.select(b.gt(scores, limits[1]), scores, _OUT), *unused]
+    slots = b.iota(dims.minimum(op.count, size))
+    return b.scan(step, carries, [slots], given, conditional=True)[0][2:]

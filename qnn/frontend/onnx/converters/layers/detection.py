@@ -1,6 +1,5 @@
 """NonMaxSuppression and RoiAlign."""
 
-import attrs
 import numpy as np
 
 from qnn.dtypes import FLOAT32, INT32, INT64
@@ -66,17 +65,9 @@ def roi_align(call: OnnxNode) -> Laid:
     modes = ("half_pixel", "output_half_pixel") if call.opset >= 16 else ("output_half_pixel",)
     op = nn.RoiAlign(
         (call.integer("output_height", 1), call.integer("output_width", 1)),
-        (ratio, ratio),
+        max(ratio, 0),
         scale=call.number("spatial_scale", 1.0),
         half_pixel=call.choice("coordinate_transformation_mode", *modes) == "half_pixel",
         mode="mean" if call.choice("mode", "avg", "max") == "avg" else "max",
     )
-    operands = x.arranged(channels_last(4)), regions, call.value(2)
-    result = op(*operands)
-    if ratio <= 0:
-        # The loop over samples is as long as the largest region needs.
-        lengths = (b.round(op.cells(b, regions, axis)[1], "ceil") for axis in range(2))
-        longest = (b.reduce("max", b.max(b.cast(each, INT32), 0), [0]) for each in lengths)
-        samples = [call.scope.sizes.define(b.max(each, 0)) for each in longest]
-        result = attrs.evolve(op, samples=samples, adaptive=True)(*operands)
-    return Laid(result, channels_last(4))
+    return Laid(op(x.arranged(channels_last(4)), regions, call.value(2)), channels_last(4))

@@ -8,7 +8,7 @@ from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
 from qnn.op import nn
 from qnn.op.nn.movement.indices import from_front as counted_from_front
-from qnn.op.nn.movement.scatter import Combination
+from qnn.op.prim.scatter import Combination
 
 _RENAMED: dict[str, Combination] = {"add": "sum", "mul": "prod"}
 
