@@ -104,6 +104,10 @@ class Isa:
         """Emit `call`, with float results rounded toward zero meanwhile."""
         raise NotImplementedError
 
+    def pinned(self, fn: Function, total: Vec) -> Vec:
+        """A running sum, computed here. LLVM may otherwise regroup a tile's adds, and spill."""
+        return total
+
     def dot_pair(self, fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
         """Add to each int32 lane the products of two neighbouring int16."""
         native = total.lanes == self.lanes and self.word_step.depth == 2

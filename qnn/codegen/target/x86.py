@@ -68,6 +68,9 @@ class X86(FloatUnit):
         fn.do(call)
         fn.do(fn.declare("void", "llvm.x86.sse.ldmxcsr", [before]))
 
+    def pinned(self, fn: Function, total: Vec) -> Vec:
+        return total._replace(ref=fn.emit(f'call {total.type} asm sideeffect "", "=v,0"({total})'))
+
     def _name(self, avx2: str, avx512: str) -> str:
         return f"llvm.x86.avx512.{avx512}.512" if self.wide else f"llvm.x86.avx2.{avx2}"
 

@@ -274,11 +274,10 @@ class BlockedProduct(KernelPlan):
                     word = fn.bitcast(fn.load_splat(place, step.word_dtype, lanes), step.w)
                     for slot, w in zip(range(r, len(sums), len(rows)), weights, strict=True):
                         if isinstance(step, ChainStep):
-                            running[slot] = fn.binary(
-                                "add", running[slot], step.halves(fn, w, word)
-                            )
+                            total = fn.binary("add", running[slot], step.halves(fn, w, word))
                         else:
-                            running[slot] = step.emit(fn, running[slot], w, word)
+                            total = step.emit(fn, running[slot], w, word)
+                        running[slot] = frame.isa.pinned(fn, total)
             if isinstance(step, ChainStep):
                 running = [step.flush(fn, *pair) for pair in zip(sums, running, strict=True)]
             sums = running
