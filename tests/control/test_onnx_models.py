@@ -42,6 +42,30 @@ def until(step, outputs, results, count='""', start="go", shape="n, 4", **consta
     return source, [[normal(3, 4), np.array(limit, np.float32)] for limit in (0, 30, 500)]
 
 
+def over_rows(step, outputs, results, before="", after="", carried="start", **constants):
+    """A loop with a step for each row of x."""
+    body = f"""
+        count = Shape<end=1>(x)
+        {before}
+        {outputs} = Loop<body = step (int64 i, bool c, h) => (more, {results}) {{
+            more = Identity(c)
+            {step}
+        }}>(count, yes, {carried})
+        {after}
+    """
+    returned = "y" if after else outputs
+    source = model("float[n, 4] x, float[m, 4] start", body, returned, yes=True, **constants)
+    return source, [[normal(rows, 4), normal(rows, 4, seed=1)] for rows in (3, 1)]
+
+
+def appending(joining):
+    return over_rows(
+        "row = SequenceAt(rows, i) item = Mul(row, start) next = SequenceInsert(h, item)",
+        *("items", "next", "rows = SplitToSequence<keepdims=0>(x) empty = SequenceEmpty()"),
+        *(f"y = ConcatFromSequence<{joining}>(items)", "empty"),
+    )
+
+
 DOUBLE = "next = Mul(h, two)"
 #: No shape in these depends on data.
 FIXED = {
@@ -65,6 +89,11 @@ FIXED = {
         branch("p = SequenceConstruct(x, x)", "m = Neg(x) q = SequenceConstruct(m, x)", "z")
         + " y = ConcatFromSequence<axis=1>(z)"
     ),
+    "a carry whose size has two names": over_rows(
+        "next = Add(h, x) seen = Tanh(next)", "y, all", "next, seen"
+    ),
+    "a list that is stacked": appending("axis=1, new_axis=1"),
+    "a list that is joined": appending("axis=-1"),
     "no bound": until(DOUBLE, "y", "next"),
     "a bound": until(DOUBLE, "y", "next", "most", most=2),
     "a branch in a loop": until(
@@ -93,6 +122,12 @@ VARYING = {
     "stacks": until(DOUBLE + " seen = Tanh(next)", "y, all", "next, seen", start="yes"),
     "stacks to a bound": until(
         DOUBLE + " seen = Tanh(next)", "y, all", "next, seen", "most", "yes", most=2
+    ),
+    "slices at the step's number": over_rows(
+        "from = Unsqueeze(i, zero) to = Add(from, one) row = Slice(x, from, to) next = Add(h, row)",
+        *("y, all", "next, row"),
+        zero=[0],
+        one=[1],
     ),
     "a carry that grows": until(
         "m = Neg(x) next = Concat<axis=0>(h, m)", "y", "next", shape="k, 4"

@@ -3,11 +3,14 @@
 Such a function may use any value from outside. Those that it does use become operands.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
 
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
-from qnn.frontend.common.data_sizes import DataSizes
-from qnn.ir import Dim, Graph, Node, Size, Tensor, Value, dims
+from qnn.frontend.common.data_sizes import DataSizes, b
+from qnn.frontend.common.symbolic import typical
+from qnn.ir import Dim, Graph, Node, Shape, Size, Tensor, Value, dims
 from qnn.ir.graph import bodies, nodes_needed, sizes_used
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import replay
@@ -90,21 +93,59 @@ def loop(
     shapes, growing = [list(x.shape) for x in carries], list[str]()
     while True:
         mark, before = next_serial(), len(growing)
-        inputs = [
-            Value(Tensor(shape, x.type.element)) for shape, x in zip(shapes, carries, strict=True)
-        ]
+        pairs = zip(shapes, carries, strict=True)
+        inputs = [Value(Tensor(shape, x.type.element)) for shape, x in pairs]
         inputs += [Value(Tensor(x.shape[1:], x.type.element)) for x in sequences]
-        results = step(inputs)
+        results = list(step(inputs))
         if list(map(_kind, results[: len(carries)])) != list(map(_kind, carries)):
             raise Unlike("what it carries changes its rank or dtype from step to step")
+        _, changing = _stepping(inputs, results, growing, sizes, mark, conditional)
         for shape, x in zip(shapes, results, strict=False):
-            for axis, size in enumerate(shape):
-                if size != x.shape[axis] and dims.names(size).isdisjoint(growing):
+            for axis, (old, new) in enumerate(zip(shape, x.shape, strict=True)):
+                # Files often have two names for one size. The loop checks that those are equal.
+                differs = typical(old) != typical(new) or _uses((new,), changing)
+                if differs and not _uses((old,), growing):
                     growing.append(sizes.name())
                     shape[axis] = Dim.named(growing[-1])
         if len(growing) == before:
             break
 
+    # An output whose shape only a step can tell is stacked by adding it to a carry that grows.
+    count, starts = len(carries), list(carries)
+    places = list(range(len(results)))
+    for at, x in enumerate(results[count:], count):
+        if _uses(x.shape, changing):
+            growing += (names := [sizes.name() for _ in range(x.rank + 1)])
+            stack = Value(Tensor(names, x.dtype))
+            earlier = b.reshape(stack, (stack.shape[0], *x.shape))
+            del results[at]
+            results.insert(len(starts), b.concat([earlier, b.reshape(b.raw(x), (1, *x.shape))], 0))
+            places.insert(len(starts), places.pop(at))
+            inputs.insert(len(starts), stack)
+            starts.append(b.const(np.zeros([0] * stack.rank), x.dtype))
+
+    nodes, _ = _stepping(inputs, results, growing, sizes, mark, conditional)
+    outside = [x for x in _outside(nodes, results) if x not in inputs]
+    body = _body(inputs, outside, nodes, results)
+    steps = sizes.name("steps") if conditional else None
+    op = prim.Scan(body, length, len(starts), len(sequences), False, steps, tuple(growing))
+    operands = [*starts, *sequences, *outside]
+    last = list(op.apply(*operands))
+    if conditional and (known := counted(op, operands)):
+        _, last = known
+    sizes.definitions += last
+    return [last[places.index(at)] for at in range(len(last))]
+
+
+def _stepping(
+    inputs: Sequence[Value],
+    results: Sequence[Value],
+    growing: Sequence[str],
+    sizes: DataSizes,
+    mark: int,
+    conditional: bool,
+) -> tuple[list[Node], set[str]]:
+    """The nodes that each step must run, and the sizes that may differ between steps."""
     varying, changing, nodes = set(inputs), set(growing), []
     for node in nodes_needed(results, sizes.definitions, mark):
         depends = varying.intersection(node.inputs) or changing.intersection(sizes_used(node))
@@ -113,20 +154,11 @@ def loop(
             varying.update(node.outputs)
             changing.update(node.op.defines)
             nodes.append(node)
-    outside = [x for x in _outside(nodes, results) if x not in varying]
-    body = _body(inputs, outside, nodes, results)
-    steps = sizes.name("steps") if conditional else None
-    op = prim.Scan(body, length, len(carries), len(sequences), False, steps, tuple(growing))
-    if any(
-        not changing.isdisjoint(dims.names(n)) for x in results[len(carries) :] for n in x.shape
-    ):
-        raise Unlike("the outputs that it stacks may change their shape from step to step")
-    operands = [*carries, *sequences, *outside]
-    last = list(op.apply(*operands))
-    if conditional and (known := counted(op, operands)):
-        _, last = known
-    sizes.definitions += last
-    return last
+    return nodes, changing
+
+
+def _uses(shape: Shape, names: Iterable[str]) -> bool:
+    return any(dims.names(size).intersection(names) for size in shape)
 
 
 def _kind(x: Value) -> tuple[int, object]:

@@ -12,7 +12,7 @@ from qnn.dtypes import Array
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import operands
 from qnn.frontend.onnx.file.constants import read_tensor
-from qnn.frontend.onnx.layout import Bound, Laid
+from qnn.frontend.onnx.layout import Bound, Laid, Stack
 from qnn.ir import Shape, Value, dims
 from qnn.op.builder import Declined
 from qnn.transform.canonicalization import constant_value
@@ -77,6 +77,8 @@ class OnnxNode:
         found = self.bound(index)
         if isinstance(found, Laid):
             raise ModelError(f"input {index} is a tensor; expected a sequence")
+        if isinstance(found, Stack):
+            raise UnsupportedError(f"the length of input {index} is known only at run time")
         return found
 
     def all_laid(self) -> list[Laid]:

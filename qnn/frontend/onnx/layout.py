@@ -136,8 +136,15 @@ class Laid:
         return Laid(reshaped(source, [shape[axis] for axis in order]), order)
 
 
+@attrs.frozen
+class Stack:
+    """A sequence whose length is open. Its items, all of one shape, lie along a first axis."""
+
+    items: Value
+
+
 #: What a name of the file stands for: a tensor, or a sequence of them.
-Bound: TypeAlias = Laid | list[Laid]
+Bound: TypeAlias = Laid | list[Laid] | Stack
 
 
 def _matching_axes(old: Shape, new: Shape) -> list[tuple[range, range]] | None:

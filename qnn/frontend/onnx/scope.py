@@ -22,7 +22,7 @@ from qnn.frontend.onnx.file.constants import FOUR_BIT, read_tensor
 from qnn.frontend.onnx.file.defaults import is_default
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.repeated_dims import Repeats
-from qnn.frontend.onnx.layout import Bound, Laid
+from qnn.frontend.onnx.layout import Bound, Laid, Stack
 from qnn.frontend.onnx.qdq_marks import marked
 from qnn.frontend.onnx.registry import CONVERTERS, Converter
 from qnn.ir import Dim, Value, const
@@ -199,7 +199,7 @@ class Scope:
         calls = {OnnxNode(node, attributes, opset, self): each for each in self._converters(node)}
         mark = next_serial()
         attempts = ((each.function, call) for call, each in calls.items())
-        call, results = first_answer(attempts, Value | Laid | list | None)
+        call, results = first_answer(attempts, Value | Laid | list | Stack | None)
         converter = calls[call]
         _check_all_was_read(call, converter)
         folds = converter.folds and self._has_known_inputs(call)
@@ -210,13 +210,15 @@ class Scope:
             if name and result is None:
                 missing = f"output {index} of {structure.label(node)} is not supported"
                 self._tensors[name] = UnsupportedError(missing)
-            elif name and isinstance(result, list):
+            elif name and isinstance(result, list | Stack):
                 self._tensors[name] = result
             elif name and isinstance(result, Value | Laid):
                 result = self._finish(name, Laid.of(result), mark, folds)
                 marks = self.source.dequantizes and not folds
                 self._tensors[name] = marked(call, result, mark) if marks else result
-            if isinstance(result, list) or (result and Laid.of(result).stored.dtype == FLOAT32):
+            if isinstance(result, list | Stack) or (
+                result and Laid.of(result).stored.dtype == FLOAT32
+            ):
                 self._float_types.setdefault(name, float16.float_type(call, index))
         self.source.dequantizes |= node.op_type == "DequantizeLinear"
         if node.op_type == "Constant" and "value" in call.attributes:

@@ -73,7 +73,7 @@ def test_a_compiled_loop():
     assert_same([qnn.compile(graph)(*inputs)], [tflite_oracle.run(recurrence(), inputs)])
 
 
-@pytest.mark.parametrize("limit", [1, 3, 5])
+@pytest.mark.parametrize("limit", [0, 3, 5])
 def test_a_list_is_filled_as_far_as_an_input_says(limit):
     inputs = [*random_calls(qnn.load(recurrence()))[0], np.array(limit, np.int32)]
     assert_matches_oracle(recurrence(limit_is_input=True), inputs)

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from qnn.dtypes import BOOL
-from qnn.errors import ModelError
+from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import control
 from qnn.frontend.common.symbolic import typical
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Bound, Laid, reshaped
+from qnn.frontend.onnx.layout import Bound, Laid, Stack, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.scope import Fork
 from qnn.ir import Size, Value, dims
@@ -30,7 +30,10 @@ def _either(call: OnnxNode, convert: Callable[[bool], list[Bound]], may_fork: bo
     forms: list[list[int | list[int]]] = []
 
     def flattened(taken: bool) -> list[Value]:
-        results = convert(taken)
+        given = convert(taken)
+        results = [x for x in given if not isinstance(x, Stack)]
+        if len(results) < len(given):
+            raise UnsupportedError("it gives a sequence whose length is known only at run time")
         forms.append([x.rank if isinstance(x, Laid) else [e.rank for e in x] for x in results])
         if forms[-1] != forms[0]:
             if may_fork:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from onnx import GraphProto
@@ -12,7 +13,8 @@ from qnn.frontend.common import control
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.control.branch import truth
 from qnn.frontend.onnx.converters.math.reduction import axis_first
-from qnn.frontend.onnx.layout import Bound, Laid, b, reshaped, stacked
+from qnn.frontend.onnx.file import structure
+from qnn.frontend.onnx.layout import Bound, Laid, Stack, b, reshaped, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
 from qnn.op import prim
@@ -30,7 +32,7 @@ class _EndsEarly(Exception):
 def _tensors(results: Sequence[Bound]) -> list[Value]:
     tensors = [each.plain for each in results if isinstance(each, Laid)]
     if len(tensors) < len(results):
-        raise UnsupportedError("it carries a sequence, and its number of steps is not a constant")
+        raise UnsupportedError("it carries a sequence, and does more than append to it")
     return tensors
 
 
@@ -54,15 +56,41 @@ def _trip_count(call: OnnxNode) -> Size | Value | None:
     return None if isinstance(size, int) and size >= _ENDLESS and call.has(1) else size
 
 
+def _appended(call: OnnxNode, body: GraphProto) -> list[int]:
+    """The inputs that are empty sequences, to which each step only appends one tensor."""
+    reads = Counter(name for node in body.node for name in structure.names_read(node))
+    reads.update(each.name for each in body.output)
+    inserts = {
+        (node.input[0], *node.output)
+        for node in body.node
+        if node.op_type == "SequenceInsert" and len([*filter(None, node.input)]) == 2
+    }
+    pairs = zip(range(2, call.count), body.input[2:], body.output[1:], strict=False)
+    return [
+        at
+        for at, old, new in pairs
+        if call.bound(at) == [] and (old.name, new.name) in inserts
+        if reads[old.name] == reads[new.name] == 1
+    ]
+
+
 def _rolled(
     call: OnnxNode, body: GraphProto, start: Value, count: Size | Value | None
 ) -> list[Value]:
-    carries, sizes = _tensors([call.bound(at) for at in range(2, call.count)]), call.scope.sizes
+    """The last carries, then the stacked outputs, then the items that each list is given."""
+    lists, sizes = _appended(call, body), call.scope.sizes
+    carries = _tensors([call.bound(at) for at in range(2, call.count) if at not in lists])
 
     def run(index: Value, old: Sequence[Value]) -> list[Value]:
         # A step only runs while the condition holds, so the body may take that for granted.
-        given = list(map(Laid.of, [index, const(True), *old]))
-        more, *results = _tensors(call.scope.run_branch(body, given))
+        given: list[Bound] = list(map(Laid.of, [index, const(True), *old]))
+        for at in lists:
+            given.insert(at, [])
+        bounds = call.scope.run_branch(body, given)
+        items = [x for at in lists if isinstance(found := bounds[at - 1], list) for x in found]
+        more, *results = _tensors(
+            [*(x for at, x in enumerate(bounds, 1) if at not in lists), *items]
+        )
         always = not call.has(1) or truth(call, more) == 1
         return [const(True) if always else reshaped(more, ()), *results]
 
@@ -125,19 +153,33 @@ def loop(call: OnnxNode) -> Sequence[Value | Bound]:
         raise ModelError("it never ends")
     truth(call, start)
     if not isinstance(count, int | None):
-        return _rolled(call, body, start, count)
+        return _with_lists(call, body, _rolled(call, body, start, count))
+    has_lists = any(isinstance(call.bound(at), list) for at in range(2, call.count))
+    if has_lists and (unrolled := _unrolled(call, body, start, count)):
+        return unrolled
     try:
         results = _rolled(call, body, start, count)
     except (ModelError, UnsupportedError):
-        # As when the body builds a sequence, or needs the step's number as a constant.
+        # As when the body needs the step's number as a constant.
         if (unrolled := _unrolled(call, body, start, count)) is None:
             raise
         return unrolled
     if _opens_sizes(results):
         # A step that fails is an error only if the call comes to it.
         with contextlib.suppress(ModelError, UnsupportedError):
-            return _unrolled(call, body, start, count, _MOST_UNROLLED) or results
-    return results
+            if unrolled := _unrolled(call, body, start, count, _MOST_UNROLLED):
+                return unrolled
+    return _with_lists(call, body, results)
+
+
+def _with_lists(call: OnnxNode, body: GraphProto, results: list[Value]) -> list[Value | Bound]:
+    """What `_rolled` gives, in the node's order."""
+    lists = _appended(call, body)
+    tensors = len(results) - len(lists)
+    ordered: list[Value | Bound] = [*results[:tensors]]
+    for at, items in zip(lists, results[tensors:], strict=True):
+        ordered.insert(at - 2, Stack(items))
+    return ordered
 
 
 def _flipped(x: Value, flip: int) -> Value:

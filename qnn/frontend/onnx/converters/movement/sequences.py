@@ -1,10 +1,12 @@
-"""Sequences of tensors. They exist only while importing, so their length must be known then."""
+"""Sequences of tensors: a list of them, or one stack if their number is open."""
 
 from qnn.errors import ModelError, UnsupportedError
+from qnn.frontend.common.operands import as_scalar
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, b, joined, stacked
+from qnn.frontend.onnx.layout import Laid, Stack, b, joined, stacked
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Size, Value, const, dims
+from qnn.ir import Size, Value, dims
+from qnn.ir.node import next_serial
 from qnn.resources import limits
 
 
@@ -37,13 +39,23 @@ def erase(call: OnnxNode) -> list[list[Laid]]:
 
 @converter("SequenceAt", folds=False)
 def item(call: OnnxNode) -> Laid:
-    items = call.sequence(0)
-    return items[_position(call, 1, len(items))]
+    found, at = call.bound(0), call.entry(1)
+    if not isinstance(found, Stack):
+        items = call.sequence(0)
+        if isinstance(at, int) or not items:
+            return items[_position(call, 1, len(items))]
+        if len({x.shape for x in items}) > 1:
+            raise UnsupportedError("it picks at run time among tensors of different shapes")
+        found = Stack(stacked([x.plain for x in items], 0))
+    index, count = as_scalar(at), as_scalar(found.items.shape[0])
+    return Laid.of(b.gather(found.items, b.select(b.lt(index, 0), index + count, index), 0))
 
 
 @converter("SequenceLength", folds=False)
 def length(call: OnnxNode) -> Value:
-    return const(len(call.sequence(0)), "int64")
+    found, mark = call.bound(0), next_serial()
+    count = found.items.shape[0] if isinstance(found, Stack) else len(call.sequence(0))
+    return call.scope.folder.fold(as_scalar(count), mark)
 
 
 def _lengths(call: OnnxNode, whole: Size) -> list[Size]:
@@ -62,9 +74,15 @@ def _lengths(call: OnnxNode, whole: Size) -> list[Size]:
 
 
 @converter("SplitToSequence", folds=False)
-def split(call: OnnxNode) -> list[list[Laid]]:
+def split(call: OnnxNode) -> list[list[Laid] | Stack]:
     x, axis = call.laid(0), call.integer("axis", 0)
     at, keep = x.position(axis), call.flag("keepdims", True) or call.has(1)
+    if not isinstance(x.stored.shape[at], int) and not call.has(1):
+        axis = dims.normalize_axis(axis, x.rank)
+        others = [each for each in range(x.rank) if each != axis]
+        items = b.transpose(x.plain, [axis, *others])
+        kept = (*items.shape[: axis + 1], *[1] * keep, *items.shape[axis + 1 :])
+        return [Stack(b.reshape(items, kept))]
     parts, start = [], dims.as_size(0)
     for size in _lengths(call, x.stored.shape[at]):
         part = b.slice(x.stored, at, start, size)
@@ -74,8 +92,18 @@ def split(call: OnnxNode) -> list[list[Laid]]:
     return [parts]
 
 
+def _unstacked(items: Value, axis: int, new_axis: bool) -> Value:
+    axis = dims.normalize_axis(axis, items.rank - (not new_axis))
+    x = b.transpose(items, [*range(1, axis + 1), 0, *range(axis + 1, items.rank)])
+    if new_axis:
+        return x
+    return b.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+
 @converter("ConcatFromSequence", folds=False)
 def concat(call: OnnxNode) -> Value | Laid:
+    if isinstance(found := call.bound(0), Stack):
+        return _unstacked(found.items, call.integer("axis"), call.flag("new_axis"))
     items, axis = call.sequence(0), call.integer("axis")
     if not items:
         raise ModelError("the sequence is empty")
