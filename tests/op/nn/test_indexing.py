@@ -72,6 +72,13 @@ def test_a_full_top_k_is_a_stable_sort(dtype, size):
         np.testing.assert_array_equal(indices, op.reference(data)[1])
 
 
+@pytest.mark.parametrize(("size", "k"), [(300, 17), (1001, 20), (9001, 33), (5000, 0)])
+def test_a_few_of_a_long_row_are_found_among_ties(size, k):
+    data, x = below(size // 9, 3, size).astype(np.int32), qnn.input("x", (3, "n"), "int32")
+    graph = qnn.Graph([x], nn.TopK(k).apply(x))
+    np.testing.assert_array_equal(qnn.interpret(graph, data)[1], nn.TopK(k).reference(data)[1])
+
+
 @pytest.mark.parametrize("length", [6, 40])
 def test_top_k_ranks_nan_first_and_both_zeros_alike(length):
     data = np.pad(np.float32([1, np.nan, -0.0, 3, 0, 2]), (0, length - 6), constant_values=-1)

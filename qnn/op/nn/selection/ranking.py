@@ -12,7 +12,7 @@ from qnn.op.nn.selection.sorting import along_rows, ordered_keys, sorting_order
 from qnn.op.support.checks import require
 
 #: Up to this many picks, a sweep of the row for each costs less than a sort.
-_MOST_SWEEPS = 48
+_MOST_SWEEPS = 16
 
 
 def first_where(b: Builder, found: Value) -> Value:
@@ -82,5 +82,5 @@ def rank_by_keys(b: Builder, op: TopK, x: Value) -> list[Value]:
     ):
         indices = _one_after_another(b, keys, op.k)
     else:
-        indices = b.slice(sorting_order(b, keys), 1, 0, op.k)
+        indices = sorting_order(b, keys, op.k)
     return [b.reshape(each, shape) for each in (along_rows(b, rows, indices), indices)]

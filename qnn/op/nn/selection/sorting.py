@@ -2,7 +2,7 @@
 
 from qnn import dtypes
 from qnn.dtypes import INT32, INT64
-from qnn.ir import Size, Value, dims
+from qnn.ir import Shape, Size, Value, dims
 from qnn.op.builder import Builder
 
 #: Runs of this many keys are sorted by counting, before any are merged.
@@ -10,6 +10,8 @@ _RUN = 16
 #: A merge is cut into pieces of this many results, each of which finds its start by bisection.
 #: That takes fewer steps than the piece does, so a pass stays linear.
 _PIECE = 2 * _RUN
+_MOST_IN_GROUP = 16
+_MOST_FOLDS = 2
 _LAST = dtypes.qmax(INT64)
 
 _Step = tuple[list[Value], list[Value]]
@@ -26,17 +28,41 @@ def ordered_keys(b: Builder, x: Value) -> Value:
     return b.select(b.ne(x, x), high, b.select(b.lt(bits, 0), low - bits, bits))
 
 
-def sorting_order(b: Builder, keys: Value) -> Value:
-    """The int32 indices that put each row of an int32 or int64 matrix in rising order."""
+def sorting_order(b: Builder, keys: Value, count: Size) -> Value:
+    """The int32 indices of the `count` least of each row of int32 or int64, in rising order."""
+    size = keys.shape[1]
     if keys.dtype == INT64:
-        order = sorting_order(b, b.cast(keys, INT32) ^ dtypes.int_range(INT32)[0])
+        order = sorting_order(b, b.cast(keys, INT32) ^ dtypes.int_range(INT32)[0], size)
         upper = along_rows(b, b.cast(keys >> 32, INT32), order)
-        return along_rows(b, order, sorting_order(b, upper))
-    rows, size = keys.shape
+        return along_rows(b, order, sorting_order(b, upper, count))
     # With its index in the low half, each key differs from all others.
-    packed = b.cast(keys, INT64) << 32 | b.iota(size, INT64)
+    return b.cast(_least(b, b.cast(keys, INT64) << 32 | b.iota(size, INT64), count, ()), INT32)
+
+
+def _least(b: Builder, keys: Value, count: Size, folds: Shape) -> Value:
+    """The least of k groups' least keys are in those groups, so few others need to be sorted.
+
+    A group is a column of the row, once that is folded. It has been already, to the widths `folds`.
+    """
+    rows, size = keys.shape
+    depth = dims.minimum(dims.maximum(size // (8 * dims.maximum(count, 1)), 1), _MOST_IN_GROUP)
+    if depth != 1 and count != size and len(folds) < _MOST_FOLDS:
+        width = (size + depth - 1) // depth
+        keys = b.pad(keys, [(0, 0), (0, depth * width - size)], _LAST)
+        heads = b.reduce("min", b.reshape(keys, (rows, depth, width)), [1])
+        folds = (*folds, width)
+        columns = b.cast(_least(b, b.reshape(heads, (rows, width)), count, folds), INT32)
+        for each in (b.size(fold, INT32) for fold in folds):
+            columns = columns - columns / each * each
+        members = b.reshape(columns, (rows, count, 1)) + b.iota(depth) * b.size(width, INT32)
+        keys = along_rows(b, keys, b.reshape(members, (rows, count * depth)))
+    return b.slice(_sorted(b, keys), 1, 0, count)
+
+
+def _sorted(b: Builder, packed: Value) -> Value:
+    rows, size = packed.shape
     if isinstance(size, int) and size <= _PIECE:
-        return b.cast(_by_counting(b, packed), INT32)
+        return _by_counting(b, packed)
     padded = (size + _PIECE - 1) // _PIECE * _PIECE
     packed = b.pad(packed, [(0, 0), (0, padded - size)], _LAST)
     runs = b.reshape(
@@ -48,7 +74,7 @@ def sorting_order(b: Builder, keys: Value) -> Value:
         return [_merged(b, carries[0], _RUN << steps[0], passes)], []
 
     (merged,), _ = b.scan(merge, [runs], [b.iota(passes)])
-    return b.cast(b.slice(merged, 1, 0, size), INT32)
+    return merged
 
 
 def along_rows(b: Builder, x: Value, indices: Value) -> Value:
@@ -68,11 +94,14 @@ def _by_counting(b: Builder, keys: Value) -> Value:
     """Sort short rows. A key goes to the place that the number of smaller keys says."""
     rows, size = keys.shape
     columns = b.transpose(keys, (1, 0))
-    each = b.reshape(columns, (size, 1, rows))
-    places = b.reduce("sum", b.cast(b.lt(each, columns), INT32), [0])
-    here = b.eq(b.reshape(places, each.shape), b.reshape(b.iota(size), (size, 1)))
-    found = b.reduce("min", b.select(here, each, _LAST), [0])
-    return b.transpose(b.reshape(found, columns.shape), (1, 0))
+    smaller = b.cast(b.lt(b.reshape(columns, (size, 1, rows)), columns), INT32)
+    places = b.reduce("sum", smaller, [0]) + b.iota(rows) * b.size(size, INT32)
+    # Only the padding has equal keys, and it stays where it is not written over.
+    flat = (rows * size,)
+    found = b.broadcast(b.const(_LAST, INT64), flat)
+    return b.reshape(
+        b.scatter(found, b.reshape(places, flat), b.reshape(columns, flat), 0), keys.shape
+    )
 
 
 def _merged(b: Builder, runs: Value, width: Value, passes: Size) -> Value:
@@ -86,28 +115,29 @@ def _merged(b: Builder, runs: Value, width: Value, passes: Size) -> Value:
     first, middle, last, own = (b.reshape(origins + each, (rows * pieces,)) for each in ends)
     given = [b.pad(b.reshape(runs, (rows * size,)), [(0, 1)], _LAST), middle, last]
 
-    def takes_left(left: Value, right: Value, given: list[Value]) -> tuple[Value, Value]:
-        keys, middle, last = given[:3]
-        one, other = (
-            b.select(b.lt(at, stop), b.gather(keys, b.max(at, 0), 0), _LAST)
-            for at, stop in ((left, middle), (right, last))
-        )
-        return b.le(one, other) & b.lt(left, middle), b.min(one, other)
+    def read(keys: Value, at: Value, stop: Value) -> Value:
+        """Past its end, a run has the greatest key."""
+        return b.gather(keys, b.select(b.lt(at, stop), at, b.size(rows * size, INT32)), 0)
 
     def bisect(carries: list[Value], _: list[Value], given: list[Value]) -> _Step:
-        low, high = carries
+        (low, high), (keys, middle, last, total) = carries, given
         probe = low + (high - low >> 1)
-        more = takes_left(probe, given[3] - probe - 1, given)[0] & b.lt(low, high)
+        other = read(keys, total - probe - 1, last)
+        more = b.le(read(keys, probe, middle), other) & b.lt(low, high)
         return [b.select(more, probe + 1, low), b.select(more, high, probe)], []
 
     def take(carries: list[Value], _: list[Value], given: list[Value]) -> _Step:
-        is_left, key = takes_left(carries[0], carries[1], given)
-        step = b.cast(is_left, INT32)
-        return [carries[0] + step, carries[1] + 1 - step], [key]
+        (left, right, one, other), (keys, middle, last) = carries, given
+        is_left = b.le(one, other)
+        left, right = left + b.cast(is_left, INT32), right + b.cast(is_left ^ True, INT32)
+        new = read(keys, b.select(is_left, left, right), b.select(is_left, middle, last))
+        heads = b.select(is_left, new, one), b.select(is_left, other, new)
+        return [left, right, *heads], [b.min(one, other)]
 
     # A piece's places in the two runs add up to this.
     total = own + middle
     bounds = [b.max(first, total - last), b.min(own, middle)]
     (left, _), _ = b.scan(bisect, bounds, [], [*given, total], length=passes + _RUN.bit_length())
-    _, (keys,) = b.scan(take, [left, total - left], [], given, length=_PIECE)
+    heads = read(given[0], left, middle), read(given[0], total - left, last)
+    _, (keys,) = b.scan(take, [left, total - left, *heads], [], given, length=_PIECE)
     return b.reshape(b.transpose(keys, (1, 0)), runs.shape)
