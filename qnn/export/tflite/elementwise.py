@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import tflite
 
 from qnn import dtypes
@@ -40,6 +39,7 @@ _PRIMITIVES: dict[type[Op], Op] = {
     prim.Add: nn.Add(), prim.Div: nn.Div(), prim.Max: nn.Maximum(), prim.Min: nn.Minimum(),
     prim.Mul: nn.Mul(), prim.Sqrt: nn.Sqrt(), prim.Sub: nn.Sub(),
 }  # fmt: skip
+_COMPARISONS = {"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "le": "LESS_EQUAL"}
 
 
 @writes(*_OPERATORS, nn.Elu, nn.Gelu, nn.LeakyRelu)
@@ -76,10 +76,22 @@ def primitive(b: Builder, op: Op, y: Tensor, *operands: Value) -> Value:
     if y.dtype == FLOAT32:
         return _PRIMITIVES[type(op)](*operands)
     operator, qtypes = _OPERATORS[type(_PRIMITIVES[type(op)])], {x.qtype for x in operands}
-    if y.dtype == INT32 and qtypes == {None} and operator in ("ADD", "SUB", "MUL"):
+    if y.dtype in (INT32, INT64) and qtypes == {None} and operator in ("ADD", "SUB", "MUL"):
         return builtin(operator, y, *operands, **NO_ACTIVATION)
     need(isinstance(op, prim.Max | prim.Min) and len(qtypes) == 1, "floats")
     return builtin(operator, Tensor(y.shape, operands[0].type.element), *operands)
+
+
+@writes(prim.Compare)
+def compare(b: Builder, op: prim.Compare, y: Tensor, x: Value, other: Value) -> Value:
+    need(x.dtype in (FLOAT32, INT32, INT64) and y.rank <= 4, "plain numbers, with at most 4 axes")
+    return builtin(_COMPARISONS[op.relation], y, b.raw(x), b.raw(other))
+
+
+@writes(prim.And, prim.Or)
+def logic(b: Builder, op: Op, y: Tensor, *operands: Value) -> Value:
+    need(y.dtype.kind == "b" and y.rank <= 4, "bools, with at most 4 axes")
+    return builtin("LOGICAL_AND" if isinstance(op, prim.And) else "LOGICAL_OR", y, *operands)
 
 
 def _stored_bounds(x: Value, low: float, high: float) -> list[float]:
@@ -113,8 +125,7 @@ def table(b: Builder, op: Lookup, y: Tensor, x: Value, entries: Value) -> Value:
 
 @writes(prim.Cast)
 def cast(b: Builder, op: Op, y: Tensor, x: Value) -> Value:
-    widens = x.dtype.kind in "iub" and np.can_cast(x.dtype, y.dtype) and y.dtype in (INT32, INT64)
-    need(widens or (x.qtype is None and y.dtype == FLOAT32), "only casts that cannot saturate")
+    need(x.dtype.kind != "f" or y.dtype.kind in "fb", "only casts that cannot saturate")
     return x if x.type == y else builtin("CAST", y, x)
 
 

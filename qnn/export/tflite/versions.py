@@ -1,6 +1,6 @@
 """The least version of an operator that a runtime must have to run a node."""
 
-from qnn.dtypes import INT8, INT16
+from qnn.dtypes import BOOL, INT8, INT16, INT64
 from qnn.export.tflite.builtin import Builtin
 from qnn.ir import Node
 
@@ -34,6 +34,8 @@ def version_of(op: Builtin, node: Node) -> int:
         (max(x.rank, y.rank) > 4, _BY_RANK.get(name, 1)),
         (name == "TRANSPOSE" and x.rank > 5, 6),
         (name == "BROADCAST_TO", 2),
+        (dtype == INT64, {"ADD": 4, "SUB": 4, "MUL": 5}.get(name, 1)),
+        (dtype == BOOL, 3 if name in ("GATHER", "STRIDED_SLICE", "TRANSPOSE") else 1),
         (name == "CONV_2D" and x.shape[3] != others[0].shape[3], 6),
         (name == "CONV_2D" and option("quantized_bias_type"), 8),
         (

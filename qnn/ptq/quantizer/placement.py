@@ -31,7 +31,8 @@ def place(parts: Parts, settings: Settings) -> dict[Node, DType]:
     certain = {node for node in allowed if _is_certain(node, parts, settings)}
     if settings.integers_only:
         formed = (node for node in allowed if node in certain or settings.role(node.op))
-        return {node: _precision(node, parts, settings) for node in formed}
+        masking = _masking(parts)
+        return {node: _precision(node, parts, settings) for node in formed if node not in masking}
     layers = [node for node in parts.nodes if is_layer(node)]
     after, before = _downstream(layers, parts), _upstream(layers, parts)
 
@@ -92,6 +93,20 @@ def _suits(node: Node, parts: Parts, between_layers: bool, before_layer: bool) -
     if isinstance(op, nn.Div) and node.inputs[1].data is None:
         return False
     return between_layers or not isinstance(op, Binary) or len(parts.activations(node)) > 1
+
+
+def _masking(parts: Parts) -> set[Node]:
+    """Each softmax whose scores hold a mask, and the ops that put the mask there."""
+    found: set[Node] = set()
+    for node in reversed(parts.nodes):
+        result = node.outputs[0]
+        if isinstance(node.op, nn.Softmax):
+            result = node.inputs[0]
+        elif is_layer(node) or found.isdisjoint(parts.users[result]):
+            continue
+        if is_activation(result) and _span(result, parts) >= _WIDEST_SCORES:
+            found.add(node)
+    return found
 
 
 def _span(value: Value, parts: Parts) -> float:

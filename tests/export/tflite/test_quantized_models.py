@@ -111,6 +111,19 @@ def test_a_layer_kept_in_float_is_a_float_operator():
     assert operators(data) == ["QUANTIZE", "FULLY_CONNECTED", "DEQUANTIZE", "FULLY_CONNECTED"]
 
 
+def test_a_masked_softmax_stays_in_float():
+    b, x, ids = qnn.Builder(), qnn.input("x", (4, 8), "float32"), qnn.input("ids", (4, 8), "int64")
+    ignored = b.cast(b.lt(ids + 1, 1) | b.eq(ids, 5), "float32")
+    scores = nn.Add()(nets.dense("fc", x, 8), nn.Mul()(ignored, qnn.const(-1e9, "float32")))
+    graph = qnn.Graph([x, ids], [nets.dense("y", nn.Softmax()(scores), 3)])
+    rng = np.random.default_rng(0)
+    batch = rng.normal(size=(4, 8)).astype("f"), rng.integers(-2, 9, (4, 8))
+    result = quantized(graph, [batch], io="float")
+    assert nets.float_ops(result) == ["nn.add", "nn.mul", "nn.softmax"]
+    assert nets.error(graph, result, [batch]) < 0.03
+    assert_litert_agrees(result, batch, tolerance=0.01)
+
+
 @pytest.mark.parametrize("arithmetic", ["onnxruntime", "tflite"])
 @pytest.mark.parametrize("io", ["int8", "uint8"])
 @pytest.mark.parametrize("build", [nets.cnn, nets.attention])
