@@ -54,6 +54,10 @@ def function(b: Builder, op: Op, y: Tensor, *operands: Value) -> Value:
         narrow = tanh if isinstance(op, sigmoids.Tanh) else probabilities(y.dtype)
         fixed = INT16_PROBABILITIES if y.dtype == INT16 else narrow
         need(y.qtype == fixed, f"{fixed} for its result")
+    if isinstance(op, arithmetic.Sum):
+        headroom = 2**14 if y.dtype == INT16 else 2**19
+        widest = max(qtype_of(x).scale for x in operands)
+        need(widest < headroom * op.out.scale, f"a result at most {headroom} times as fine")
     kind = op.in_float() or op
     if isinstance(kind, nn.LeakyRelu):
         if kind.alpha == -1:

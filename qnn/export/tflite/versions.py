@@ -28,6 +28,8 @@ def version_of(op: Builtin, node: Node) -> int:
     name, option, (x, *others), y = op.operator, op.options.get, node.inputs, node.outputs[0]
     dtype = y.dtype if name == "QUANTIZE" else x.dtype
     int8, int16 = _VERSIONS.get(name, (1, 1))
+    dilated = option("dilation_h_factor", 1) * option("dilation_w_factor", 1) > 1
+    scales = [each.qtype.scale for each in (x, *others, y) if each.qtype]
     features = [
         (dtype == INT8, int8),
         (dtype == INT16, int16),
@@ -38,22 +40,11 @@ def version_of(op: Builtin, node: Node) -> int:
         (dtype == BOOL, 3 if name in ("GATHER", "STRIDED_SLICE", "TRANSPOSE") else 1),
         (name == "CONV_2D" and x.shape[3] != others[0].shape[3], 6),
         (name == "CONV_2D" and option("quantized_bias_type"), 8),
-        (
-            name == "DEPTHWISE_CONV_2D"
-            and option("dilation_h_factor", 1) * option("dilation_w_factor", 1) > 1,
-            2,
-        ),
+        (name == "DEPTHWISE_CONV_2D" and dilated, 2),
         (name == "TRANSPOSE_CONV", 5 if option("quantized_bias_type") else 3),
         (option("keep_num_dims"), 5),
         (option("half_pixel_centers"), 3),
         (name == "RESIZE_NEAREST_NEIGHBOR" and option("align_corners"), 3),
-        (
-            name == "MUL"
-            and x.qtype
-            and y.qtype
-            and others[0].qtype
-            and x.qtype.scale * others[0].qtype.scale >= y.qtype.scale,
-            3,
-        ),
+        (name == "MUL" and len(scales) == 3 and scales[0] * scales[1] >= scales[2], 3),
     ]
     return max(version for present, version in [(True, 1), *features] if present)

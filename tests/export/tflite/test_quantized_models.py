@@ -178,3 +178,10 @@ def test_compiled_code_and_both_runtimes_agree():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(qnn.InputError, match=message):
         qnn.ptq.quantize(*nets.profiled(nets.mlp), **options)
+
+
+def test_the_graph_is_stored_and_goes_back_to_float(tmp_path):
+    result = quantized(classifier(), batches := nets.data(classifier()))
+    qnn.save(result, tmp_path / "m.qnn")
+    assert str(qnn.load(tmp_path / "m.qnn")) == str(result)
+    assert nets.error(classifier(), qnn.ptq.to_float(result), batches) < 0.02
