@@ -19,6 +19,9 @@ from qnn.op.support import window
 from qnn.op.support.checks import own_qtype, quantized, require, require_rank
 from qnn.op.support.pool_geometry import PoolGeometry
 
+#: The greatest sum that `_average` divides in float32.
+_MOST_IN_FLOAT32 = 2**22
+
 
 @attrs.frozen
 class Pool(PoolGeometry):
@@ -105,14 +108,23 @@ class AvgPool2d(Pool):
             inside.append(np.maximum(last - first + 1, 1))
         return np.asarray(np.outer(*inside)[:, :, None])
 
+    def divisors(self, b: Builder, shape: Shape) -> Value:
+        """`counts` as int32, for open sizes too."""
+        is_fixed = dims.is_static((*shape[1:3], *self.padding))
+        if is_fixed or self.count_padding or not any(self.padding):
+            return b.const(self.counts(shape), INT32)
+        ones = b.broadcast(b.const(1, INT32), (1, *shape[1:3], 1))
+        padded = b.pad(ones, window.pad_widths(self.padding), 0)
+        return b.max(b.reduce_window("sum", padded, self.size, self.strides, self.dilation), 1)
+
     def in_float(self) -> Op:
         counted = self.padding if self.count_padding else (0, 0, 0, 0)
         return nn.AveragePool2d(self.size, self.strides, self.padding, self.dilation, counted)
 
 
-def _sum_dtype(x: Value, count: int) -> DType:
+def _sum_dtype(x: Value, count: Size) -> DType:
     """The dtype that holds a sum of `count` entries of x, with or without their zero point."""
-    return INT32 if count * 256**x.dtype.itemsize <= 2**31 else INT64
+    return INT32 if dims.bounds(count)[1] * 256**x.dtype.itemsize <= 2**31 else INT64
 
 
 def window_sums(b: Builder, op: Pool, x: Value) -> Value:
@@ -126,18 +138,22 @@ def window_sums(b: Builder, op: Pool, x: Value) -> Value:
     return total - int(zeros) * count if zeros else total
 
 
-def _average(b: Builder, op: "AvgPool2d | Mean", x: Value, total: Value, counts: Array) -> Value:
+def _average(
+    b: Builder, op: "AvgPool2d | Mean", x: Value, total: Value, counts: Value, most: float
+) -> Value:
     """Dividing last keeps a tie a tie, where the scales are equal."""
     ratios = qtype_of(x).scales(x.rank) / op.out.scales(x.rank)
-    dtype = working_float(max(ratios.max(), counts.max() * 256.0**x.dtype.itemsize / 4), op.out)
+    dtype = working_float(max(ratios.max(), most * 256.0**x.dtype.itemsize / 4), op.out)
     steps = b.cast(total, dtype)
     steps = steps if (ratios == 1).all() else steps * ratios
-    return round_steps(b, steps / counts, op.out, op.rounding)
+    return round_steps(b, steps / b.cast(counts, dtype), op.out, op.rounding)
 
 
 @lowering(AvgPool2d)
 def divide_window_sums(b: Builder, op: AvgPool2d, x: Value) -> Value:
-    return _average(b, op, x, window_sums(b, op, x), op.counts(x.shape))
+    counts = op.divisors(b, x.shape)
+    most = math.prod(op.size) if counts.data is None else int(counts.data.max())
+    return _average(b, op, x, window_sums(b, op, x), counts, most)
 
 
 @define_op("qnn.mean")
@@ -168,9 +184,9 @@ class Mean(Op):
     def reference(self, x: Array) -> Array:
         return np.asarray(x.mean(self.axes, keepdims=self.keepdims))
 
-    def count(self, x: Value) -> int:
+    def count(self, x: Value) -> Size:
         """How many entries each mean is over."""
-        return math.prod(dims.static(x.shape[axis] for axis in self.axes))
+        return dims.product(x.shape[axis] for axis in self.axes)
 
     def in_float(self) -> Op:
         return nn.Mean(self.axes, self.keepdims)
@@ -180,7 +196,9 @@ def axis_sums(b: Builder, op: Mean, x: Value) -> Value:
     """The sum of x less its zero point over the axes, which stay, as int32 or int64."""
     count, zeros = op.count(x), qtype_of(x).zero_points(x.rank)
     total = b.reduce("sum", x, op.axes, _sum_dtype(x, count))
-    return total - zeros * count if zeros.any() else total
+    if not zeros.any():
+        return total
+    return total - (zeros * count if isinstance(count, int) else b.size(count, total.dtype) * zeros)
 
 
 @lowering(Mean)
@@ -190,7 +208,14 @@ def divide_axis_sums(b: Builder, op: Mean, x: Value) -> Value:
         reduced = {axis % x.rank for axis in op.axes}
         axis = [at for at in range(x.rank) if at not in reduced][op.out.axis]
         op = attrs.evolve(op, out=attrs.evolve(op.out, axis=axis))
-    mean = _average(b, op, x, axis_sums(b, op, x), np.asarray(op.count(x)))
+    total, count = axis_sums(b, op, x), op.count(x)
+    counts = b.size(count, INT64)
+    mean = _average(b, op, x, total, counts, dims.bounds(count)[1])
+    if not isinstance(count, int):
+        # The same integers as for a fixed count, which is divided in float32 if it is small.
+        few = _MOST_IN_FLOAT32 // 256**x.dtype.itemsize
+        narrow = _average(b, op, x, total, counts, few)
+        mean = b.select(b.le(counts, few), b.raw(narrow), b.raw(mean))
     return b.reshape(b.raw(mean), shape)
 
 

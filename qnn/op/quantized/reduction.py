@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import INT32, INT64, Array
-from qnn.ir import Op, QType, Tensor, Value, define_op, dims
+from qnn.ir import Op, QType, Size, Tensor, Value, define_op, dims
 from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
@@ -30,10 +30,10 @@ class Reduce(Op):
         require(self.out.channels is None, "out", self.out, "one scale and zero point")
         return Tensor(reduced_shape(x.shape, self.axes, self.keepdims), self.out)
 
-    def count(self, x: Value) -> int:
+    def count(self, x: Value) -> Size:
         """How many elements go into each result."""
         sizes = [x.shape[axis] for axis in sorted_axes(self.axes, x.rank)]
-        return dims.static([dims.product(sizes)])[0]
+        return dims.product(sizes)
 
 
 @define_op("qnn.sum")
@@ -53,8 +53,8 @@ class Sum(Reduce):
 @lowering(Sum)
 def rescale_total(b: Builder, op: Sum, x: Value) -> Value:
     count, qtype = op.count(x), qtype_of(x)
-    wide = INT32 if count << 8 * x.dtype.itemsize < 2**31 else INT64
-    total = b.reduce("sum", x, op.axes, wide) - qtype.zero_point * count
+    wide = INT32 if dims.bounds(count)[1] * 256**x.dtype.itemsize < 2**31 else INT64
+    total = b.reduce("sum", x, op.axes, wide) - b.size(qtype.zero_point * count, wide)
     result = b.rescale(total, qtype.scale, op.out, op.rounding)
     return b.reshape(result, reduced_shape(x.shape, op.axes, op.keepdims))
 
@@ -80,7 +80,7 @@ class Prod(Reduce):
 
 @lowering(Prod)
 def rescale_at_each_factor(b: Builder, op: Prod, x: Value) -> Value:
-    count, axes = op.count(x), sorted_axes(op.axes, x.rank)
+    (count,), axes = dims.static([op.count(x)]), sorted_axes(op.axes, x.rank)
     ratio = qtype_of(x).scale / op.out.scale ** (1 / count)
     shape = reduced_shape(x.shape, axes, op.keepdims)
     order = (*axes, *(axis for axis in range(x.rank) if axis not in axes))

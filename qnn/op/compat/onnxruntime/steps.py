@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, Array
-from qnn.ir import QType, Value, dims
+from qnn.ir import QType, Value
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.quantized.quantization import round_steps
 from qnn.op.rounding import Rounding
@@ -64,8 +64,8 @@ def store(b: Builder, shifted: Value, out: QType, signed: bool) -> Value:
 
 def ordered_sum(b: Builder, terms: Value, axis: int) -> Value:
     """Add float32 entries from first to last. `axis` stays, with size 1."""
-    (count,) = dims.static([terms.shape[axis]])
-    if count <= UNROLLED_TERMS:
+    count = terms.shape[axis]
+    if isinstance(count, int) and count <= UNROLLED_TERMS:
         return functools.reduce(operator.add, (b.slice(terms, axis, at, 1) for at in range(count)))
     others = [at for at in range(terms.rank) if at != axis]
     sequence = b.transpose(terms, [axis, *others])

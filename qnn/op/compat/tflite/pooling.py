@@ -2,9 +2,7 @@
 
 import math
 
-import numpy as np
-
-from qnn.dtypes import INT32
+from qnn.dtypes import INT32, INT64
 from qnn.ir import QType, Value, retype
 from qnn.op.builder import Builder, Declined, qtype_of
 from qnn.op.lowering import lowering
@@ -19,12 +17,14 @@ def average_stored_integers(b: Builder, op: AvgPool2d, x: Value) -> Value | Decl
     if op.out != x.qtype or op.count_padding:
         return b.decline("takes equal types and uncounted padding")
     total = window_sums(b, op, retype(x, QType(x.dtype, 1.0)))
-    counts, most = op.counts(x.shape), math.prod(op.size)
+    counts, most = b.cast(op.divisors(b, x.shape), INT64), math.prod(op.size)
     if most * most * 256**x.dtype.itemsize < 2**30:
         # The reciprocal, rounded up, then errs by less than any quotient lies from a tie.
-        nearest = b.mulh_round(b.abs(total), np.minimum(-(-(2**31) // counts), 2**31 - 1))
+        reciprocal = b.min((counts + (2**31 - 1)) / counts, 2**31 - 1)
+        nearest = b.mulh_round(b.abs(total), b.cast(reciprocal, INT32))
     else:
-        nearest = (b.abs(total) + counts // 2) / counts
+        counts = b.cast(counts, total.dtype)
+        nearest = (b.abs(total) + (counts >> 1)) / counts
     return b.cast(b.select(b.lt(total, 0), -nearest, nearest), x.dtype)
 
 
@@ -37,12 +37,14 @@ def divide_the_multiplier(b: Builder, op: Mean, x: Value) -> Value | Declined:
     if x.dtype.itemsize == 4 or op.out.dtype.itemsize == 4:
         return b.decline("takes 8 or 16 bits")
     multiplier, exponent = map(int, split_multiplier(qtype.scale / op.out.scale))
-    shift = min(count.bit_length() - 1, 32, 31 + exponent)
-    multiplier, exponent = (multiplier << shift) // count, exponent - shift
-    total = axis_sums(b, op, x)
-    if total.dtype == INT32:
-        steps = double_round(total, multiplier, exponent)
+    total, most = axis_sums(b, op, x), min(32, 31 + exponent)
+    if isinstance(count, int) and total.dtype == INT32:
+        shift = min(count.bit_length() - 1, most)
+        steps = double_round(total, (multiplier << shift) // count, exponent - shift)
     else:
-        high = ((total * multiplier >> 30 - min(max(exponent, 0), 30)) + 1) >> 1
-        steps = b.shr_round(high, max(-exponent, 0))
+        counts = b.size(count, INT64)
+        shifts = b.min(63 - b.clz(counts), most)
+        product = b.cast(total, INT64) * ((multiplier << shifts) / counts)
+        high = ((product >> 30 - b.clamp(exponent - shifts, 0, 30)) + 1) >> 1
+        steps = b.shr_round(high, b.max(shifts - exponent, 0))
     return b.reshape(b.narrow(steps, op.out), op.infer(x.type).shape)
