@@ -1,6 +1,7 @@
 """`qnn.build`."""
 
 import contextlib
+import numbers
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +13,14 @@ from qnn.api.loading import Source, as_graph
 from qnn.api.recipe import program_for
 from qnn.codegen import llvm
 from qnn.codegen.aot import footprint, objects, sources
+from qnn.codegen.aot.bounds import Bounds
 from qnn.codegen.aot.bundle import Bundle
+from qnn.codegen.passes.open_sizes import given_names
 from qnn.codegen.target import host
 from qnn.codegen.target.machine import Machine
 from qnn.errors import InputError, ModelError, TargetError
 from qnn.ir import Graph
+from qnn.ir.graph import all_nodes
 from qnn.resources import refusing_when_memory_ends
 from qnn.target import Target, default_target, find_target, targets_for
 from qnn.transform.specialization import with_batch_of_one
@@ -61,13 +65,16 @@ def build(
     triple: str | None = None,
     name: str = "model",
     softfp: bool = False,
+    bounds: Mapping[str, int] | None = None,
 ) -> Build:
     """Write `NAME.o`, `NAME.h` and an example `main.c` for a graph, or anything that `load` takes.
 
     `triple` names another platform than this one, such as "aarch64-linux-gnu". The default target
-    is this CPU's best or, for another architecture, one that all its CPUs run. An open first
-    dimension is built as 1; pin any other with `load(..., shapes=...)`. With `softfp`, an Arm
-    triple that passes floats in integer registers still computes them in hardware.
+    is this CPU's best or, for another architecture, one that all its CPUs run. With `softfp`, an
+    Arm triple that passes floats in integer registers still computes them in hardware.
+
+    `bounds` gives the most that open sizes may be, by name, and the C function then takes those
+    sizes. An open first dimension without a bound is built as 1.
     """
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name)):
         raise InputError(
@@ -76,9 +83,13 @@ def build(
         )
     folder = files.as_path(folder)
     chosen, machine = _with_softfp(target, triple) if softfp else _platform(target, triple)
-    graph = with_batch_of_one(as_graph(graph))
+    graph = as_graph(graph)
+    bounds = _checked(bounds, graph)
+    graph = with_batch_of_one(graph, bounds)
     program = program_for(graph, chosen)
-    bundle = Bundle(name, program, graph.inputs, graph.outputs, chosen, machine)
+    bundle = Bundle(
+        name, program, graph.inputs, graph.outputs, chosen, machine, Bounds.of(program, bounds)
+    )
     code = objects.object_file(bundle)
     routines = footprint.routine_bytes(bundle, code)
     result = Build(
@@ -90,9 +101,9 @@ def build(
         cpu_features=machine.requires,
         flash_bytes=footprint.object_bytes(code) + routines,
         constant_bytes=program.constants.size,
-        arena_bytes=program.arena_bytes(1),
+        arena_bytes=bundle.memory.arena_bytes(1),
         state_bytes=program.initial_state.size,
-        io_bytes=sum(map(sources.size_in_bytes, bundle.ports.values())),
+        io_bytes=sum(sources.size_in_bytes(bundle, value) for value in bundle.ports.values()),
         stack_bytes=footprint.stack_bytes(bundle),
         routine_bytes=routines,
         layers=footprint.layers(bundle, code),
@@ -100,6 +111,18 @@ def build(
     header, example = sources.header(bundle).encode(), sources.example(bundle).encode()
     _write_all(folder, {result.object_file: code, result.header: header, result.example: example})
     return result
+
+
+def _checked(bounds: Mapping[str, int] | None, graph: Graph) -> dict[str, int]:
+    if not isinstance(bounds, Mapping | None):
+        raise InputError(f"bounds is {bounds!r}; expected a dict from names of sizes to integers")
+    names = [*given_names(graph), *(name for node in all_nodes(graph) for name in node.op.defines)]
+    for name, most in (bounds or {}).items():
+        if name not in names:
+            raise InputError(f"bounds names {name!r}, but the model's open sizes are {names}")
+        if not (isinstance(most, numbers.Integral) and 0 <= most < 2**31):
+            raise InputError(f"the bound of {name!r} is {most!r}; expected 0 to {2**31 - 1}")
+    return {name: int(most) for name, most in (bounds or {}).items()}
 
 
 def _platform(target: str | None, triple: str | None) -> tuple[Target, Machine]:

@@ -13,7 +13,8 @@ def compile(
     """Compile a graph, or anything that `load` takes, to native code.
 
     `target` is "native" or a name from `targets()`. `threads=None` uses the cores that the process
-    may use. A model with open dimensions is compiled for each shape when it first meets it.
+    may use. A model with open dimensions is compiled at its first call, once for all their sizes
+    but an image's height and width.
     """
     return Model(graph if isinstance(graph, Graph) else ModelFile.read(graph), target, threads)
 

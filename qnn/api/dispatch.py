@@ -14,7 +14,7 @@ import numpy as np
 from qnn.api.arguments import as_arrays
 from qnn.api.recipe import Recipe
 from qnn.codegen.jit import memory
-from qnn.codegen.jit.call import Executable, Function
+from qnn.codegen.jit.call import Binary, Binding, Executable, Function
 from qnn.codegen.target import host
 from qnn.dtypes import Array
 from qnn.ir import Graph, Shape, Value, dims
@@ -23,7 +23,7 @@ from qnn.transform.specialization import bind_sizes
 
 Shapes: TypeAlias = tuple[Shape, ...]
 
-#: How much compiled code a model with open dimensions keeps. The cache on disk has the rest.
+#: How many shapes a model keeps ready, and how much memory the code for pinned sizes may hold.
 MOST_VARIANTS = 64
 MOST_VARIANT_BYTES = 2**29
 
@@ -35,9 +35,9 @@ _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 @attrs.define(eq=False)
 class _Variant:
-    """The model, compiled for one set of input shapes."""
+    """The model's code, bound to one set of input shapes. Most share one executable."""
 
-    executable: Executable
+    binding: Binding
     state: Array
     function: Function
     look_ups: int = 0
@@ -59,6 +59,7 @@ class Dispatcher:
         self.lock = threading.RLock()
         #: The one used last comes last.
         self._variants: OrderedDict[Shapes, _Variant] = OrderedDict()
+        self._executables = weakref.WeakValueDictionary[int, Executable]()
         #: The state's contents and its initial ones. All variants share them.
         self._state: tuple[Array, Array] | None = None
         #: State that was restored before any variant was compiled.
@@ -70,9 +71,9 @@ class Dispatcher:
         else:
             self._install(self._call_by_shape)
 
-    def latest(self) -> Executable | None:
+    def latest(self) -> Binding | None:
         variants = list(self._variants.values())
-        return variants[-1].executable if variants else None
+        return variants[-1].binding if variants else None
 
     @refusing_when_memory_ends()
     def snapshot(self) -> bytes | None:
@@ -110,7 +111,7 @@ class Dispatcher:
             inputs = tuple(as_arrays(self._inputs, inputs))
             variant = self._compile(tuple(array.shape for array in inputs))
         if variant.look_ups % _PROMOTION_INTERVAL == 0:
-            self._install(variant.executable.function(variant.state, self._call_by_shape))
+            self._install(variant.binding.function(variant.state, self._call_by_shape))
         variant.look_ups += 1
         return variant.function(*inputs)
 
@@ -118,31 +119,43 @@ class Dispatcher:
         with self.lock:
             variant = self._variants.pop(shapes, None) or self._new_variant(shapes)
             self._variants[shapes] = variant
+            for key, other in list(self._variants.items()):
+                if other.binding.is_outgrown and other is not variant:
+                    del self._variants[key]
             while len(self._variants) > 2 and self._is_crowded():
                 self._variants.popitem(last=False)
             return variant
 
     @refusing_when_memory_ends()
     def _new_variant(self, shapes: Shapes) -> _Variant:
-        binary = self.recipe.binary(_bind(self._inputs, shapes))
+        sizes = _bind(self._inputs, shapes)
+        binary = self.recipe.binary(sizes)
         if self._state is None:
             initial = binary.program.initial_state
             self._state = (memory.copy_of(initial), initial)
             if self._restored is not None:
                 self.restore(self._restored)
-        # More threads than cores could only take turns.
-        executable = Executable(binary, min(self.threads, host.allowed_cores()))
-        state = self._state[0]
-        strict = executable.function(state)
-        lenient = functools.partial(_convert_and_call, self._inputs, shapes, strict)
-        return _Variant(executable, state, executable.function(state, lenient))
+        binding, state = Binding(self._executable(binary), sizes), self._state[0]
+        lenient = functools.partial(
+            _convert_and_call, self._inputs, shapes, binding.function(state)
+        )
+        return _Variant(binding, state, binding.function(state, lenient))
+
+    def _executable(self, binary: Binary) -> Executable:
+        if (executable := self._executables.get(id(binary))) is None:
+            # More threads than cores could only take turns.
+            executable = Executable(binary, min(self.threads, host.allowed_cores()))
+            self._executables[id(binary)] = executable
+        return executable
 
     def _is_crowded(self) -> bool:
-        executables = [each.executable for each in list(self._variants.values())]
+        if len(self._variants) > MOST_VARIANTS:
+            return True
+        executables = {each.binding.executable for each in list(self._variants.values())}
         # The first variant's weights are the model itself, whatever their size.
         blocks = {block: block.data.size for each in executables for block in each.binary.blocks}
-        held = sum(each.arena_bytes for each in executables) + sum(sorted(blocks.values())[:-1])
-        return len(self._variants) > MOST_VARIANTS or held > MOST_VARIANT_BYTES
+        held = sum(each.arenas.size for each in executables) + sum(sorted(blocks.values())[:-1])
+        return len(executables) > 1 and held > MOST_VARIANT_BYTES
 
 
 def _bind(inputs: Sequence[Value], shapes: Shapes) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """The generated code and the time that each step of it takes, for the command line to show."""
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -7,14 +8,15 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qnn.api import pinning
 from qnn.api.arguments import as_arrays
 from qnn.api.recipe import compile_binary, program_for
 from qnn.codegen import llvm
 from qnn.codegen.jit import memory, runtime
-from qnn.codegen.jit.call import Executable
+from qnn.codegen.jit.call import Binding, Executable
 from qnn.codegen.program import StepInfo
 from qnn.codegen.target import host
-from qnn.ir import Graph
+from qnn.ir import Graph, dims
 from qnn.target import Target
 from qnn.transform.specialization import bind_sizes, specialize
 
@@ -22,6 +24,7 @@ from qnn.transform.specialization import bind_sizes, specialize
 @attrs.frozen
 class StepTime:
     step: StepInfo
+    operations: int
     seconds: float
 
 
@@ -47,11 +50,15 @@ def step_times(
     resolved = host.resolve(target)
     host.require_runnable(resolved)
     arrays = as_arrays(graph.inputs, inputs)
-    graph = specialize(graph, bind_sizes(graph, [array.shape for array in arrays]))
-    binary = compile_binary(graph, resolved, timed=True)
+    sizes = bind_sizes(graph, [array.shape for array in arrays])
+    make = functools.partial(compile_binary, target=resolved, timed=True)
+    binary = pinning.with_fewest_pinned(graph, sizes, pinning.image_sizes(graph), make)
+    if binary.program.sizes and binary.program.sizes.complaint(sizes):
+        binary = make(specialize(graph, sizes))
     ticks = np.zeros(len(binary.program.steps), np.int64)
     executable = Executable(binary, min(host.thread_count(threads), host.allowed_cores()))
-    function = executable.function(memory.copy_of(binary.program.initial_state), ticks=ticks)
+    state = memory.copy_of(binary.program.initial_state)
+    function = Binding(executable, sizes).function(state, ticks=ticks)
 
     samples: list[list[int]] = []
     first_tick, start = runtime.read_ticks(), time.perf_counter()
@@ -61,4 +68,12 @@ def step_times(
         samples.append(ticks.tolist())
     tick = (time.perf_counter() - start) / max(1, runtime.read_ticks() - first_tick)
     medians = np.median(samples, axis=0) * tick
-    return list(map(StepTime, binary.program.steps, medians.tolist()))
+    # What data defines is not known here, so the operations that depend on it count as none.
+    value_of = dims.Evaluation(dict.fromkeys(executable.ranges, 0) | sizes)
+    return [
+        StepTime(step, max(value_of(step.operations), 0), seconds)
+        for step, seconds, ran in zip(
+            binary.program.steps, medians.tolist(), np.any(samples, 0), strict=True
+        )
+        if ran or binary.program.sizes is None
+    ]

@@ -64,7 +64,7 @@ class Model:
     def constant_bytes(self) -> int:
         """The packed weights and tables. With open dimensions, for the latest shapes, or 0."""
         latest = self._dispatcher.latest()
-        return latest.binary.constant_bytes if latest else 0
+        return latest.executable.binary.constant_bytes if latest else 0
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Take inputs by name, and return outputs by name."""

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import attrs
 
 from qnn import files, plugins
+from qnn.api import pinning
 from qnn.api.loading import ModelFile
 from qnn.codegen import llvm
 from qnn.codegen.generate import generate_legal, make_legal
@@ -32,7 +33,6 @@ from qnn.ir.ownership import snapshot
 from qnn.op.nn.random import is_seeded
 from qnn.resources import limits, refusing_when_memory_ends
 from qnn.target import Target
-from qnn.transform.specialization import specialize
 
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
 
@@ -88,6 +88,8 @@ class Recipe:
         #: The binaries that are in use, and the last few in case they are again.
         self._binaries: WeakValueDictionary[Sizes, Binary] = WeakValueDictionary()
         self._recent: deque[Binary] = deque(maxlen=_RECENT)
+        #: The sizes that each binary is made for, and why. None until that is known.
+        self._pinned: dict[str, str] | None = None
         #: Held to compile.
         self.lock = threading.RLock()
         self.interface = self._interface()
@@ -103,36 +105,57 @@ class Recipe:
 
     @refusing_when_memory_ends()
     def binary(self, sizes: Mapping[str, int]) -> Binary:
-        """Return the binary for these sizes of the open dimensions."""
-        ordered = tuple(sorted(sizes.items()))
+        """Return a binary that takes these sizes of the open dimensions."""
         with self.lock:
-            if (binary := self._binaries.get(ordered)) is None:
-                binary = self._binaries[ordered] = self._load_or_compile(ordered)
-                self._recent.append(binary)
-                # The graph holds a second copy of the weights, and is quick to import again.
-                self._graph = None
-                files.release_pages()
+            binary = self._binary(sizes, self._pinned_sizes() if sizes else {})
+            if (open_sizes := binary.program.sizes) and open_sizes.complaint(sizes):
+                # Nearly always, the type rules then say what is wrong.
+                binary = self._binary(sizes, dict.fromkeys(sizes, ""))
             return binary
 
-    def _load_or_compile(self, sizes: Sizes) -> Binary:
+    def _pinned_sizes(self) -> dict[str, str]:
+        if self._pinned is None:
+            entry = _read_unless_extended(self._key(self._digest, "pinned", self.target))
+            self._pinned = entry[0] if entry else pinning.image_sizes(self.graph())
+        return self._pinned
+
+    def _binary(self, sizes: Mapping[str, int], pinned: dict[str, str]) -> Binary:
+        if binary := self._binaries.get(_only(pinned, sizes)):
+            return binary
+        binary = self._cached_binary(self._binary_key(_only(pinned, sizes)))
+        binary = binary or self._make(sizes, pinned)
+        self._binaries[_only(pinned, sizes)] = binary
+        self._recent.append(binary)
+        # The graph holds a second copy of the weights, and is quick to import again.
+        self._graph = None
+        files.release_pages()
+        return binary
+
+    def _binary_key(self, what: object, digest: str | None = "") -> str | None:
         code_for = (self.target, host.machine_for(self.target))
-        key = self._key(self._digest, sizes, code_for)
-        if hit := self._cached_binary(key):
-            return hit
+        return self._key(self._digest if digest == "" else digest, what, code_for)
+
+    def _make(self, sizes: Mapping[str, int], pinned: dict[str, str]) -> Binary:
         graph, topics = self.graph(), set(self._topics)
-        with plugins.recording(topics):
-            graph = specialize(graph, dict(sizes))
-            legal = _legal(graph, self.target)
-        if key and plugins.have_a_say(topics):
-            key, topics = self._key(fingerprint(legal), "legal", code_for), set()
+
+        def compile_(specialized: Graph) -> Binary:
+            with plugins.recording(topics):
+                legal = _legal(specialized, self.target)
+            if self._digest is None or not plugins.have_a_say(topics):
+                return self._compile(legal, specialized)
+            key = self._binary_key("legal", fingerprint(legal))
             if hit := self._cached_binary(key):
                 # The C functions are this process's own.
                 program = attrs.evolve(hit.program, imports=imports_of(legal))
                 return attrs.evolve(hit, program=program)
-        binary = self._compile(legal, graph)
-        if key:
-            cache.write(key, (binary.record(), topics), binary.program.constants)
-        return binary
+            return _stored(key, self._compile(legal, specialized), set())
+
+        binary = pinning.with_fewest_pinned(graph, sizes, pinned, compile_)
+        if plugins.have_a_say(topics):
+            return binary
+        if pinned is self._pinned and (key := self._key(self._digest, "pinned", self.target)):
+            cache.write(key, (pinned, topics))
+        return _stored(self._binary_key(_only(pinned, sizes)), binary, topics)
 
     def _compile(self, legal: Graph, graph: Graph) -> Binary:
         store = self._weights
@@ -167,6 +190,16 @@ class Recipe:
         return cache.key_of(digest, parts, _limits())
 
 
+def _only(names: Mapping[str, str], sizes: Mapping[str, int]) -> Sizes:
+    return tuple(sorted((name, sizes[name]) for name in names))
+
+
+def _stored(key: str | None, binary: Binary, topics: set[str]) -> Binary:
+    if key:
+        cache.write(key, (binary.record(), topics), binary.program.constants)
+    return binary
+
+
 def _read_unless_extended(key: str | None) -> tuple[Any, Array] | None:
     if key is None or (entry := cache.read(key)) is None:
         return None
@@ -176,7 +209,7 @@ def _read_unless_extended(key: str | None) -> tuple[Any, Array] | None:
 
 @refusing_when_memory_ends()
 def program_for(graph: Graph, target: Target, *, timed: bool = False) -> Program:
-    """Generate code for a static graph that is within the limits."""
+    """Generate code for a graph that is within the limits."""
     return _checked(generate_legal(_legal(graph, target), target, timed))
 
 

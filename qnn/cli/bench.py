@@ -85,7 +85,7 @@ def _per_layer(
     total = sum(each.seconds for each in steps)
     layers = []
     for each in steps:
-        rate = each.step.operations / each.seconds / 1e9 if each.seconds else 0.0
+        rate = each.operations / each.seconds / 1e9 if each.seconds else 0.0
         dtype = "int8" if quantized and "float" not in each.step.algorithm else "float32"
         layers.append(
             {

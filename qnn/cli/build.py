@@ -1,6 +1,7 @@
 """Compile a model ahead of time, to an object file, a C header and an example main.c.
 
-The code needs no Python, malloc or libm. An open first dimension is built as 1.
+The code needs no Python, malloc or libm. The C function takes each open size that has a --bound.
+An open first dimension without one is built as 1.
 """
 
 import argparse
@@ -30,7 +31,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--softfp", action="store_true", help="use the floating-point unit under an eabi triple"
     )
+    parser.add_argument(
+        "--bound",
+        action="append",
+        default=[],
+        type=_bound,
+        metavar="NAME=MOST",
+        help="the most that an open size may be, such as sequence=128; repeat it for each",
+    )
     parser.add_argument("--layers", action="store_true", help="list each layer's flash and RAM")
+
+
+def _bound(text: str) -> tuple[str, int]:
+    name, _, most = text.rpartition("=")
+    if not (name and most.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like sequence=128")
+    return name, int(most)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -42,6 +58,7 @@ def run(args: argparse.Namespace) -> None:
         triple=args.triple,
         name=args.name,
         softfp=args.softfp,
+        bounds=dict(args.bound),
     )
     if args.json:
         fields = attrs.asdict(built, filter=lambda field, _: args.layers or field.name != "layers")

@@ -1,4 +1,4 @@
-"""The pipeline: from any graph with known shapes to a `Program`."""
+"""The pipeline: from any graph to a `Program`."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,7 +10,9 @@ from qnn.codegen.kernel.widening import keeps_bytes
 from qnn.codegen.passes import signs
 from qnn.codegen.passes.foreign import imports_of, refuse_unknown_primitives
 from qnn.codegen.passes.legalize import legalize
+from qnn.codegen.passes.open_sizes import OpenSizesPass
 from qnn.codegen.passes.tables import tabulate, tabulate_words
+from qnn.codegen.plan import typical
 from qnn.codegen.plan.model import ModelPlan, plan_model
 from qnn.codegen.plan.selection import Choose, cheapest
 from qnn.codegen.program import Program
@@ -39,11 +41,14 @@ def _with_tables(graph: Graph, isa: Isa) -> Graph:
 def _legalized(graph: Graph, isa: Isa) -> Graph:
     if isa.stored_bytes is not None:
         graph = signs.prefer(graph, isa.stored_bytes)
-    return legalize(graph, isa, keeps_bytes)
+    with typical.sizes_of(graph):
+        return legalize(graph, isa, keeps_bytes)
 
 
 PIPELINE = (
+    OpenSizesPass("require"),
     *TO_PRIMITIVES,
+    OpenSizesPass("conform", then=[SIMPLIFY]),
     _for_target("tabulate", _with_tables),
     _for_target("legalize", _legalized, SIMPLIFY),
 )

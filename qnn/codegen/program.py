@@ -21,12 +21,16 @@ from typing import TYPE_CHECKING
 import attrs
 
 from qnn.dtypes import Array, DType
+from qnn.ir import Size
 from qnn.op.prim.external import CFunction
 
 if TYPE_CHECKING:
+    from qnn.codegen.open_sizes import OpenSizes
     from qnn.codegen.plan.packing import Weights
 
 ALIGNMENT = 64
+#: Kernels may read, and ignore, this many bytes past any buffer that is not the caller's.
+OVERREAD = 256
 ENTRY = "qnn_run"
 
 
@@ -37,12 +41,12 @@ class StepInfo:
     name: str
     algorithm: str
     #: Multiplies plus adds of the direct algorithm, or elements for a kernel without products.
-    operations: int
+    operations: Size
     function: str
     #: Its parameters, and the weights that no earlier call reads.
     constant_bytes: int
     #: The arena's live tensors, and its scratch memory.
-    arena_bytes: int
+    arena_bytes: Size
 
 
 @attrs.frozen
@@ -77,6 +81,9 @@ class Program:
     imports: tuple[Import, ...] = ()
     #: Weights that are kept apart, not yet packed. Their addresses begin `constants`.
     weights: "tuple[Weights, ...]" = ()
+    #: With open sizes, the address of their table follows the outputs' in `io`. Ticks follow it.
+    sizes: "OpenSizes | None" = None
 
     def arena_bytes(self, workers: int) -> int:
+        """With open sizes, only the part that does not depend on them."""
         return self.tensor_bytes + workers * self.scratch_bytes

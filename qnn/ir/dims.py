@@ -547,12 +547,24 @@ def is_static(shape: Iterable[Size]) -> bool:
     return not any(isinstance(size, Dim) for size in shape)
 
 
+class OpenSizeError(GraphError):
+    """A number is needed where there is an open size."""
+
+    size: Size = 0
+
+    @classmethod
+    def of(cls, size: Dim) -> OpenSizeError:
+        error = cls(f"the size {size} is open; pin it with load(..., shapes=...)")
+        error.size = size
+        return error
+
+
 def static(shape: Iterable[Size]) -> tuple[int, ...]:
     """Return `shape` as integers, or refuse if one of its sizes is open."""
     sizes = []
     for size in shape:
         if isinstance(size, Dim):
-            raise GraphError(f"the size {size} is open; pin it with load(..., shapes=...)")
+            raise OpenSizeError.of(size)
         sizes.append(size)
     return tuple(sizes)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from qnn.errors import GraphError
-from qnn.ir.dims import Dim, Formula, Size, substitute_real
+from qnn.ir.dims import Dim, Formula, Size, Substitution
 from qnn.ir.graph import Graph, body_fields
 from qnn.ir.node import Node, Op, Value, next_serial, retype
 
@@ -45,12 +45,13 @@ def map_bodies(op: Op, change: Callable[[Graph], Graph]) -> Op:
     return attrs.evolve(op, **changes) if changes else op  # type: ignore[misc]
 
 
-def with_sizes(op: Op, sizes: Mapping[str, Size]) -> Op:
+def with_sizes(op: Op, sizes: Mapping[str, Size] | Substitution) -> Op:
     """The op with these open sizes replaced in its attrs, though not in its bodies."""
+    substitution = sizes if isinstance(sizes, Substitution) else Substitution(sizes)
 
     def changed(attr: object) -> object:
         if isinstance(attr, Dim | Formula):
-            return substitute_real(attr, sizes)
+            return substitution.real(attr)
         return tuple(map(changed, attr)) if type(attr) is tuple else attr
 
     fields = [field for field in attrs.fields(type(op)) if field.init]  # type: ignore[arg-type]
@@ -71,7 +72,8 @@ def replay(nodes: Iterable[Node], memo: dict[Value, Value], rule: Rule | None = 
         except GraphError as error:
             if not node.name:
                 raise
-            raise GraphError(f"at {node.name!r}: {error}") from None
+            error.args = (f"at {node.name!r}: {error}",)
+            raise
         for old, new in zip(node.outputs, results, strict=True):
             if new.serial > mark and not new.name:
                 new.name = old.name

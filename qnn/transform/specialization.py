@@ -1,7 +1,7 @@
 """Gives open dimensions their sizes."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
@@ -68,17 +68,19 @@ def _shape(shape: Shape, sizes: Mapping[str, Size]) -> Shape:
     return tuple(dims.substitute(size, sizes) for size in shape)
 
 
-def with_batch_of_one(graph: Graph) -> Graph:
-    shapes = {}
+def with_batch_of_one(graph: Graph, bounded: Collection[str] | None = None) -> Graph:
+    """Pin each open first dimension at 1, and refuse any other. Those `bounded` stay open."""
+    sizes, kept = {}, set(bounded or ())
     for value in graph.inputs:
-        if not dims.is_static(value.shape[1:]):
-            raise InputError(
-                f"input {value.name!r} has the open shape {value.shape}; "
-                "pin it with --shape, or with load(..., shapes=...)"
-            )
-        if not dims.is_static(value.shape):
-            shapes[value.name] = (1, *dims.static(value.shape[1:]))
-    return pin_shapes(graph, shapes)
+        for axis, size in enumerate(value.shape):
+            if (names := dims.names(size) - kept) and axis:
+                bound = f", or bound it, as with --bound {min(names)}=128" * (bounded is not None)
+                raise InputError(
+                    f"input {value.name!r} has the open shape {value.shape}; "
+                    f"pin it with --shape, or with load(..., shapes=...){bound}"
+                )
+            sizes.update(dict.fromkeys(names, 1))
+    return specialize(graph, sizes)
 
 
 def _substitute_graph(graph: Graph, sizes: Mapping[str, Size]) -> Graph:

@@ -89,17 +89,13 @@ def test_state_is_shared_by_all_shapes_and_is_pickled():
     assert copy(ZEROS)[0, 0] == 5
 
 
-def test_open_dimensions_compile_once_for_each_shape_within_a_bound(monkeypatch):
+def test_one_binary_serves_every_size_of_an_open_dimension(monkeypatch):
     monkeypatch.setattr(dispatch, "MOST_VARIANTS", 3)
-    model, compiled = qnn.compile(graphs.affine(("n",), "int32")), []
-    recipe = model._dispatcher.recipe
-    binary = recipe.binary
-    monkeypatch.setattr(
-        recipe, "binary", lambda sizes: compiled.append(sizes["n"]) or binary(sizes)
-    )
-    for n in (1, 2, 1, 0, 2, 1, 9, 2, 1, 0, *[1] * 300, 0):
+    model, binaries = qnn.compile(graphs.affine(("n",), "int32")), set()
+    for n in (1, 2, 1, 0, 2, 1, 9, 2, 1, 0, *[1] * 300, 100_000, 0):
         assert model(np.arange(n, dtype=np.int32)).tolist() == list(range(1, 2 * n, 2))
-    assert compiled == [1, 2, 0, 9, 0]
+        binaries.add(model._dispatcher.latest().executable.binary)
+    assert len(binaries) == 1
     with pytest.raises(qnn.InputError, match=r"has the shape \(1, 4\)"):
         model(ZEROS)
 

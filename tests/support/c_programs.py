@@ -41,13 +41,13 @@ class Platform:
             return [*self.emulator, program.name, "-append", " ".join(arguments)]
         return [*self.emulator, program, *arguments]
 
-    def outputs(self, program, inputs, like):
+    def outputs(self, program, inputs, like, sizes=()):
         """Run the example program, and return arrays of the dtypes and shapes of `like`."""
         names = [f"{index}.bin" for index in range(len(inputs) + len(like))]
         paths = [program.with_name(name) for name in names]
         for path, array in zip(paths, inputs, strict=False):
             path.write_bytes(array.tobytes())
-        run(self.command(program, names), cwd=program.parent)
+        run(self.command(program, [*names, *map(str, sizes)]), cwd=program.parent)
         return [
             np.fromfile(path, array.dtype).reshape(array.shape)
             for path, array in zip(paths[len(inputs) :], like, strict=True)

@@ -5,6 +5,8 @@ buffer lies between guard pages, and the arena starts out full of noise.
 """
 
 import ctypes
+import functools
+import math
 import mmap
 import tempfile
 from pathlib import Path
@@ -16,9 +18,12 @@ import qnn
 from qnn.api.recipe import compile_binary
 from qnn.codegen import llvm
 from qnn.codegen.generate import generate
+from qnn.codegen.jit.growth import Ranges
 from qnn.codegen.program import ALIGNMENT, ENTRY
 from qnn.codegen.target import host
+from qnn.ir import dims
 from qnn.target import target_names
+from qnn.transform.specialization import bind_sizes
 from tests.support.c_programs import PLATFORMS
 
 TARGETS = {name: host.resolve(name) for name in target_names()}
@@ -45,25 +50,56 @@ def guarded(data, at_end, alignment=1):
     return copy
 
 
-def run_here(graph, inputs, target):
-    binary = compile_binary(graph, target)
-    program, library = binary.program, llvm.Library(binary.code, [ENTRY])
-    results = []
-    for at_end in (False, True):
-        noise = np.random.default_rng(int(at_end)).integers
-        arena = noise(0, 256, program.arena_bytes(1), np.uint8)
-        own = [
-            guarded(x, at_end, ALIGNMENT) for x in (program.constants, arena, program.initial_state)
-        ]
-        sizes = [int(np.prod(v.shape)) * v.dtype.itemsize for v in graph.outputs]
-        io = [guarded(x, at_end) for x in (*inputs, *(noise(0, 256, n, np.uint8) for n in sizes))]
+class Guarded:
+    """A graph's code, to be called on this CPU at any sizes."""
+
+    def __init__(self, graph, target):
+        self.graph, binary = graph, compile_binary(graph, target)
+        self.program, self.library = binary.program, llvm.Library(binary.code, [ENTRY])
+
+    def __call__(self, inputs):
+        first, second = (self._run(inputs, at_end) for at_end in (False, True))
+        same = all(x.tobytes() == y.tobytes() for x, y in zip(first, second, strict=True))
+        assert same, "the result depends on what the memory held before"
+        return first
+
+    def _run(self, inputs, at_end):
+        graph, program, sizes = self.graph, self.program, self.program.sizes
+        if sizes is None:
+            rooms = [math.prod(y.shape) for y in graph.outputs]
+            status, outputs, _ = self._call(inputs, at_end, program.arena_bytes(1), rooms, ())
+            assert status == 0
+            return [y.reshape(value.shape) for y, value in zip(outputs, graph.outputs, strict=True)]
+        given = bind_sizes(graph, [x.shape for x in inputs])
+        start = {name: (n, n) for name, n in (dict.fromkeys(sizes.defined, 0) | given).items()}
+        ranges = Ranges(sizes, start, functools.partial(sizes.layout, program.tensor_bytes))
+        while True:
+            layout = ranges.layout
+            memory = (layout.arena_bytes(1), layout.outputs, layout.table)
+            status, outputs, table = self._call(inputs, at_end, *memory)
+            if status == 0:
+                break
+            if not ranges.widen(ranges.values(table)):
+                raise qnn.InputError(program.errors[status - 1])
+        shapes = [tuple(map(dims.Evaluation(ranges.values(table)), y)) for y in sizes.outputs]
+        return [y[: math.prod(n)].reshape(n) for y, n in zip(outputs, shapes, strict=True)]
+
+    def _call(self, inputs, at_end, arena_bytes, rooms, table):
+        program, noise = self.program, np.random.default_rng(int(at_end)).integers
+        blocks = (program.constants, noise(0, 256, arena_bytes, np.uint8), program.initial_state)
+        own = [guarded(x, at_end, ALIGNMENT) for x in blocks]
+        types = [y.dtype for y in self.graph.outputs]
+        stale = [noise(0, 256, n * t.itemsize, np.uint8) for n, t in zip(rooms, types, strict=True)]
+        io = [guarded(x, at_end) for x in (*inputs, *stale, np.array(table, np.int64))]
         addresses = np.array([x.ctypes.data for x in io], np.uintp)
         pointers = [x.ctypes.data for x in (*own, addresses)]
-        assert _RUN(library.addresses[ENTRY])(*pointers, None, None) == 0
-        results.append([x.tobytes() for x in io[len(inputs) :]])
-    assert results[0] == results[1], "the result depends on what the memory held before"
-    pairs = zip(results[0], graph.outputs, strict=True)
-    return [np.frombuffer(data, value.dtype).reshape(value.shape) for data, value in pairs]
+        status = _RUN(self.library.addresses[ENTRY])(*pointers, None, None)
+        outputs = [y.copy().view(t) for y, t in zip(io[len(inputs) :], types, strict=False)]
+        return status, outputs, io[-1].view(np.int64).tolist()
+
+
+def run_here(graph, inputs, target):
+    return Guarded(graph, target)(inputs)
 
 
 def run(graph, inputs, target):

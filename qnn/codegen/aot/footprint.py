@@ -50,8 +50,8 @@ def layers(bundle: Bundle, code: bytes) -> tuple[Layer, ...]:
     unclaimed = {name: symbol.size for name, symbol in symbols.items()}
     for step in bundle.program.steps:
         size = unclaimed.pop(step.function, 0) if symbols else None
-        sizes = (size, step.constant_bytes, step.arena_bytes)
-        found.append(Layer(step.name, step.algorithm, step.operations, *sizes))
+        sizes = (size, step.constant_bytes, bundle.most(step.arena_bytes))
+        found.append(Layer(step.name, step.algorithm, bundle.most(step.operations), *sizes))
     return tuple(found)
 
 

@@ -1,9 +1,10 @@
 /* Runs the model "${name}" once. The arguments are one raw file for each input, and then one for
-   each output. Build it with:
+   each output. Any open sizes follow them. Build it with:
 
        cc main.c ${name}.o -o ${name}
 */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "${name}.h"
 
@@ -16,12 +17,44 @@ static unsigned char state[${NAME}_STATE_BYTES + ${NAME}_ALIGNMENT];
 
 static const struct {
     void *data;
-    size_t bytes;
+    size_t bytes, element_bytes;
 } tensors[] = {
 ${tensors}
 };
 
 enum { INPUTS = ${NAME}_INPUT_COUNT, TENSORS = INPUTS + ${NAME}_OUTPUT_COUNT };
+
+#ifdef ${NAME}_SIZE_COUNT
+enum { SIZES = ${NAME}_GIVEN_SIZE_COUNT };
+static int32_t sizes[${NAME}_SIZE_COUNT + 1];
+
+static int read_sizes(char **words)
+{
+    int i;
+    for (i = 0; i != SIZES; i++) {
+        char *end;
+        long size = strtol(words[i], &end, 10);
+        sizes[i] = (int32_t)size;
+        if (end == words[i] || *end || size < 0 || size != sizes[i]) {
+            fprintf(stderr, "%s: expected a size\n", words[i]);
+            return 0;
+        }
+    }
+    return 1;
+}
+
+/* Sizes above their bounds get no further than the run, which refuses them. */
+static size_t bytes_of(int tensor)
+{
+    int32_t shape[${rank}];
+    size_t bytes = (size_t)${name}_shape(sizes, tensor, shape) * tensors[tensor].element_bytes;
+    return bytes < tensors[tensor].bytes ? bytes : tensors[tensor].bytes;
+}
+#else
+enum { SIZES = 0 };
+#define read_sizes(words) 1
+#define bytes_of(tensor) tensors[tensor].bytes
+#endif
 
 static void *aligned(unsigned char *block)
 {
@@ -72,14 +105,14 @@ int main(int argc, char **argv)
     int32_t status;
     int i;
 
-    if (argc != 1 + TENSORS) {
+    if (argc != 1 + TENSORS + SIZES) {
         fprintf(stderr, "usage: ${name} ${usage}\n");
         return 2;
     }
-    if (!may_use_the_cpu())
+    if (!read_sizes(argv + 1 + TENSORS) || !may_use_the_cpu())
         return 1;
     for (i = 0; i < INPUTS; i++)
-        if (!read_file(argv[1 + i], tensors[i].data, tensors[i].bytes))
+        if (!read_file(argv[1 + i], tensors[i].data, bytes_of(i)))
             return 1;
 
     ${name}_reset(aligned(state));
@@ -90,7 +123,7 @@ int main(int argc, char **argv)
     }
 
     for (i = INPUTS; i < TENSORS; i++)
-        if (!write_file(argv[1 + i], tensors[i].data, tensors[i].bytes))
+        if (!write_file(argv[1 + i], tensors[i].data, bytes_of(i)))
             return 1;
     return 0;
 }

@@ -47,7 +47,7 @@ void ${name}_reset(void *state);
    runs on the calling thread; otherwise the arena needs ${NAME}_ARENA_BYTES_FOR(workers), and
    `pool` is handed to `parallel_for`. Calls that share no arena or state may run at once. */
 int32_t ${name}_run(
-${parameters}
+${parameters}${sizes}
     void *arena, void *state, ${name}_parallel_for parallel_for, void *pool);
 
 static inline const char *${name}_error(int32_t status)

@@ -5,6 +5,7 @@ import re
 from qnn.codegen import llvm
 from qnn.codegen.aot import square_root
 from qnn.codegen.aot.bundle import Bundle
+from qnn.codegen.llvm.text import Function, Pointer
 from qnn.codegen.program import ALIGNMENT, ENTRY
 from qnn.dtypes import Array
 
@@ -51,6 +52,7 @@ def module(bundle: Bundle) -> str:
     byte = "load i8, ptr %from" if program.initial_state.any() else "add i8 0, 0"
     reset = _RESET.format(name=bundle.name, size=program.initial_state.size, byte=byte)
     placeholders = (_placeholder(name, data.size) for name, data in _blocks(bundle).items())
+    private += _shape(bundle, private)
     roots = square_root.definitions_for(private) if bundle.target.small else []
     return "\n".join([private, *placeholders, _run(bundle), reset, *roots])
 
@@ -77,14 +79,37 @@ def _placeholder(name: str, size: int) -> str:
 
 
 def _run(bundle: Bundle) -> str:
-    names = [*bundle.ports, "arena", "state", "parallel_for", "pool"]
-    lines = [
-        f"define i32 @{bundle.name}_run({', '.join(f'ptr %{name}' for name in names)}) nounwind {{",
-        f"  %io = alloca ptr, i32 {len(bundle.ports)}",
+    fn, bounds = Function(bundle.target.pointer_bytes), bundle.bounds
+    addresses = [f"%{name}" for name in bundle.ports]
+    parameters = [
+        *addresses,
+        *["%sizes"] * bool(bounds),
+        "%arena",
+        "%state",
+        "%parallel_for",
+        "%pool",
     ]
-    for index, name in enumerate(bundle.ports):
-        lines.append(f"  %{name}.slot = getelementptr ptr, ptr %io, i32 {index}")
-        lines.append(f"  store ptr %{name}, ptr %{name}.slot")
-    arguments = "ptr @qnn.constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool"
-    lines += [f"  %status = call i32 @qnn.run({arguments})", "  ret i32 %status", "}"]
-    return "\n".join(lines)
+    if bounds:
+        addresses.append(bounds.fill_table(fn, len(bundle.errors)).ref)
+    io = fn.at_entry(f"alloca ptr, i32 {len(addresses)}")
+    for index, address in enumerate(addresses):
+        fn.do(f"store ptr {address}, ptr {fn.emit(f'getelementptr ptr, ptr {io}, i32 {index}')}")
+    arguments = (
+        f"ptr @qnn.constants, ptr %arena, ptr %state, ptr {io}, ptr %parallel_for, ptr %pool"
+    )
+    status = fn.emit(f"call i32 @qnn.run({arguments})")
+    if bounds:
+        bounds.report(fn, Pointer(addresses[-1]))
+    fn.do(f"ret i32 {status}")
+    head = f"@{bundle.name}_run({', '.join(f'ptr {each}' for each in parameters)})"
+    return f"define i32 {head} nounwind {{\n{fn.body()}\n}}"
+
+
+def _shape(bundle: Bundle, declared: str) -> str:
+    if bundle.bounds is None:
+        return ""
+    fn = Function(bundle.target.pointer_bytes)
+    bundle.bounds.write_shapes(fn, bundle.shapes)
+    head = f"@{bundle.name}_shape(ptr %sizes, i32 %tensor, ptr %shape)"
+    new = sorted(each for each in fn.declarations if each not in declared)
+    return "\n".join([*new, f"define i32 {head} nounwind {{", fn.body(), "}\n"])

@@ -3,7 +3,6 @@
 Text from a model reaches them only inside string literals, never in a comment or an identifier.
 """
 
-import math
 import string
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -33,41 +32,61 @@ def header(bundle: Bundle) -> str:
         features=_string(",".join(bundle.machine.requires)),
         uses_amx=int("amx-tile" in bundle.machine.requires),
         alignment=ALIGNMENT,
-        arena_bytes=program.arena_bytes(1),
-        tensor_bytes=program.tensor_bytes,
-        scratch_bytes=program.scratch_bytes,
+        arena_bytes=bundle.memory.arena_bytes(1),
+        tensor_bytes=bundle.memory.tensor_bytes,
+        scratch_bytes=bundle.memory.scratch_bytes,
         state_bytes=program.initial_state.size,
         input_count=len(bundle.inputs),
         output_count=len(bundle.outputs),
-        tensors="\n\n".join(_macros(f"{prefix}_{port.upper()}", value) for port, value in ports),
+        tensors="\n\n".join(
+            _macros(bundle, f"{prefix}_{port.upper()}", value) for port, value in ports
+        ),
         parameters="\n".join(
             f"    {'const ' if port.startswith('input') else ''}{_c_type(value.dtype)} *{port},"
             for port, value in ports
         ),
-        imports=_prototypes(program.imports),
+        sizes="\n    int32_t *sizes," * bool(bundle.bounds),
+        imports=_prototypes(program.imports) + _sizes(bundle),
         errors="\n".join(
             f"    case {status}: return {_string(message)};"
-            for status, message in enumerate(("success", *program.errors))
+            for status, message in enumerate(("success", *bundle.errors))
         ),
     )
 
 
 def example(bundle: Bundle) -> str:
     macros = {port: f"{bundle.name}_{port}".upper() for port in bundle.ports}
+    given = len(bundle.bounds.sizes.given) if bundle.bounds else 0
     return _fill(
         "main.c",
         bundle,
         buffers="\n".join(
             f"static {macro}_TYPE {port}[{macro}_SIZE + 1];" for port, macro in macros.items()
         ),
-        tensors="\n".join(f"    {{{port}, {macro}_BYTES}}," for port, macro in macros.items()),
-        usage=" ".join(macros).upper(),
-        arguments=", ".join(macros),
+        tensors="\n".join(
+            f"    {{{port}, {macro}_BYTES, sizeof({macro}_TYPE)}},"
+            for port, macro in macros.items()
+        ),
+        usage=" ".join([*macros, *(f"size_{at}" for at in range(given))]).upper(),
+        rank=max(value.rank for value in bundle.ports.values()) + 1,
+        arguments=", ".join([*macros, *["sizes"] * bool(bundle.bounds)]),
     )
 
 
-def size_in_bytes(value: Value) -> int:
-    return math.prod(dims.static(value.shape)) * value.dtype.itemsize
+def size_in_bytes(bundle: Bundle, value: Value) -> int:
+    return bundle.most(dims.product(value.shape)) * value.dtype.itemsize
+
+
+def _sizes(bundle: Bundle) -> str:
+    if (bounds := bundle.bounds) is None:
+        return ""
+    macros = [
+        f"#define {bundle.name.upper()}_SIZE_{at}_{suffix} {text}"
+        for at, name in enumerate(bounds.names)
+        for suffix, text in (("NAME", _string(name)), ("MAX", bounds.ranges[name][1]))
+    ]
+    counts = {"count": len(bounds.names), "given": len(bounds.sizes.given)}
+    return _fill("sizes.h", bundle, macros="\n".join(macros), **counts)
 
 
 def _fill(template: str, bundle: Bundle, **fields: object) -> str:
@@ -75,16 +94,16 @@ def _fill(template: str, bundle: Bundle, **fields: object) -> str:
     return string.Template(text).substitute(fields, name=bundle.name, NAME=bundle.name.upper())
 
 
-def _macros(prefix: str, value: Value) -> str:
-    shape = dims.static(value.shape)
+def _macros(bundle: Bundle, prefix: str, value: Value) -> str:
+    shape = tuple(map(bundle.most, value.shape))
     macros: dict[str, object] = {
         "NAME": _string(value.name),
         "TYPE": _c_type(value.dtype),
         "DTYPE": _string(value.dtype.name),
         "RANK": len(shape),
         "SHAPE": _initializer(shape or (1,)),
-        "SIZE": math.prod(shape),
-        "BYTES": size_in_bytes(value),
+        "SIZE": bundle.most(dims.product(value.shape)),
+        "BYTES": size_in_bytes(bundle, value),
     }
     if (qtype := value.qtype) and qtype.channels is None:
         macros |= {"SCALE": qtype.scale, "ZERO_POINT": f"({qtype.zero_point})"}

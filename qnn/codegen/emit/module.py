@@ -1,23 +1,28 @@
 """Emits each distinct kernel plan once, and the entry point that makes the calls in turn."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
 
+import attrs
 import numpy as np
 
 from qnn.codegen.emit.constants import Constants, initial_state
 from qnn.codegen.emit.frame import Code, Frame
+from qnn.codegen.emit.size_table import SizeTable
 from qnn.codegen.llvm.text import Function, Index, Pointer
+from qnn.codegen.open_sizes import SCRATCH_BYTES, SCRATCH_PLACE
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.memory import live_bytes
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
-from qnn.codegen.plan.task import Control, Guard, Repeat
+from qnn.codegen.plan.task import Control, Define, Guard, Repeat, SizeGuard
 from qnn.codegen.plan.transaction import Mark
-from qnn.codegen.plan.views import Buffer, Counter, Space
+from qnn.codegen.plan.views import Buffer, Counter, Space, View
 from qnn.codegen.program import ALIGNMENT, ENTRY, Program, StepInfo
-from qnn.ir import dims
+from qnn.ir import Dim, Size, dims
+from qnn.ir.dims import Condition
 
 #: A kernel that is estimated to be shorter than this stays on the calling thread.
 _MIN_PARALLEL_CYCLES = 6_000
@@ -52,15 +57,25 @@ def emit_program(model: ModelPlan, timed: bool = False, weights_apart: bool = Fa
         errors=tuple(model.status.messages),
         steps=tuple(module.reports(model)),
         most_threads=module.most_threads,
+        sizes=model.sizes and attrs.evolve(model.sizes, scratch=module.scratch),
         weights=module.constants.weights,
     )
+
+
+def _growth(call: Call) -> float:
+    """An open size may be much more than is typical, so there must be threads for that."""
+    return max(16, _MIN_PARALLEL_CYCLES * 256 / call.cycles) if _is_open(call) else 1
+
+
+def _is_open(call: Call) -> bool:
+    return isinstance(call.operations, Dim) and call.cycles > 0
 
 
 def _most_threads(calls: Sequence[Call]) -> int:
     """The count past which threads cost more than they save, as a power of two."""
     if not calls:
         return 1
-    mean = sum(call.cycles for call in calls) / len(calls)
+    mean = sum(call.cycles * _growth(call) for call in calls) / len(calls)
     return 1 << round(math.log2(mean / _CYCLES_PER_THREAD) / 2)
 
 
@@ -74,10 +89,14 @@ class _Module:
 
         self._codes = {call: code_of(call.plan) for call in model.calls}
         codes, status = self._codes.values(), model.status.view.buffer
-        self.scratch_bytes = max(dims.static(code.scratch_bytes for code in codes), default=0)
+        self.scratch = tuple(dict.fromkeys(code.scratch_bytes for code in codes))
+        self.scratch_bytes = max((n for n in self.scratch if isinstance(n, int)), default=0)
         self.most_threads = _most_threads(list(filter(self._is_parallel, self._codes)))
         self.constants = Constants(self._codes.items(), weights_apart)
-        self._isa, self._scratch = model.isa, Pointer("%arena", model.tensor_bytes)
+        self._isa = model.isa
+        self._scratch = Pointer(
+            "%arena", Dim.named(SCRATCH_PLACE) if model.sizes else model.tensor_bytes
+        )
         #: The caller's buffer to which each step's ticks are added.
         self._clock = Buffer(Space.CALLER, 0, len(model.io)) if timed else None
         self._names: dict[str, str] = {}
@@ -86,6 +105,12 @@ class _Module:
         self.fn = fn = model.isa.function()
         slots = max((len(code.arguments) for code in codes), default=0) + 1
         self._args = fn.at_entry(f"alloca [{slots} x ptr], align {ALIGNMENT}")
+        self._table = (
+            None
+            if model.sizes is None
+            else SizeTable(fn, model.sizes, self._pointer(Buffer(Space.CALLER, 0, len(model.io))))
+        )
+        self._first_tick = len(model.sizes.names) if model.sizes else 0
         fn.do(f"store i32 0, ptr {fn.address(self._pointer(status))}")
         self._emit(model.steps)
         fn.do(f"ret i32 {fn.load_scalar(self._pointer(status), 'i32', fixed=False)}")
@@ -103,17 +128,18 @@ class _Module:
     def reports(self, model: ModelPlan) -> Iterator[StepInfo]:
         live, seen = live_bytes(model.steps, model.lifetimes), set[object]()
         for call, code in self._codes.items():
-            read = (call.operands[at].buffer for at in code.arguments if isinstance(at, int))
+            read = (call.operands[at].buffer for at in code.operands)
             weights = {each.packing.key: each for each in read if isinstance(each, Weights)}
             new = dims.static(weights[key].size for key in weights.keys() - seen)
             own = code.parameter_bytes + sum(new)
             seen.update(weights)
-            (scratch,) = dims.static([code.scratch_bytes])
-            sizes = (self._names[code.body][1:], own, live[call] + scratch)
-            yield StepInfo(call.name, call.plan.algorithm, call.typical_operations, *sizes)
+            sizes = (self._names[code.body][1:], own, live[call] + code.scratch_bytes)
+            yield StepInfo(call.name, call.plan.algorithm, call.operations, *sizes)
 
     def _is_parallel(self, call: Call) -> bool:
-        return self._codes[call].items != 1 and call.cycles >= _MIN_PARALLEL_CYCLES
+        return self._codes[call].items != 1 and (
+            call.cycles >= _MIN_PARALLEL_CYCLES or _is_open(call)
+        )
 
     def _pointer(self, buffer: Buffer) -> Pointer:
         fn = self.fn
@@ -134,11 +160,21 @@ class _Module:
     def _emit(self, steps: Sequence[Call | Control[Call]]) -> None:
         fn = self.fn
         for step in steps:
+            if self._table:
+                self._table.forget()
             if isinstance(step, Call):
                 # LLVM's time grows faster than the length of a block.
                 fn.begin_block()
-                self._timed(step) if self._clock else self._call(step)
+                with self._if_needed(step):
+                    self._timed(step) if self._clock else self._call(step)
                 self._emitted += 1
+            elif isinstance(step, SizeGuard):
+                assert self._table
+                self._table.guard(step)
+            elif isinstance(step, Define):
+                assert self._table
+                source = self._element(step.condition) if step.condition else None
+                self._table.define(step, source, self._pointer(self._status))
             elif isinstance(step, Repeat):
                 self._repeat(step)
             elif isinstance(step, Mark):
@@ -167,9 +203,25 @@ class _Module:
             fn.return_now(f"i32 {status}")
         fn.do(f"store i8 {int(step.action == 'set')}, ptr {fn.address(self._pointer(mark.buffer))}")
 
+    @contextlib.contextmanager
+    def _if_needed(self, call: Call) -> Iterator[None]:
+        """Skip a call that is for other sizes, or that has nothing to do."""
+        conditions = (*call.when, Condition(1, "<=", self._codes[call].items))
+        if self._table is None:
+            yield
+            return
+        with self.fn.exits() as leave:
+            for condition in conditions:
+                if not condition.is_sure:
+                    leave(self.fn.emit(f"xor i1 {self._table.writer.holds(condition)}, true"))
+            yield
+
+    def _element(self, view: View) -> Pointer:
+        return self._pointer(view.buffer).plus(view.offset * view.dtype.itemsize)
+
     def _test(self, step: Control[Call]) -> str:
         assert step.condition is not None
-        flag = self._pointer(step.condition.buffer).plus(step.condition.offset)
+        flag = self._element(step.condition)
         return self.fn.emit(f"icmp ne i8 {self.fn.load_scalar(flag, 'i8', fixed=False)}, 0")
 
     def _repeat(self, step: Repeat[Call]) -> None:
@@ -192,7 +244,7 @@ class _Module:
         start = fn.emit(read_clock)
         self._call(call)
         ticks = fn.emit(f"sub i64 {fn.emit(read_clock)}, {start}")
-        slot = self._pointer(self._clock).plus(8 * self._emitted)
+        slot = self._pointer(self._clock).plus(8 * (self._first_tick + self._emitted))
         total = fn.emit(f"add i64 {fn.load_scalar(slot, 'i64', fixed=False)}, {ticks}")
         fn.do(f"store i64 {total}, ptr {fn.address(slot)}")
 
@@ -211,20 +263,41 @@ class _Module:
 
     def _call(self, call: Call) -> None:
         fn, name, code = self.fn, self._define(call), self._codes[call]
-        operands = [call.operands[argument] for argument in code.operands]
-        pointers = [self._pointer(buffer).plus(offset) for buffer, offset in operands]
         parameters = Pointer("%constants", self.constants.parameters[call])
-        for index, pointer in enumerate([parameters, *pointers]):
+        arguments = [parameters, *(self._argument(call, each) for each in code.arguments)]
+        for index, each in enumerate(arguments):
             slot = fn.emit(f"getelementptr ptr, ptr {self._args}, i32 {index}")
-            fn.do(f"store ptr {self._address(pointer)}, ptr {slot}")
+            value = each if isinstance(each, str) else f"ptr {self._address(each)}"
+            fn.do(f"store {value}, ptr {slot}")
         args, scratch = f"ptr {self._args}", f"ptr {self._address(self._scratch)}"
+        items = self._word(code.items)
         if self._is_parallel(call):
-            work = f"ptr {name}, {args}, i32 {code.items}, {scratch}, i32 {self.scratch_bytes}"
-            fn.do(f"call void @dispatch(ptr %parallel_for, ptr %pool, {work})")
+            size = self._word(Dim.named(SCRATCH_BYTES) if self._table else self.scratch_bytes)
+            work = f"ptr {name}, {args}, {items}, {scratch}, {size}"
+            fn.do(f"call void @dispatch(ptr {self._parallel_for(call)}, ptr %pool, {work})")
         else:
-            fn.do(f"call void {name}({args}, i32 0, i32 {code.items}, {scratch})")
+            fn.do(f"call void {name}({args}, i32 0, {items}, {scratch})")
+
+    def _argument(self, call: Call, argument: int | Dim) -> Pointer | str:
+        if isinstance(argument, Dim):
+            return f"{self.fn.index_type} {self.fn.index(argument)}"
+        buffer, offset = call.operands[argument]
+        return self._pointer(buffer).plus(offset)
+
+    def _word(self, size: Size) -> str:
+        return f"i32 {size if isinstance(size, int) else self.fn.as_word(self.fn.index(size))}"
+
+    def _parallel_for(self, call: Call) -> str:
+        """Null where open sizes turn out too small to be worth waking threads."""
+        if not _is_open(call):
+            return "%parallel_for"
+        least = min(int(_MIN_PARALLEL_CYCLES * call.typical_operations / call.cycles), 2**31 - 1)
+        worth = self.fn.compare_indices("uge", call.operations, least)
+        return self.fn.emit(f"select i1 {worth}, ptr %parallel_for, ptr null")
 
     def _address(self, pointer: Pointer) -> str:
         """Computed afresh, so that no value stays live across the whole function."""
         fn = self.fn
-        return fn.emit(f"getelementptr i8, ptr {pointer.ref}, {fn.index_type} {pointer.offset}")
+        return fn.emit(
+            f"getelementptr i8, ptr {pointer.ref}, {fn.index_type} {fn.index(pointer.offset)}"
+        )

@@ -37,7 +37,7 @@
   ptr,   ; 0 run
   ptr,   ; 1 constants
   ptr,   ; 2 state
-  ptr,   ; 3 ticks
+  ptr,   ; 3 table, of open sizes and of ticks
   ptr,   ; 4 ports
   i64,   ; 5 inputs
   i64,   ; 6 outputs
@@ -69,19 +69,19 @@ define ptr @call(ptr %self, ptr %args, i64 %given) nounwind {
 entry:
   %plan.at = getelementptr %Array, ptr %self, i64 0, i32 2
   %plan = load ptr, ptr %plan.at
-  %ticks.at = getelementptr %Plan, ptr %plan, i64 0, i32 3
+  %table.at = getelementptr %Plan, ptr %plan, i64 0, i32 3
   %ports.at = getelementptr %Plan, ptr %plan, i64 0, i32 4
   %inputs.at = getelementptr %Plan, ptr %plan, i64 0, i32 5
   %outputs.at = getelementptr %Plan, ptr %plan, i64 0, i32 6
-  %ticks = load ptr, ptr %ticks.at
+  %table = load ptr, ptr %table.at
   %ports = load ptr, ptr %ports.at
   %inputs = load i64, ptr %inputs.at
   %outputs = load i64, ptr %outputs.at
   %arrays = add i64 %inputs, %outputs
   %slots = add i64 %arrays, 1
   %io = alloca ptr, i64 %slots
-  %ticks.slot = getelementptr ptr, ptr %io, i64 %arrays
-  store ptr %ticks, ptr %ticks.slot
+  %table.slot = getelementptr ptr, ptr %io, i64 %arrays
+  store ptr %table, ptr %table.slot
   %counted = icmp eq i64 %given, %inputs
   br i1 %counted, label %next, label %fall_back
 next:

@@ -7,6 +7,7 @@ loads one vector of weights per vector of filters, and broadcasts one word of x 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 
 import attrs
@@ -89,7 +90,7 @@ class Gemm(KernelPlan):
             if packed and grid.rows.tile * grid.columns.tile == 1 < tile.rows * tile.columns:
                 count, most = (
                     typical(blocks.count),
-                    max(isa.target.registers // 2 // tile.vectors, 1),
+                    max(isa.target.registers // 2 // (tile.vectors << _lacks_partner(step, 1)), 1),
                 )
                 grid = attrs.evolve(grid, together=ceil_div(count, ceil_div(count, most)))
             plan = cls(step, grid, loops, product.x, w, packed, replay, product.epilogue)
@@ -109,6 +110,7 @@ class Gemm(KernelPlan):
         blocks, origin = [fn.add(block, at) for at in range(grid.together)], [0] * len(grid.outer)
         firsts = [grid.blocks.start(fn, each) for each in blocks]
         places = [(*origin, r, c) for r in range(grid.rows.tile) for c in range(grid.columns.tile)]
+        places += places[-1:] * _lacks_partner(self.step, len(places))
         pieces = row_points(grid.blocks.tile, lanes)
         points = [Point((*place, start), count) for place in places for start, count in pieces]
         distances = [Point((*place, 0), 1).distance(self.x) for place in places]
@@ -141,6 +143,11 @@ class Gemm(KernelPlan):
                     owner = fn.add(owner, fn.times(index, stride // block_bytes))
                 totals = excess.replay(frame, self.step, self.replay, owner, x, distances, totals)
             cursor.finish(points, totals)
+
+
+def _lacks_partner(step: DotStep, pixels: int) -> bool:
+    """A step that takes pixels in pairs does the last of a narrow tile twice."""
+    return math.isinf(step.effort(pixels, 1).arithmetic)
 
 
 def _prefetch(fn: Function, w: Pointer, size: int, member: Index, share: Size) -> Prefetch:

@@ -1,6 +1,7 @@
 """Writes the instructions that compute open sizes, to the same results as `dims.Evaluation`."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,10 +10,11 @@ from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Index, literal
 from qnn.dtypes import DType
 from qnn.errors import UnsupportedError
-from qnn.ir import Dim, Size, dims
+from qnn.ir import Dim, Size
 from qnn.ir.dims import Call, Condition, Factor, Formula, Real
 
 _FLOATS = {"float32": ("float", "f32"), "float64": ("double", "f64")}
+_serials = itertools.count()
 
 
 def _float(dtype: str) -> tuple[str, str]:
@@ -35,7 +37,7 @@ class SizeWriter:
         self._fn, self._given, self._hoisted = fn, given, hoisted
         self._emit = fn.at_entry if hoisted else fn.pure
         self._at_entry: dict[Dim | Factor, Index] = {}
-        self._numbers: dict[tuple[Dim | Factor, tuple[Index, ...]], int] = {}
+        self._keys: dict[Dim | Factor, str] = {}
 
     def __call__(self, size: Size) -> Index:
         if not isinstance(size, Dim):
@@ -54,9 +56,7 @@ class SizeWriter:
             if part not in self._at_entry:
                 self._at_entry[part] = emit()
             return self._at_entry[part]
-        # Data may define a name anew, and then all that depends on it is computed anew.
-        key = part, tuple(map(self._given, sorted(dims.names(part))))
-        return self._fn.once(f"size {self._numbers.setdefault(key, len(self._numbers))}", emit)
+        return self._fn.once(self._keys.setdefault(part, f"size {next(_serials)}"), emit)
 
     def _binary(self, opcode: str, left: Index, right: Index) -> Index:
         return self._emit(f"{opcode} {self._fn.index_type} {self._fit(left)}, {self._fit(right)}")
@@ -85,7 +85,7 @@ class SizeWriter:
         if isinstance(factor, Call):
             return self._once(factor, lambda: self._call(factor))
         if isinstance(factor, str) or self._hoisted:
-            return self._given(factor)
+            return self._once(factor, lambda: self._given(factor))
         type_, (float_type, suffix) = self._fn.index_type, _float(factor.dtype)
         operand = f"{float_type} {self._real(factor, factor.dtype)}"
         return self._emit(self._fn.declare(type_, f"llvm.fptosi.sat.{type_}.{suffix}", [operand]))

@@ -1,10 +1,15 @@
-"""Elementwise ops that only the code generator makes. Each has a cheaper instruction sequence."""
+"""Ops that only the code generator makes. The elementwise ones have cheaper instructions."""
+
+from collections.abc import Mapping
+from typing import Any, Self
 
 import attrs
 import numpy as np
 
 from qnn.dtypes import INT8, INT32, UINT8, Array
-from qnn.ir import Tensor, broadcast
+from qnn.errors import InputError
+from qnn.ir import Shape, Tensor, broadcast, dims
+from qnn.ir.dims import Condition
 from qnn.op import prim
 
 
@@ -104,3 +109,33 @@ class DotPair(_Int32):
 
     def evaluate(self, total: Array, x: Array, w: Array) -> Array:
         return np.asarray(total + (x >> 16) * (w >> 16) + ((x << 16) >> 16) * ((w << 16) >> 16))
+
+
+@attrs.frozen
+class Require(prim.Primitive):
+    """x itself. Each condition is checked as soon as its sizes are known, before any work."""
+
+    name = "cpu.require"
+    #: Two for each condition.
+    sizes: Shape
+    relations: tuple[Any, ...]
+    complaints: tuple[str, ...] = attrs.field(repr=False)
+
+    @classmethod
+    def of(cls, conditions: Mapping[Condition, str]) -> Self:
+        sizes = tuple(size for each in conditions for size in (each.left, each.right))
+        return cls(sizes, tuple(each.relation for each in conditions), tuple(conditions.values()))
+
+    @property
+    def conditions(self) -> dict[Condition, str]:
+        each = map(Condition, self.sizes[::2], self.relations, self.sizes[1::2])
+        return dict(zip(each, self.complaints, strict=True))
+
+    def infer(self, x: Tensor) -> Tensor:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        for condition, complaint in self.conditions.items():
+            if not condition.holds(dims.Evaluation({})):
+                raise InputError(complaint)
+        return x

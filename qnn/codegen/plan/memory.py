@@ -1,12 +1,14 @@
 """Places buffers in the arena, so that those never live together share memory."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from qnn.codegen.open_sizes import area_name
 from qnn.codegen.plan.call import Call
 from qnn.codegen.plan.task import Control
+from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import Buffer, Space, aligned
-from qnn.ir import dims
+from qnn.ir import Dim, Size, dims
 
 
 def _moments(steps: Sequence[Call | Control[Call]]) -> Iterator[Call | Sequence[Buffer]]:
@@ -34,13 +36,12 @@ def lifetimes(steps: Sequence[Call | Control[Call]], always: Buffer) -> dict[Buf
 
 def live_bytes(
     steps: Sequence[Call | Control[Call]], spans: dict[Buffer, range]
-) -> dict[Call, int]:
+) -> dict[Call, Size]:
     """The size of the arena's buffers that hold something during each call."""
-    changes: Counter[int] = Counter()
+    changes: dict[int, Size] = defaultdict(int)
     for buffer, span in spans.items():
-        (size,) = dims.static([buffer.size])
-        changes[span.start] += size
-        changes[span.stop] -= size
+        changes[span.start] += buffer.size
+        changes[span.stop] -= buffer.size
     sizes, size = {}, changes[0]
     for now, moment in enumerate(_moments(steps), 1):
         size += changes[now]
@@ -64,3 +65,21 @@ def place_buffers(spans: dict[Buffer, range]) -> int:
             living.setdefault(moment, []).append(range(place, place + size))
         buffer.place, total = place, max(total, aligned(place + size))
     return total
+
+
+def share_areas(spans: dict[Buffer, range]) -> tuple[tuple[Size, ...], ...]:
+    """Put buffers of open sizes into areas, largest first, and return the sizes in each area.
+
+    An area holds one buffer at a time. Its place is one more open size, which the caller supplies.
+    """
+    moments: list[set[int]] = []
+    sizes: list[dict[Size, None]] = []
+    for buffer in sorted(spans, key=lambda buffer: -typical(buffer.size)):
+        free = (at for at, taken in enumerate(moments) if taken.isdisjoint(spans[buffer]))
+        if (area := next(free, len(moments))) == len(moments):
+            moments.append(set())
+            sizes.append({})
+        moments[area].update(spans[buffer])
+        sizes[area][buffer.size] = None
+        buffer.place = Dim.named(area_name(area))
+    return tuple(map(tuple, sizes))

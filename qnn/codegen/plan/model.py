@@ -5,18 +5,22 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from qnn.codegen.plan import memory
+from qnn.codegen.open_sizes import OpenSizes
+from qnn.codegen.passes.open_sizes import given_names
+from qnn.codegen.plan import memory, typical
 from qnn.codegen.plan.aliasing import without_copies
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.outlining import Status
 from qnn.codegen.plan.schedule import Scheduler
 from qnn.codegen.plan.selection import Choose, select
-from qnn.codegen.plan.task import Control, flatten
-from qnn.codegen.plan.transaction import marked
+from qnn.codegen.plan.task import Control, SizeGuard, flatten
+from qnn.codegen.plan.transaction import Mark, marked
 from qnn.codegen.plan.views import OVERREAD, Buffer, Space, View, aligned
 from qnn.codegen.target import Isa
 from qnn.dtypes import BOOL, Array
-from qnn.ir import Graph, dims
+from qnn.ir import Graph, Size, dims
+from qnn.ir.graph import all_nodes
+from qnn.op import prim
 
 
 @attrs.frozen(eq=False)
@@ -29,7 +33,9 @@ class ModelPlan:
     #: Each tensor of the state, and what it holds at first.
     states: list[tuple[View, Array]]
     lifetimes: dict[Buffer, range]
+    #: Those of known sizes.
     tensor_bytes: int
+    sizes: OpenSizes | None
 
     @property
     def calls(self) -> list[Call]:
@@ -40,8 +46,13 @@ def plan_model(
     graph: Graph, isa: Isa, kernels: Sequence[type[KernelPlan]], choose: Choose
 ) -> ModelPlan:
     """Schedule a legalized graph, select its kernels, and place its buffers."""
+    with typical.sizes_of(graph):
+        return _plan(graph, isa, kernels, choose)
+
+
+def _plan(graph: Graph, isa: Isa, kernels: Sequence[type[KernelPlan]], choose: Choose) -> ModelPlan:
     io = [
-        View.dense(dims.static(value.shape), value.dtype, Space.CALLER, index)
+        View.dense(value.shape, value.dtype, Space.CALLER, index)
         for index, value in enumerate((*graph.inputs, *graph.outputs))
     ]
     states, size = [], 0
@@ -65,4 +76,38 @@ def plan_model(
 
     steps = list(select(tasks, kernels, choose))
     spans = memory.lifetimes(steps, status.view.buffer)
-    return ModelPlan(isa, steps, status, io, initial, spans, memory.place_buffers(spans) + OVERREAD)
+    fixed = {buffer: span for buffer, span in spans.items() if isinstance(buffer.size, int)}
+    areas = memory.share_areas({b: span for b, span in spans.items() if b not in fixed})
+    tensor_bytes = memory.place_buffers(fixed) + OVERREAD
+    sizes = _open_sizes(graph, steps, status, areas)
+    return ModelPlan(isa, steps, status, io, initial, spans, tensor_bytes, sizes)
+
+
+def _open_sizes(
+    graph: Graph,
+    steps: Sequence[Call | Control[Call]],
+    status: Status,
+    areas: tuple[tuple[Size, ...], ...],
+) -> OpenSizes | None:
+    nodes = list(all_nodes(graph))
+    defined: dict[str, Size | None] = {name: None for node in nodes for name in node.op.defines}
+    for op in (node.op for node in nodes):
+        if isinstance(op, prim.DefineSize):
+            defined[op.size] = op.most
+        elif isinstance(op, prim.Scan) and op.steps:
+            defined[op.steps] = op.length
+    given = given_names(graph)
+    if not (given or defined):
+        return None
+    start = next((step for step in steps if not isinstance(step, Mark)), None)
+    first = start.statuses if isinstance(start, SizeGuard) else {}
+    values = (*graph.inputs, *(value for node in nodes for value in node.outputs))
+    volumes = dict.fromkeys(dims.product(x.shape) * x.dtype.itemsize for x in values)
+    return OpenSizes(
+        given=tuple(given),
+        defined=defined,
+        conditions={each: status.messages[number - 1] for each, number in first.items()},
+        outputs=tuple(value.shape for value in graph.outputs),
+        volumes=tuple(size for size in volumes if not isinstance(size, int)),
+        areas=areas,
+    )

@@ -6,19 +6,33 @@ the padded buffer or the concatenation that its result ends up in.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from qnn.codegen.passes.ops import Require
 from qnn.codegen.passes.ranges import Ranges
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.fusion import FUSABLE, fuse
 from qnn.codegen.plan.outlining import Status, build_epilogue
-from qnn.codegen.plan.task import Branch, Control, Guard, Repeat, Task, copy_tasks
+from qnn.codegen.plan.task import (
+    Branch,
+    Control,
+    Define,
+    Guard,
+    Repeat,
+    SizeGuard,
+    Task,
+    copy_tasks,
+)
 from qnn.codegen.plan.views import Buffer, Counter, View
 from qnn.codegen.target import Isa
-from qnn.ir import Graph, Node, Shape, Size, Value
+from qnn.ir import Dim, Graph, Node, Shape, Size, Value, dims
+from qnn.ir.dims import Condition
+from qnn.ir.graph import sizes_used
 from qnn.op import prim
+
+_UNFIT_BRANCH = "the branch that was taken does not fit the sizes"
 
 
 def _new(value: Value) -> View:
@@ -39,12 +53,22 @@ class Scheduler:
         #: A scatter waits until its result is needed, so that its operand's readers come first.
         self.waiting: dict[Value, list[Task]] = {}
         self.name = ""
+        #: What a complaint about sizes starts with.
+        self.preamble = "the model does not take these sizes"
+        #: The node that defines each size, of those that are not known at the start.
+        self.definers = {name: node for node in graph.nodes for name in node.op.defines}
+        self.unchecked: dict[Condition, str] = {}
+        for node in graph.nodes:
+            self.unchecked |= node.op.conditions if isinstance(node.op, Require) else {}
 
     def run(self, sources: Sequence[View], results: Sequence[View]) -> None:
         """Compute the graph's results into `results`, which must not overlap `sources`."""
-        self.views.update(zip(self.graph.sources, sources, strict=True))
+        for value, view in zip(self.graph.sources, sources, strict=True):
+            self.views[value] = self._fitted(view, value.shape)
+        self._check_known(None)
         for value, view in zip(self.graph.results, results, strict=True):
-            self._offer(value, view)
+            if view.shape == value.shape:
+                self._offer(value, view)
         for node in reversed(self.graph.nodes):
             if isinstance(node.op, prim.Pad | prim.Concat):
                 for part, view in self._parts(node):
@@ -52,12 +76,40 @@ class Scheduler:
         for node in self.graph.nodes:
             self.name = node.name or self.name
             self._schedule(node)
+            if node.op.defines:
+                self._check_known(node)
         for value, view in zip(self.graph.results, results, strict=True):
             self.name = value.name
-            self.move(self._view(value), view)
+            self.move(self._fitted(self._view(value), view.shape), view)
 
     def move(self, source: View, destination: View) -> None:
         self.steps += copy_tasks(self.name, self.isa, source, destination)
+
+    def _is_known(self, names: Iterable[str], node: Node | None) -> bool:
+        """Whether these sizes have their values once `node` has run."""
+        definers = (self.definers[name] for name in names if name in self.definers)
+        return all(node is not None and each.serial <= node.serial for each in definers)
+
+    def _check_known(self, node: Node | None) -> None:
+        ready = [each for each in self.unchecked if self._is_known(each.names, node)]
+        self._check({each: self.unchecked.pop(each) for each in ready})
+
+    def _check(self, conditions: Mapping[Condition, str]) -> None:
+        if conditions:
+            statuses = {
+                each: self.status.number(f"{self.preamble}: {text}")
+                for each, text in conditions.items()
+            }
+            self.steps.append(SizeGuard(statuses))
+
+    def _no_room(self) -> int:
+        return self.status.number("a size that the data defines is above its bound")
+
+    def _fitted(self, view: View, shape: Shape) -> View:
+        """The view under a shape that is written otherwise, once that is checked to be equal."""
+        pairs = [Condition(a, "==", b) for a, b in zip(view.shape, shape, strict=True) if a != b]
+        self._check({each: f"{self.name!r} needs {each}" for each in pairs})
+        return view.restride(shape, view.strides)
 
     def _add(
         self,
@@ -94,16 +146,23 @@ class Scheduler:
             op, group = value.node.op, self.groups.get(value)
             if group is not None or isinstance(op, prim.Pad | prim.Concat | prim.If | prim.Scatter):
                 any_order = group is not None and group.anchor is None and not group.reduces_rows
-                if any_order or view.has_dense_rows:
+                if (any_order or view.has_dense_rows) and self._is_placed(view, value.node):
                     self.destinations[value] = view
                 return
-            if not isinstance(op, prim.Transpose | prim.Reshape | prim.Identity):
+            if not isinstance(op, prim.Transpose | prim.Reshape | prim.Identity | Require):
                 return
             value = value.node.inputs[0]
             if isinstance(op, prim.Transpose):
                 view = view.transpose(np.argsort(op.axes).tolist())
             else:
                 view = view.reshape(value.shape)
+
+    def _is_placed(self, view: View, node: Node) -> bool:
+        """Whether the sizes that lay a view out are known before `node` runs."""
+        if not self.definers:
+            return True
+        names = set[str]().union(*map(dims.names, (*view.shape, *view.strides, view.offset)))
+        return names.isdisjoint(node.op.defines) and self._is_known(names, node)
 
     def _parts(self, node: Node) -> list[tuple[Value, View]]:
         """Where each operand of a pad or a concatenation lies in its result."""
@@ -130,6 +189,15 @@ class Scheduler:
             self._scan(node, op)
         elif isinstance(op, prim.If):
             self._branch(node, op)
+        elif isinstance(op, prim.DefineSize):
+            self.views[result] = view = self._flag(node.inputs[0])
+            expected = "negative" if op.most is None else f"outside 0 to {op.most}"
+            status = self.status.number(f"{node.label}: a size is {expected}")
+            self.steps.append(
+                Define({op.size: None}, self._no_room(), True, op.most, status, condition=view)
+            )
+        elif isinstance(op, Require):
+            self.views[result] = self._view(node.inputs[0])
         elif isinstance(op, prim.Check):
             status = self.status.number(f"{node.label}: {op.complaint}")
             self.steps.append(Guard(status, condition=self._flag(node.inputs[1])))
@@ -171,29 +239,59 @@ class Scheduler:
             tasks.append(Task(self.name, self.isa, node.op, operands, (whole,), None))
 
     def _flag(self, condition: Value) -> View:
-        """Where the entry point can read a bool. Constants are laid out only for kernels."""
+        """Where the entry point can read a scalar. Constants are laid out only for kernels."""
         view = self._view(condition)
         return view if view.buffer.data is None else self._copy(view)
 
-    def _within(self, body: Graph, sources: Sequence[View], results: Sequence[View]) -> Scheduler:
+    def _within(
+        self, body: Graph, sources: Sequence[View], results: Sequence[View], preamble: str = ""
+    ) -> Scheduler:
         inner = Scheduler(body, self.isa, self.status)
-        inner.name = self.name
+        inner.name, inner.preamble = self.name, preamble or self.preamble
         inner.run(sources, results)
         return inner
+
+    def _resize(
+        self, names: Sequence[str], sources: Sequence[View], places: Sequence[View]
+    ) -> None:
+        """Move each source to its place, whose axes of these names take the source's sizes."""
+        sizes: dict[str, Size] = {}
+        for source, place in zip(sources, places, strict=True):
+            for size, axis in zip(source.shape, place.shape, strict=True):
+                if isinstance(axis, Dim) and axis.name is not None and axis.name in names:
+                    sizes.setdefault(axis.name, size)
+        # The sources may be laid out by the sizes that the names had so far.
+        self.steps += [Define(sizes, self._no_room(), takes_effect=False)] if sizes else []
+        new = dims.Substitution(sizes)
+        for source, place in zip(sources, places, strict=True):
+            place = place.restride([*map(new, place.shape)], [*map(new, place.strides)])
+            self.move(self._fitted(source, place.shape), place)
+        self.steps += [Define(sizes, self._no_room())] if sizes else []
 
     def _branch(self, node: Node, op: prim.If) -> None:
         condition, operands = self._flag(node.inputs[0]), list(map(self._view, node.inputs[1:]))
         results = list(map(self._destination, node.outputs))
         self.views.update(zip(node.outputs, results, strict=True))
-        blocks = (self._within(body, operands, results).steps for body in (op.then, op.otherwise))
+        blocks = []
+        for body in (op.then, op.otherwise):
+            pairs = zip(results, body.outputs, strict=True)
+            own = [view if self._is_placed(view, node) else _new(x) for view, x in pairs]
+            inner = self._within(body, operands, own, _UNFIT_BRANCH)
+            inner._resize(op.varying, own, results)
+            blocks.append(inner.steps)
         self.steps.append(Branch(blocks=tuple(blocks), condition=condition))
 
     def _scan(self, node: Node, op: prim.Scan) -> None:
         counter = Counter(op.length, op.reverse)
         operands = [self._view(value) for value in node.inputs]
-        carries = [self._copy(view) for view in operands[: op.carries]]
+        carries = [_new(value) for value in node.outputs[: op.carries]]
         stacks = [_new(value) for value in node.outputs[op.carries :]]
         self.views.update(zip(node.outputs, (*carries, *stacks), strict=True))
+        self._resize(op.growing, operands[: op.carries], carries)
+        counting: list[Task | Control[Task]] = []
+        if op.steps and (stacks or any(op.steps in sizes_used(x) for x in self.graph.nodes)):
+            self.steps.append(Define({op.steps: 0}, self._no_room()))
+            counting.append(Define({op.steps: Dim.named(op.steps) + 1}, self._no_room()))
         if counter.length == 0:
             return
 
@@ -205,14 +303,15 @@ class Scheduler:
         rest = operands[op.carries :]
         # Constants are laid out per kernel, so a constant sequence moves to the arena first.
         sequences = [v if v.buffer.data is None else self._copy(v) for v in rest[: op.sequences]]
-        following = [View.dense(view.shape, view.dtype) for view in carries]
+        for view in sequences if op.length is not None else ():
+            self._fitted(view, (op.length or 0, *view.shape[1:]))
+        following = [_new(value) for value in op.body.outputs[: op.carries]]
         body = self._within(
             op.body,
             [*carries, *map(entry, sequences), *rest[op.sequences :]],
             [*following, *map(entry, stacks)],
         )
-        for source, destination in zip(following, carries, strict=True):
-            body.move(source, destination)
+        body._resize(op.growing, following, carries)
         lasting = [view.buffer.root for view in (*carries, *sequences, *rest, *stacks)]
-        going = carries[0] if op.steps else None
-        self.steps.append(Repeat(counter, blocks=(body.steps,), condition=going, lasting=lasting))
+        going, steps = carries[0] if op.steps else None, [*counting, *body.steps]
+        self.steps.append(Repeat(counter, blocks=(steps,), condition=going, lasting=lasting))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import attrs
@@ -11,7 +11,8 @@ from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.outlining import copy_epilogue
 from qnn.codegen.plan.views import Buffer, Counter, View
 from qnn.codegen.target import Isa
-from qnn.ir import Op
+from qnn.ir import Op, Size
+from qnn.ir.dims import Condition
 
 Step = TypeVar("Step")
 
@@ -47,7 +48,7 @@ class Control(Generic[Step]):
     """A step that decides which others run. Those are tasks, or the calls that they become."""
 
     blocks: tuple[list[Step | Control[Step]], ...] = ()
-    #: The bool that it tests.
+    #: The bool that it tests, or the other scalar that it reads.
     condition: View | None = None
     #: The buffers whose contents must last from its start to its end.
     lasting: Sequence[Buffer] = ()
@@ -70,6 +71,30 @@ class Guard(Control[Step]):
     """Ends the call with this status, unless the condition holds."""
 
     status: int
+
+
+@attrs.frozen(eq=False)
+class SizeGuard(Control[Step]):
+    """Ends the call with the status of the first condition that does not hold."""
+
+    statuses: Mapping[Condition, int]
+
+
+@attrs.frozen(eq=False)
+class Define(Control[Step]):
+    """Gives open sizes their values, all at once. None stands for the int64 at `condition`.
+
+    The call ends if a value is outside the range that the caller has provided memory for.
+    """
+
+    sizes: Mapping[str, Size | None]
+    #: The status for a value outside its range.
+    no_room: int
+    #: Unless set, it only sees that there is memory for the values.
+    takes_effect: bool = True
+    #: For a value in memory: the most that it may be, and the status if it is more or negative.
+    most: Size | None = None
+    status: int = 0
 
 
 def flatten(steps: Sequence[Step | Control[Step]]) -> Iterator[Step]:

@@ -9,7 +9,7 @@ from qnn.codegen.plan.call import Call, KernelPlan, Operand
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
-from qnn.codegen.plan.task import Control, Guard, Repeat
+from qnn.codegen.plan.task import Control, Define, Guard, Repeat, SizeGuard
 from qnn.codegen.plan.transaction import Mark
 from qnn.codegen.plan.views import Space
 from qnn.codegen.target import DotStep
@@ -54,7 +54,12 @@ def _lines(steps: Sequence[Call | Control[Call]], numbers: dict[KernelPlan, int]
 
 
 def _heading(step: Control[Call]) -> str:
+    if isinstance(step, SizeGuard):
+        return "\n".join(f"fail with {n} unless {each}" for each, n in step.statuses.items())
     test = step.condition and _operand(Operand(step.condition.buffer, step.condition.offset))
+    if isinstance(step, Define):
+        values = (f"{name} = {test if size is None else size}" for name, size in step.sizes.items())
+        return f"{'define' if step.takes_effect else 'make room for'} {', '.join(values)}"
     if isinstance(step, Mark):
         return f"{step.action} the mark at {test}"
     if isinstance(step, Repeat):

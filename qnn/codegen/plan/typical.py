@@ -29,7 +29,7 @@ def _at(size: Size, chosen: dict[str, int]) -> int:
 def sizes_of(graph: Graph) -> Iterator[None]:
     """Meanwhile a batch is 1, and a length is long enough to outlast the graph's strides."""
     chosen: dict[str, int] = {}
-    extents = _extents(graph)
+    extents = set() if graph.is_static else _extents(graph)
     for value in graph.inputs:
         for axis, size in enumerate(value.shape):
             for name in dims.names(size):

@@ -13,11 +13,10 @@ import attrs
 import numpy as np
 
 from qnn.codegen.program import ALIGNMENT
+from qnn.codegen.program import OVERREAD as OVERREAD
 from qnn.dtypes import Array, DType
 from qnn.ir import Dim, Shape, Size, dims
 
-#: Kernels may read, and ignore, this many bytes past any buffer that is not the caller's.
-OVERREAD = 256
 #: Up to this stride, one wide load and a shuffle beat a load per lane.
 MAX_SHUFFLED_STRIDE = 4
 
