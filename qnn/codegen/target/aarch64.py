@@ -114,9 +114,25 @@ class AArch64(Neon, FloatUnit):
 
 
 _TRIPLES = triples.of_64_bit_systems("aarch64")
-_NEON = Target(name="neon", triples=_TRIPLES, isa=AArch64, features=("neon",), registers=32)
+# Left to itself, LLVM's generic model loads early and spills.
+_NEON = Target(
+    name="neon",
+    triples=_TRIPLES,
+    isa=AArch64,
+    features=("neon",),
+    options=("+disable-latency-sched-heuristic",),
+    registers=32,
+)
+_DOT = attrs.evolve(
+    _NEON,
+    name="neondot",
+    cpu="neoverse-n1",
+    features=("neon", "dotprod"),
+    # The cores are named for their scheduling. The targets do not promise their other extensions.
+    options=("-sve", "-sha3", "-fullfp16", "-bf16"),
+)
 
-define_target(attrs.evolve(_NEON, name="i8mm", features=("neon", "dotprod", "i8mm")))
-define_target(attrs.evolve(_NEON, name="neondot", features=("neon", "dotprod")))
+define_target(attrs.evolve(_DOT, name="i8mm", cpu="neoverse-v1", features=(*_DOT.features, "i8mm")))
+define_target(_DOT)
 define_target(attrs.evolve(_NEON, default=True))
 define_target(attrs.evolve(GENERIC, triples=_TRIPLES))
