@@ -21,11 +21,14 @@ INT32: DType = np.dtype("int32")
 UINT32: DType = np.dtype("uint32")
 INT64: DType = np.dtype("int64")
 UINT64: DType = np.dtype("uint64")
+FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
 QUANTIZED = (INT8, UINT8, INT16, UINT16, INT32, UINT32)
 SUPPORTED = (BOOL, *QUANTIZED, INT64, UINT64, FLOAT32, FLOAT64)
+#: float16 is storage: it is moved, selected and cast, but nothing is computed in it.
+STORED = (*SUPPORTED, FLOAT16)
 
 #: Types of less than a byte, which only a QType can have: the dtype of their arrays, and the bits.
 NARROW = {f"{byte.name[:-1]}{bits}": (byte, bits) for bits in (4, 2) for byte in (INT8, UINT8)}
@@ -37,10 +40,10 @@ def as_dtype(dtype: DTypeLike) -> DType:
         found: DType | None = None if dtype is None else np.dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError):
         found = None
-    if found is None or found not in SUPPORTED:
-        names = ", ".join(d.name for d in SUPPORTED)
+    if found is None or found not in STORED:
+        names = ", ".join(d.name for d in STORED)
         raise GraphError(f"dtype {dtype if found is None else found} is not one of {names}")
-    return SUPPORTED[SUPPORTED.index(found)]
+    return STORED[STORED.index(found)]
 
 
 def carrier(dtype: DTypeLike) -> tuple[DType, int]:

@@ -33,6 +33,8 @@ class Builder(PrimitiveBuilder):
 
     #: The target being compiled for, or None for the interpreter.
     target: str | None = None
+    #: Whether native code is being made.
+    is_native: bool = attrs.field(default=False, kw_only=True)
 
     def decline(self, reason: str) -> Declined:
         """Return this from a rule to let the next rule try."""

@@ -107,6 +107,11 @@ class Rewriter(Builder):
         users = self.users[old]
         return users[0] if len(users) == 1 and old not in self.results else None
 
+    def use_count(self, new: Value) -> int:
+        """How often a value of the new graph is read. Only for a pass with a `once` pattern."""
+        assert self._uses is not None
+        return self._uses.counts[new]
+
     def run(self, graph: Graph) -> Graph:
         """Return the rewritten graph, or `graph` itself if no rule matches anywhere."""
         if not (self.visits_all or any(map(self._may_change, self.nodes))):

@@ -67,8 +67,9 @@ class Lowerer:
         if rules is None:
             kernels = kernels_for(node.op, self.target) if self.is_native else []
             rules = [*kernels, *rules_for(node.op, self.target)]
+        builder = builder or Builder(self.target, is_native=self.is_native)
         for rule in sorted(rules, key=lambda rule: rule in self.active):
-            answer = rule.function(builder or Builder(self.target), node.op, *operands)
+            answer = rule.function(builder, node.op, *operands)
             reason = answer.reason if isinstance(answer, Declined) else None
             if self.trace:
                 self.trace(Attempt(node.label, rule.name, reason))

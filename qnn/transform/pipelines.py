@@ -1,6 +1,7 @@
 """The pipelines that do not depend on the target."""
 
 from qnn.rewrite.driver import Pass
+from qnn.transform.attention import FIND_ATTENTION
 from qnn.transform.canonicalization import CANONICALIZE
 from qnn.transform.idioms import IDIOMS
 from qnn.transform.layer_folding import FOLD_LAYERS
@@ -14,6 +15,7 @@ AFTER_ONNX = (FOLD_LAYERS, *RECOGNIZE_QDQ, IDIOMS, IMPORT)
 #: Compilation starts with these, wherever the graph came from.
 TO_PRIMITIVES = (
     Pass("optimize", is_open=True),
+    FIND_ATTENTION,
     CANONICALIZE,
     SIMPLIFY,
     # A rule may emit any op, but what follows takes only simplified primitives.

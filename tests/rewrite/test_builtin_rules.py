@@ -67,7 +67,22 @@ def flattened_into(value, row):
     return builtin("FULLY_CONNECTED", qnn.Tensor((1, 1), Q), rows, qnn.const([row], Q), ints([0]))
 
 
+square, turned = b.slice(x, 0, 0, 2), b.transpose(x, (1, 0))
+product = nn.MatMul()(square, turned)
+
 CASES = {
+    "attention": {
+        "find_attention": (
+            nn.MatMul()(nn.Softmax()(add(f([0, 1, 2]), div(product, f(64)))), x),
+            nn.Attention(1 / 64)(square, b.transpose(turned, (1, 0)), x, f([0, 1, 2])),
+        )
+    },
+    "open_attention": {
+        "open_attention": (
+            nn.Attention(0.25)(square, x, x),
+            nn.MatMul()(nn.Softmax()(mul(product, f(0.25))), x),
+        )
+    },
     "fold_layers": {
         "fold_scale": (mul(f([2, 3]), layer), dense(x, f([[2, 4], [9, 12]]), f([10, 18]))),
         "fold_shift": (sub(layer, f([1, 3])), dense(x, f(W), f([4, 3]))),

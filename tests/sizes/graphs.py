@@ -122,4 +122,14 @@ def counted():
     return qnn.Graph([x], [joined, b.reduce("max", joined, [0])], definitions=[first, second])
 
 
-GRAPHS = (movement, reductions, gathers, products, convolutions, images, loops, counted)
+def attention():
+    q, cache = qnn.input("q", (K, 4, N, 5), "float32"), qnn.input("cache", (K, 2, M, 5), "float32")
+    mask = qnn.input("mask", (K, 1, 1, M), "bool")
+    places = b.iota(dims.minimum(N, M))
+    stored = b.scatter(cache, places, b.slice(b.slice(q, 1, 1, 2), 2, 0, places.shape[0]), 2, "sum")
+    lengths = b.reshape(b.iota(N), (N, 1)) + 1
+    layer = nn.Attention(0.5, guard="masked")
+    return qnn.Graph([q, cache, mask], [stored, layer(q, stored, cache, mask, lengths)])
+
+
+GRAPHS = (movement, reductions, gathers, products, convolutions, images, loops, counted, attention)

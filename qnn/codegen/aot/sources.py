@@ -18,7 +18,7 @@ from qnn.ir import Value, dims
 _PLAIN = frozenset((string.ascii_letters + string.digits + " _-+.,:;/()[]<>='").encode())
 #: C99 promises string literals of 4,095 characters.
 _LONGEST_STRING = 4000
-_C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
+_C_TYPES = {"bool": "uint8_t", "float16": "uint16_t", "float32": "float", "float64": "double"}
 
 
 def header(bundle: Bundle) -> str:

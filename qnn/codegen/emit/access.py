@@ -78,11 +78,14 @@ def load_block(
         fn.load(base.plus(first + lane * view.strides[-1] * width), view.dtype, count)
         for lane in range(lanes)
     ]
-    level = [fn.concat(rows[at::count]) for at in range(count)]
-    # Two rounds of zips transpose each group of four lanes.
+    return transposed(fn, [fn.concat(rows[at::count]) for at in range(count)])
+
+
+def transposed(fn: Function, level: list[Vec]) -> list[Vec]:
+    """Two rounds of zips transpose each group of four lanes of four vectors."""
     for _ in range(2):
         level = [
-            zipped for at in (0, 1) for zipped in fn.zip_blocks(level[at], level[at + 2], count)
+            zipped for at in (0, 1) for zipped in fn.zip_blocks(level[at], level[at + 2], BLOCK)
         ]
     return level
 

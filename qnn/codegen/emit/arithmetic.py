@@ -7,7 +7,7 @@ from qnn.codegen.llvm.text import Function, Vec, like
 from qnn.codegen.passes.ops import DotPair, Flip, ScaleFloor, ScaleTrunc, ScaleWide
 from qnn.codegen.plan.proofs import Proof
 from qnn.codegen.target import Isa
-from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT16, INT32, UINT32, DType
+from qnn.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT16, INT32, UINT32, DType
 from qnn.errors import UnsupportedError
 from qnn.ir import Node, Op, Value
 from qnn.op import prim
@@ -148,6 +148,10 @@ class Arithmetic:
 
     def _cast(self, x: Vec, dtype: DType, in_range: bool) -> Vec:
         fn = self.fn
+        if x.dtype == FLOAT16 != dtype:
+            return self.isa.widen_halves(fn, x._replace(dtype=INT16))
+        if dtype == FLOAT16 != x.dtype:
+            return self.isa.narrow_to_halves(fn, x)._replace(dtype=dtype)
         if dtype == BOOL:
             return self._compare("ne", x, like(x, 0))
         if x.dtype.kind == "f":

@@ -50,7 +50,7 @@ def array_constructor() -> int | None:
         return None
     grid = np.zeros((2, 3), np.int32)
     arrays = (grid, grid.T, np.zeros(9, np.uint8)[1:].view(np.float32))
-    kinds = [*dtypes.SUPPORTED, grid.dtype.newbyteorder()]
+    kinds = [*dtypes.STORED, grid.dtype.newbyteorder()]
     if not (all(map(_is_known_array, arrays)) and all(map(_is_known_dtype, kinds))):
         return None
     try:

@@ -1,5 +1,6 @@
 """Every kernel. Selection asks each for its candidates, and takes the cheapest."""
 
+from qnn.codegen.kernel.attention.plan import Attention
 from qnn.codegen.kernel.blocked.gather import BlockedRows
 from qnn.codegen.kernel.blocked.product import BlockedProduct
 from qnn.codegen.kernel.border import Border
@@ -21,6 +22,7 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     Depthwise,
     BlockedProduct,
     BlockedRows,
+    Attention,
     Rows,
     Elementwise,
     Border,

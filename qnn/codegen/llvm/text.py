@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from qnn.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from qnn.dtypes import BOOL, FLOAT16, FLOAT32, INT16, INT32, INT64, DType
 from qnn.ir import Dim, Size, dims
 
 #: A constant, or the name of an integer as wide as a pointer: see `Function.index_type`.
@@ -22,7 +22,8 @@ Index: TypeAlias = int | str
 
 
 def scalar_type(dtype: DType) -> str:
-    if dtype.kind == "f":
+    """float16 is only stored, so it is held as its bits."""
+    if dtype.kind == "f" and dtype != FLOAT16:
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
@@ -63,6 +64,8 @@ class Pointer(NamedTuple):
 
 
 def literal(value: float, dtype: DType) -> str:
+    if dtype == FLOAT16:
+        return str(struct.unpack("<h", struct.pack("<e", value))[0])
     if dtype.kind == "f":
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex().upper()
     if dtype.kind == "b":
@@ -420,6 +423,11 @@ class Function:
         halves = f"<{bits.lanes} x half>"
         given, result = self.pure(f"bitcast {bits} to {halves}"), vector_type(FLOAT32, bits.lanes)
         return Vec(self.pure(f"fpext {halves} {given} to {result}"), FLOAT32, bits.lanes)
+
+    def narrow_to_halves(self, x: Vec) -> Vec:
+        halves, bits = f"<{x.lanes} x half>", vector_type(INT16, x.lanes)
+        narrow = self.pure(f"fptrunc {x} to {halves}")
+        return Vec(self.pure(f"bitcast {halves} {narrow} to {bits}"), INT16, x.lanes)
 
     def resize(self, x: Vec, dtype: DType) -> Vec:
         """Convert between integer types, wrapping."""

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from qnn import dtypes
+from qnn.codegen.passes.attention import Attend, with_plain_operands
 from qnn.codegen.passes.ranges import Bounds, sum_bounds
 from qnn.codegen.passes.scatters import with_checked_indices
 from qnn.codegen.passes.signs import flip
@@ -37,6 +38,8 @@ def legalize(graph: Graph, isa: Isa, keeps_bytes: KeepsBytes) -> Graph:
             return _Product(node.op, isa, keeps_bytes).legalize(*operands)
         if isinstance(node.op, prim.Reduce):
             return _reduce(node.op, operands[0])
+        if isinstance(node.op, Attend):
+            return with_plain_operands(node.op, *operands)
         if isinstance(node.op, prim.Scatter):
             return with_checked_indices(node, *operands)
         return None

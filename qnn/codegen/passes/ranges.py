@@ -111,7 +111,7 @@ class Ranges:
 
     def _of_node(self, node: Node) -> Bounds | None:
         op, dtype = node.op, node.outputs[0].dtype
-        if dtype.kind == "b":
+        if dtype.kind == "b" or dtype == dtypes.FLOAT16:
             return None
         if isinstance(op, prim.Lut):
             return self[node.inputs[1]].overall()

@@ -58,7 +58,7 @@ def tabulate_words(graph: Graph) -> Graph:
     origins: dict[Value, Value] = {}
 
     def origin(value: Value) -> Value | None:
-        is_word = value.dtype.itemsize == 2 and value.data is None
+        is_word = value.dtype.itemsize == 2 and value.dtype.kind != "f" and value.data is None
         return origins.get(value, value if is_word else None)
 
     for node in filter(_is_uniform, graph.nodes):

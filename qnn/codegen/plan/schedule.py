@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from qnn.codegen.passes.attention import Attend
 from qnn.codegen.passes.ops import Require
 from qnn.codegen.passes.ranges import Ranges
 from qnn.codegen.plan.epilogue import Epilogue
@@ -144,7 +145,9 @@ class Scheduler:
         """Suggest that `value` be computed in `view`, passing the suggestion back through views."""
         while view is not None and value.node is not None and value not in self.destinations:
             op, group = value.node.op, self.groups.get(value)
-            if group is not None or isinstance(op, prim.Pad | prim.Concat | prim.If | prim.Scatter):
+            if group is not None or isinstance(
+                op, prim.Pad | prim.Concat | prim.If | prim.Scatter | Attend
+            ):
                 any_order = group is not None and group.anchor is None and not group.reduces_rows
                 if (any_order or view.has_dense_rows) and self._is_placed(view, value.node):
                     self.destinations[value] = view

@@ -107,6 +107,9 @@ class AArch64(Neon, FloatUnit):
     def widen_halves(self, fn: Function, bits: Vec) -> Vec:
         return fn.widen_halves(bits)
 
+    def narrow_to_halves(self, fn: Function, x: Vec) -> Vec:
+        return fn.narrow_to_halves(x)
+
     def nearest_int(self, fn: Function, x: Vec) -> Vec:
         if x.dtype != FLOAT32 or x.lanes != 4:
             return super().nearest_int(fn, x)

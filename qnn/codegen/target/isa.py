@@ -189,6 +189,21 @@ class Isa:
         found = fn.select(fn.compare("slt", size, 0x400), tiny, normal)
         return fn.bitcast(fn.binary("or", found, sign), FLOAT32)
 
+    def narrow_to_halves(self, fn: Function, x: Vec) -> Vec:
+        """The bits of the nearest float16, ties to even."""
+        bits = fn.bitcast(x, INT32)
+        size = fn.binary("and", bits, 0x7FFFFFFF)
+        odd = fn.binary("and", fn.binary("lshr", size, 13), 1)
+        rounded = fn.binary("add", fn.binary("add", size, 0xFFF - (112 << 23)), odd)
+        # Beside one half, a float32 counts in the steps of a subnormal float16.
+        shifted = fn.bitcast(fn.binary("fadd", fn.bitcast(size, FLOAT32), 0.5), INT32)
+        normal, tiny = fn.binary("lshr", rounded, 13), fn.binary("and", shifted, 0x7FF)
+        huge = fn.select(fn.compare("sgt", size, 255 << 23), like(size, 0x7E00), like(size, 0x7C00))
+        half = fn.select(fn.compare("slt", size, 113 << 23), tiny, normal)
+        half = fn.select(fn.compare("slt", size, 143 << 23), half, huge)
+        sign = fn.binary("and", fn.binary("lshr", bits, 16), 0x8000)
+        return fn.resize(fn.binary("or", half, sign), INT16)
+
     def fma(self, fn: Function, x: Vec, y: Vec, z: Vec) -> Vec:
         return fn.convert("fptrunc", _sum_rounded_to_odd(fn, x, y, z), FLOAT32)
 

@@ -118,7 +118,11 @@ class X86(FloatUnit):
         return fn.bitcast(fn.shuffle(pieces, order), dtype)
 
     def widen_halves(self, fn: Function, bits: Vec) -> Vec:
-        return fn.widen_halves(bits)
+        # LLVM moves a later shuffle before the conversion, and then picks the wrong lanes.
+        return fn.intrinsic("arithmetic.fence", fn.widen_halves(bits))
+
+    def narrow_to_halves(self, fn: Function, x: Vec) -> Vec:
+        return fn.narrow_to_halves(x)
 
     def nearest_int(self, fn: Function, x: Vec) -> Vec:
         if x.dtype != FLOAT32 or x.lanes != self.lanes:

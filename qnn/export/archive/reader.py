@@ -134,7 +134,7 @@ def _at(items: Sequence[T], index: object) -> T:
 
 
 def _dtype(name: object) -> DType:
-    for dtype in dtypes.SUPPORTED:
+    for dtype in dtypes.STORED:
         if dtype.name == name:
             return dtype
     raise GraphError(f"{name!r:.60} is not a dtype")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qnn.dtypes import SUPPORTED, Array
+from qnn.dtypes import STORED, Array
 from qnn.errors import UnsupportedError
 from qnn.export.archive import schema
 from qnn.ir import Dim, Graph, Node, Op, QType, Size, Value, dims
@@ -84,7 +84,7 @@ class Writer:
                 return {"enum": [cls.__name__, value.name]}
             return {"record": [cls.__name__, self._fields(value, op)]}
         match value:
-            case np.generic() | np.ndarray() if value.dtype in SUPPORTED:
+            case np.generic() | np.ndarray() if value.dtype in STORED:
                 kind = "array" if isinstance(value, np.ndarray) else "scalar"
                 return {kind: self._array(np.asarray(value))}
             case float():

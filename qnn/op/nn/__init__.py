@@ -47,6 +47,7 @@ from qnn.op.nn.elementwise.functions import (
     Square,
 )
 from qnn.op.nn.elementwise.narrowing import Narrow
+from qnn.op.nn.layers.attention import Attention
 from qnn.op.nn.layers.conv3d import Conv3d, Conv3dTranspose
 from qnn.op.nn.layers.fourier import Dft, Stft
 from qnn.op.nn.layers.linear import Conv2d, Conv2dTranspose, Dense, MatMul
@@ -73,6 +74,7 @@ __all__ = [
     "ArgMin",
     "Assume",
     "Atan",
+    "Attention",
     "AveragePool2d",
     "BatchNorm",
     "Clip",

@@ -12,7 +12,7 @@ from qnn.dtypes import FLOAT64, INT32, INT64, Array, DType
 from qnn.ir import Shape, Tensor, broadcast, define_op, dims
 from qnn.op.prim.base import Primitive
 from qnn.op.support import window
-from qnn.op.support.checks import require, require_rank
+from qnn.op.support.checks import require, require_arithmetic, require_rank
 
 Reduction: TypeAlias = Literal["sum", "prod", "max", "min"]
 _COMBINE: dict[str, np.ufunc] = {
@@ -35,6 +35,7 @@ def neutral(kind: Reduction, dtype: DType) -> float:
 
 def _check_product(dtype: DType, x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor) -> None:
     for role, operand, zero in (("x", x, x_zero), ("w", w, w_zero)):
+        require_arithmetic(role, operand)
         if dtype.kind == "f":
             require(operand.dtype == dtype, role, operand, dtype.name)
         else:
@@ -162,6 +163,7 @@ class MatMul(Primitive):
 
 def _check_reduction(kind: str, dtype: DType, x: Tensor) -> None:
     require(kind in _COMBINE, "kind", kind, ", ".join(_COMBINE))
+    require_arithmetic("x", x)
     same_kind = (x.dtype.kind == "f") == (dtype.kind == "f") and dtype.kind != "b"
     require(same_kind and np.can_cast(x.dtype, dtype), "x", x, f"numbers that {dtype} holds")
 

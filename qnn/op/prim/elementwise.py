@@ -6,10 +6,10 @@ import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.dtypes import BOOL, FLOAT32, INT16, INT32, Array, DType
+from qnn.dtypes import BOOL, FLOAT16, FLOAT32, INT16, INT32, Array, DType
 from qnn.ir import Tensor, broadcast, define_op, dims
 from qnn.op.prim.base import Primitive
-from qnn.op.support.checks import require, require_dtype
+from qnn.op.support.checks import require, require_arithmetic, require_dtype
 
 _KINDS = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
 
@@ -23,6 +23,8 @@ class Elementwise(Primitive):
     def common(self, x: Tensor, *others: Tensor) -> Tensor:
         if x.dtype.kind not in self.kinds:
             require(False, "x", x, " or ".join(_KINDS[kind] for kind in self.kinds))
+        if not isinstance(self, Select):
+            require_arithmetic("x", x)
         for other in others:
             if other.dtype != x.dtype:
                 require(False, "an operand", other, f"{x.dtype}, like the first")
@@ -216,6 +218,8 @@ class Cast(Unary):
     dtype: DType = attrs.field(converter=dtypes.as_dtype)
 
     def infer(self, x: Tensor) -> Tensor:
+        if FLOAT16 in (ends := {x.dtype, self.dtype}):
+            require(ends <= {FLOAT16, FLOAT32}, "x", x, "float32 to make float16, or the reverse")
         return Tensor(x.shape, self.dtype)
 
     def evaluate(self, x: Array) -> Array:

@@ -9,7 +9,7 @@ from qnn.dtypes import BOOL, Array
 from qnn.ir import Tensor, define_op, dims
 from qnn.op.prim.base import Primitive
 from qnn.op.prim.movement import require_in_range
-from qnn.op.support.checks import require
+from qnn.op.support.checks import require, require_arithmetic
 
 Combination: TypeAlias = Literal["none", "sum", "prod", "max", "min"]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.fmax, "min": np.fmin}
@@ -30,7 +30,9 @@ class Scatter(Primitive):
     def infer(self, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         known = get_args(Combination)
         require(self.combine in known, "combine", self.combine, ", ".join(known))
-        require(self.combine == "none" or x.dtype != BOOL, "x", x, "numbers, to combine")
+        if self.combine != "none":
+            require(x.dtype != BOOL, "x", x, "numbers, to combine")
+            require_arithmetic("x", x)
         usable = indices.rank == 1 and indices.dtype.kind in "iu"
         require(usable, "indices", indices, "a list of integers")
         axis = dims.normalize_axis(self.axis, x.rank)

@@ -15,12 +15,11 @@ import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.dtypes import FLOAT32, INT8, UINT8, UINT16, Array, DType
+from qnn.dtypes import FLOAT16, FLOAT32, INT8, UINT8, UINT16, Array, DType
 from qnn.errors import GraphError
 from qnn.ir import QType
 from qnn.op.support.checks import require
 
-FLOAT16: DType = np.dtype("float16")
 #: A row is padded to whole runs of this many weights. A block is half a run, or whole runs.
 RUN = 32
 

@@ -1,6 +1,6 @@
 """What type rules ask of their operands. Each failure names the operand and what it takes."""
 
-from qnn.dtypes import DType
+from qnn.dtypes import FLOAT16, DType
 from qnn.errors import GraphError
 from qnn.ir import Op, QType, Tensor, Value
 
@@ -59,3 +59,7 @@ def own_qtype(op: type[Op], x: Value) -> QType:
         got = x.type if isinstance(x, Value) else f"a {type(x).__name__}"
         raise GraphError(f"{op.name}: x is {got}; takes a quantized tensor (one with a QType)")
     return x.qtype
+
+
+def require_arithmetic(role: str, x: Tensor) -> None:
+    require(x.dtype != FLOAT16, role, x, "float16 only once it is cast to float32")

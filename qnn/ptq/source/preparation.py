@@ -10,13 +10,20 @@ from qnn.rewrite import match, where
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
 from qnn.rewrite.pipeline import run
+from qnn.transform.attention import OPEN_ATTENTION
 from qnn.transform.canonicalization import constant_value
 from qnn.transform.composites import OPEN_COMPOSITES
 from qnn.transform.layer_folding import FOLD_LAYERS
 from qnn.transform.simplification import shared_const
 
 FOLD_CONSTANTS = Pass("fold_constants")
-_PIPELINE = (OPEN_COMPOSITES, FOLD_CONSTANTS, FOLD_LAYERS, Pass("prepare", is_open=True))
+_PIPELINE = (
+    OPEN_ATTENTION,
+    OPEN_COMPOSITES,
+    FOLD_CONSTANTS,
+    FOLD_LAYERS,
+    Pass("prepare", is_open=True),
+)
 
 
 def prepare(graph: Graph) -> tuple[Graph, dict[str, str]]:

@@ -10,8 +10,8 @@ import numpy as np
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.kernel.blocked.layout import Layout
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
-from qnn.dtypes import FLOAT32, INT8, INT32, UINT8, UINT16, UINT32, DType
-from qnn.op.support.blocks import FLOAT16, RUN
+from qnn.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, UINT32, DType
+from qnn.op.support.blocks import RUN
 
 _LINE = 64
 #: How far ahead a panel is fetched. On Zen 3 that makes one row a fifth faster.

@@ -1,10 +1,8 @@
 """The standard's Attention, RotaryEmbedding and TensorScatter."""
 
-import functools
 import math
-import operator
 
-from qnn.dtypes import BOOL, INT64
+from qnn.dtypes import BOOL, FLOAT32, INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.transformer import steps
@@ -12,6 +10,10 @@ from qnn.frontend.onnx.layout import Laid, b, joined
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
+from qnn.op.nn.layers.attention import as_bias
+
+#: A window this wide hides nothing, and adding it to a position does not wrap.
+_ENDLESS = 2**62
 
 
 def _heads(call: OnnxNode, index: int, attribute: str) -> Laid:
@@ -19,35 +21,24 @@ def _heads(call: OnnxNode, index: int, attribute: str) -> Laid:
     return x if x.rank == 4 else steps.split_heads(x, heads)
 
 
-def _visible(call: OnnxNode, queries: Size, keys: Size, past: Size) -> list[Value]:
-    """The conditions on positions under which a query sees a key."""
-    conditions, offset = [], b.size(past, INT64)
+def _masks(call: OnnxNode, queries: Size, keys: Size, past: Size) -> list[Value]:
+    masks, offset = [], b.size(past, INT64)
     if call.has(6):
-        lengths = steps.by_batch(call.value(6))
-        conditions.append(b.lt(b.iota(keys, INT64), lengths))
+        masks.append(lengths := steps.by_batch(call.value(6)))
         offset = offset if call.has(4) else lengths - b.size(queries, INT64)
-    ahead = steps.distances(queries, keys, offset)
+    positions = steps.positions(queries, offset)
     if call.flag("is_causal"):
-        conditions.append(b.le(ahead, 0))
+        masks.append(positions + 1)
     if (left := call.integer("left_window_size", -1)) >= 0:
-        conditions.append(b.ge(ahead, -left))
+        masks.append(b.ge(b.iota(keys, INT64), positions - min(left, _ENDLESS)))
     if (right := call.integer("right_window_size", -1)) >= 0:
-        conditions.append(b.le(ahead, right))
-    return conditions
-
-
-def _bias(call: OnnxNode, scores: Value, past: Size) -> Value | None:
-    queries, keys = scores.shape[2:]
-    terms = []
-    if conditions := _visible(call, queries, keys, past):
-        terms.append(steps.as_bias(functools.reduce(operator.and_, conditions), scores))
+        masks.append(positions + (min(right, _ENDLESS) + 1))
     if (mask := call.optional(3)) is not None:
-        mask = steps.as_bias(mask, scores) if mask.dtype == BOOL else b.cast(mask, scores.dtype)
+        mask = as_bias(b, mask) if mask.dtype == BOOL else b.cast(mask, FLOAT32)
         missing = keys - mask.shape[-1] if mask.rank else 0
-        terms.append(
-            b.pad(mask, [(0, 0)] * (mask.rank - 1) + [(0, missing)][: mask.rank], -math.inf)
-        )
-    return functools.reduce(nn.Add(), terms) if terms else None
+        widths = [(0, 0)] * (mask.rank - 1) + [(0, missing)][: mask.rank]
+        masks.append(b.pad(mask, widths, -math.inf))
+    return masks
 
 
 @converter("Attention", ignores=("softmax_precision",))
@@ -57,25 +48,18 @@ def attend(call: OnnxNode) -> list[Laid | Value]:
     new = key.shape[2]
     if call.has(4) or call.has(5):
         key, value = joined([call.laid(4), key], 2), joined([call.laid(5), value], 2)
-    scale = call.number("scale") if "scale" in call.attributes else None
-    stages = [steps.scores(query, key, scale)]
-    stages.append(steps.capped(stages[0], call.number("softcap", 0.0)))
-    bias = _bias(call, stages[1], key.shape[2] - new)
-    stages.append(stages[1] if bias is None else steps.biased(stages[1], bias))
-    weights = nn.Softmax()(stages[2])
-    if bias is not None and bias.rank:
-        # A query that sees no key gives zeros, where the softmax gives NaN.
-        weights = b.select(b.eq(b.reduce("max", bias, [-1]), -math.inf), 0, weights)
-    stages.append(weights)
-    result, mode = steps.mixed(weights, value), call.integer("qk_matmul_output_mode", 0)
-    if mode not in range(len(stages)):
+    operands = steps.operands(query, key, value)
+    operands += _masks(call, query.shape[2], key.shape[2], key.shape[2] - new)
+    scale = call.number("scale", steps.default_scale(query))
+    attention = nn.Attention(scale, max(call.number("softcap", 0.0), 0), guard="masked")
+    if (mode := call.integer("qk_matmul_output_mode", 0)) not in range(4):
         raise ModelError(f"qk_matmul_output_mode is {mode}; expected 0 to 3")
-    return [
-        result if call.laid(0).rank == 4 else steps.join_heads(result),
-        key,
-        value,
-        stages[mode],
-    ]
+    result, scores = attention(*operands), []
+    if any(call.node.output[3:]):
+        stages = attention.stages(b, *operands)
+        result, scores = stages.result, [stages[mode]]
+    is_split = call.laid(0).rank == 4
+    return [result if is_split else steps.join_heads(Laid.of(result)), key, value, *scores]
 
 
 @converter("RotaryEmbedding")

@@ -2,7 +2,7 @@
 
 import itertools
 
-from qnn.dtypes import INT64
+from qnn.dtypes import FLOAT32, INT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers.linear import matrix_product
@@ -11,6 +11,7 @@ from qnn.frontend.onnx.layout import Laid, b, folded, joined, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
+from qnn.op.nn.layers.attention import as_bias
 
 _LOWEST = -3.4028234663852886e38
 
@@ -40,19 +41,26 @@ def masked_attention(
     call: OnnxNode, heads: list[Laid], past: Size, mask: Value | None, bias: Value | None
 ) -> Laid:
     """Attend over the queries, keys and values in `heads`, of which `past` keys are old."""
-    query, key, value = heads
-    scores = steps.scores(query, key, call.number("scale", 0.0) or None)
-    batch, _, queries, keys = scores.shape
+    operands = steps.operands(*heads)
+    (batch, _, queries, _), keys = heads[0].shape, heads[1].shape[2]
     penalty = call.number("mask_filter_value", -10000.0)
     if bias is not None:
-        scores = steps.biased(scores, bias)
+        operands.append(_bias(bias))
     if mask is not None:
-        allowed = _unpadded(mask, batch, keys)
-        scores = steps.biased(scores, steps.as_bias(allowed, scores, penalty))
+        operands.append(as_bias(b, _unpadded(mask, batch, keys), penalty))
     if call.flag("unidirectional"):
-        ahead = steps.distances(queries, keys, b.size(past, INT64))
-        scores = b.select(b.le(ahead, 0), scores, _LOWEST)
-    return steps.join_heads(steps.mixed(nn.Softmax()(scores), value))
+        operands.append(b.le(b.iota(keys, INT64), steps.positions(queries, b.size(past, INT64))))
+    return steps.join_heads(Laid.of(nn.Attention(_scale(call, heads[0]), fill=_LOWEST)(*operands)))
+
+
+def _scale(call: OnnxNode, query: Laid) -> float:
+    return call.number("scale", 0.0) or steps.default_scale(query)
+
+
+def _bias(bias: Value) -> Value:
+    if bias.dtype != FLOAT32:
+        raise ModelError(f"the attention bias is {bias.type}; expected floats")
+    return bias
 
 
 @converter("com.microsoft.Attention", ignores=("rotary_embedding_dim",))
@@ -169,13 +177,11 @@ def group_query_attention(call: OnnxNode) -> list[Laid]:
     if call.flag("do_rotary"):
         query, key = (_rotated(call, x, 7, positions, interleaved) for x in (query, key))
     key, value = _cache(call, 3, key, starts), _cache(call, 4, value, starts)
-    scores = steps.scores(query, key, call.number("scale", 0.0) or None)
-    scores = steps.capped(scores, call.number("softcap", 0.0))
+    operands = steps.operands(query, key, value)
     if call.has(10):
-        scores = steps.biased(scores, call.value(10))
-    ahead = steps.distances(queries, key.shape[2], steps.by_batch(starts))
-    allowed = b.le(ahead, 0)
+        operands.append(_bias(call.value(10)))
+    operands.append((own := steps.positions(queries, steps.by_batch(starts))) + 1)
     if (window := call.integer("local_window_size", -1)) >= 0:
-        allowed &= b.gt(ahead, -window)
-    weights = nn.Softmax()(steps.biased(scores, steps.as_bias(allowed, scores)))
-    return [steps.join_heads(steps.mixed(weights, value)), key, value]
+        operands.append(b.gt(b.iota(key.shape[2], INT64), own - window))
+    attention = nn.Attention(_scale(call, query), max(call.number("softcap", 0.0), 0))
+    return [steps.join_heads(Laid.of(attention(*operands))), key, value]

@@ -5,7 +5,7 @@ import math
 from qnn.dtypes import INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx.layout import Laid, b, stacked
-from qnn.ir import Size, Value, const, dims
+from qnn.ir import Size, Value, dims
 from qnn.op import nn
 
 
@@ -27,43 +27,21 @@ def require_heads(*tensors: Laid) -> None:
             raise ModelError(f"expected (batch, heads, length, size), but a shape is {x.shape}")
 
 
-def _grouped_product(x: Value, shared: Value) -> Value:
-    """x @ shared, where each head of `shared` serves a run of the heads of x."""
-    batch, heads, length, depth = x.shape
-    (groups,) = dims.static(shared.shape[1:2])
+def operands(query: Laid, key: Laid, value: Laid) -> list[Value]:
+    require_heads(query, key, value)
+    heads, (groups,) = query.shape[1], dims.static(key.shape[1:2])
     if groups < 1 or not dims.may_equal(heads % groups, 0):
         raise ModelError(f"{heads} query heads do not share {groups} key and value heads evenly")
-    product = nn.MatMul()(b.reshape(x, (batch, groups, heads // groups * length, depth)), shared)
-    return b.reshape(product, (batch, heads, length, product.shape[3]))
+    return [query.plain, key.plain, value.plain]
 
 
-def scores(query: Laid, key: Laid, scale: float | None) -> Value:
-    """Each query times each key. The default scale is the inverse root of their size."""
-    require_heads(query, key)
-    product = _grouped_product(query.plain, key.arranged((0, 1, 3, 2)))
-    if scale is None:
-        scale = 1 / math.sqrt(max(*dims.static(query.shape[3:]), 1))
-    return nn.Mul()(product, const(scale, product.dtype))
+def default_scale(query: Laid) -> float:
+    return 1 / math.sqrt(max(*dims.static(query.shape[-1:]), 1))
 
 
-def capped(x: Value, cap: float) -> Value:
-    if cap <= 0:
-        return x
-    return nn.Mul()(nn.Tanh()(nn.Div()(x, const(cap, x.dtype))), const(cap, x.dtype))
-
-
-def biased(x: Value, bias: Value) -> Value:
-    b.broadcast(bias, x.shape)  # refuses a bias that is larger than the scores
-    return nn.Add()(x, bias)
-
-
-def as_bias(allowed: Value, like: Value, penalty: float = -math.inf) -> Value:
-    return b.select(allowed, const(0, like.dtype), penalty)
-
-
-def distances(queries: Size, keys: Size, offset: Value) -> Value:
-    """How far each key lies ahead of each query, when the first query is at `offset`."""
-    return b.iota(keys, INT64) - (b.reshape(b.iota(queries, INT64), (queries, 1)) + offset)
+def positions(queries: Size, offset: Value) -> Value:
+    """Where each query stands among the keys, when the first is at `offset`."""
+    return b.reshape(b.iota(queries, INT64), (queries, 1)) + offset
 
 
 def by_batch(lengths: Value) -> Value:
@@ -71,11 +49,6 @@ def by_batch(lengths: Value) -> Value:
     if lengths.dtype.kind != "i":
         raise ModelError(f"the lengths are {lengths.type}; expected integers")
     return b.reshape(b.cast(lengths, INT64), (dims.product(lengths.shape), 1, 1, 1))
-
-
-def mixed(weights: Value, value: Laid) -> Laid:
-    require_heads(value)
-    return Laid.of(_grouped_product(weights, value.plain))
 
 
 def rotated(x: Laid, cos: Value, sin: Value, interleaved: bool) -> Laid:
