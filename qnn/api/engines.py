@@ -6,7 +6,6 @@ from qnn.api.compilation import compile
 from qnn.api.interpretation import interpret
 from qnn.dtypes import Array
 from qnn.ir import Graph
-from qnn.ir.graph import all_nodes
 from qnn.ptq.engines import ENGINES, Runner
 
 
@@ -15,8 +14,6 @@ def _listed(results: Array | tuple[Array, ...]) -> tuple[Array, ...]:
 
 
 def _native(graph: Graph) -> Runner:
-    if any(node.op.defines for node in all_nodes(graph)):
-        return _interpreted(graph)
     # Between calls NumPy does most of the work, and executors bring their own parallelism.
     model = compile(graph, threads=1)
 

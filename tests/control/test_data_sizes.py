@@ -70,6 +70,10 @@ def test_specializing_settles_a_size_whose_data_becomes_constant():
     assert (graph.outputs[0].shape, graph.definitions) == ((3,), ())
 
 
+def test_native_code():
+    assert_first_rows(qnn.compile(first_rows()))
+
+
 def test_archive(tmp_path):
     qnn.save(first_rows(), tmp_path / "model.qnn")
     assert_first_rows(lambda *inputs: qnn.interpret(tmp_path / "model.qnn", *inputs))
@@ -83,7 +87,7 @@ def test_onnx_export(tmp_path):
 
 def test_quantization():
     batches = [(X, np.array(n, np.int32)) for n in (0, 3, 6)]
-    profile = qnn.ptq.profile(first_rows(), batches, engine="interpreter")
+    profile = qnn.ptq.profile(first_rows(), batches)
     graph = qnn.ptq.quantize(first_rows(), profile)
     assert "qnn.dense" in str(graph)
     assert_first_rows(lambda *inputs: qnn.interpret(graph, *inputs), atol=0.1)

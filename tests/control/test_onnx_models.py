@@ -67,8 +67,7 @@ def appending(joining):
 
 
 DOUBLE = "next = Mul(h, two)"
-#: No shape in these depends on data.
-FIXED = {
+MODELS = {
     "layers": either(branch("p = MatMul(x, w)", "q = MatMul(x, v)"), w=(4, 5), v=(4, 5)),
     "passing on": either(branch("p = Identity(x)", "q = Neg(x)", "z") + " y = Add(z, x)"),
     "nested": either(
@@ -111,8 +110,6 @@ FIXED = {
         ),
         [[normal(4), np.array(count)] for count in (-1, 0, 1, 5)],
     ),
-}
-VARYING = {
     "branches of different sizes": either(
         branch("p = Concat<axis=0>(x, x)", "q = Neg(x)", "z") + " y = MatMul(z, w)", w=(4, 5)
     ),
@@ -166,17 +163,11 @@ def assert_same(run, source, calls, atol=2e-5):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=atol, strict=True)
 
 
-@pytest.mark.parametrize("path", [by_interpreter, by_archive, by_export])
-@pytest.mark.parametrize("name", FIXED | VARYING)
+@pytest.mark.parametrize("path", [by_interpreter, by_native_code, by_archive, by_export])
+@pytest.mark.parametrize("name", MODELS)
 def test_agrees(name, path, tmp_path):
-    source, calls = (FIXED | VARYING)[name]
+    source, calls = MODELS[name]
     assert_same(path(load(source), tmp_path), source, calls)
-
-
-@pytest.mark.parametrize("name", FIXED)
-def test_native_code_agrees(name, tmp_path):
-    source, calls = FIXED[name]
-    assert_same(by_native_code(load(source), tmp_path), source, calls)
 
 
 @pytest.mark.parametrize("path", [by_interpreter, by_native_code])

@@ -7,7 +7,7 @@ import pytest
 import qnn
 from qnn.ir.graph import all_nodes
 from tests.control.test_onnx_models import (
-    FIXED,
+    MODELS,
     assert_same,
     branch,
     by_export,
@@ -17,8 +17,8 @@ from tests.control.test_onnx_models import (
 from tests.support.onnx_text import load, normal
 
 LAYER = "mixed = MatMul(h, w) small = Tanh(mixed) "
-MODELS = {
-    "branches": (*FIXED["layers"], 2),
+WITH_LAYERS = {
+    "branches": (*MODELS["layers"], 2),
     "a loop": (*until(LAYER + "next = Add(small, two)", "y", "next", "most", most=3, w=(4, 4)), 1),
     "a branch in a loop": (
         *until(
@@ -38,9 +38,9 @@ def float_layers(graph):
     return [node.name for node in all_nodes(graph) if node.op.name in ("nn.matmul", "nn.dense")]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", WITH_LAYERS)
 def test_layers_in_bodies_compute_on_integers(name, tmp_path):
-    source, calls, layers = MODELS[name]
+    source, calls, layers = WITH_LAYERS[name]
     graph = load(source)
     quantized = qnn.ptq.quantize(graph, qnn.ptq.profile(graph, list(map(tuple, calls))))
     assert (len(float_layers(graph)), float_layers(quantized)) == (layers, [])
@@ -50,7 +50,7 @@ def test_layers_in_bodies_compute_on_integers(name, tmp_path):
 
 
 def test_a_profile_holds_what_ran():
-    source, calls, _ = MODELS["branches"]
+    source, calls, _ = WITH_LAYERS["branches"]
     x, w = normal(3, 4), normal(4, 5) / 2
     profile = qnn.ptq.profile(load(source), [(x, np.array(True))])
     assert profile.tensors["p"].high == pytest.approx((x @ w).max())
@@ -60,7 +60,7 @@ def test_a_profile_holds_what_ran():
 
 
 def test_a_profile_that_leaves_out_a_body_leaves_it_in_float():
-    source, calls, _ = MODELS["a loop"]
+    source, calls, _ = WITH_LAYERS["a loop"]
     profile = qnn.ptq.profile(load(source), list(map(tuple, calls)))
     tensors = {key: each for key, each in profile.tensors.items() if key != "mixed"}
     outer = attrs.evolve(profile, tensors=tensors, channels={}, checksums={})

@@ -1,7 +1,5 @@
 """Operators that call subgraphs."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -76,7 +74,9 @@ def test_a_compiled_loop():
 @pytest.mark.parametrize("limit", [0, 3, 5])
 def test_a_list_is_filled_as_far_as_an_input_says(limit):
     inputs = [*random_calls(qnn.load(recurrence()))[0], np.array(limit, np.int32)]
-    assert_matches_oracle(recurrence(limit_is_input=True), inputs)
+    data = recurrence(limit_is_input=True)
+    compiled = qnn.compile(assert_matches_oracle(data, inputs))
+    assert_same([compiled(*inputs)], [tflite_oracle.run(data, inputs)])
 
 
 def test_a_loop_without_end_is_refused():
@@ -106,10 +106,10 @@ def doubling(operator):
     return model.build(y)
 
 
-@pytest.mark.parametrize("operator, engine", [("ADD", "native"), ("CONCATENATION", "interpreter")])
-def test_data_ends_a_loop(operator, engine):
+@pytest.mark.parametrize("operator", ["ADD", "CONCATENATION"])
+def test_data_ends_a_loop(operator):
     data = doubling(operator)
-    run = qnn.compile(data) if engine == "native" else functools.partial(qnn.interpret, data)
+    run = qnn.compile(data)
     for limit in (0, 4, 100):
         inputs = [np.float32([1, 2]), np.array(limit, np.float32)]
         assert_same([[run(*inputs)]], [tflite_oracle.run(data, inputs)])

@@ -1,12 +1,14 @@
 """A number decides a graph: its family, whether its sizes are open, and all else."""
 
+import contextlib
+
 import attrs
 import numpy as np
 import onnx
 
 import qnn
 from tests.fuzz.graphs.control import Control
-from tests.fuzz.graphs.draft import Draft
+from tests.fuzz.graphs.draft import REFUSALS, Draft
 from tests.fuzz.graphs.floats import Floats
 from tests.fuzz.graphs.integers import Integers
 from tests.fuzz.graphs.quantized import Qdq, QOperator
@@ -21,6 +23,8 @@ FAMILIES = {
 }
 #: Of float graphs, as a share of an output's largest magnitude or of 1. All others are exact.
 TOLERANCE = 1e-4
+#: A graph with open sizes is also called this often, with sizes that it was not built around.
+OTHER_FEEDS, OTHER_SIZES = 4, (1, 1, 2, 3, 7, 16, 33)
 
 
 @attrs.frozen
@@ -42,7 +46,7 @@ class Case:
     def check(self):
         """Raise unless the compiled model gives ONNX Runtime's results for every feed."""
         compiled = qnn.compile(qnn.load(self.model.SerializeToString()), threads=1)
-        for feed, expected in zip(self.feeds, run_ort_on(self.model, self.feeds), strict=True):
+        for feed, expected in self._answers():
             got = compiled.run(feed)
             for output, theirs in zip(self.model.graph.output, expected, strict=True):
                 options = {"strict": True, "err_msg": output.name}
@@ -51,6 +55,26 @@ class Case:
                     np.testing.assert_allclose(got[output.name], theirs, 0, bound, **options)
                 else:
                     np.testing.assert_array_equal(got[output.name], theirs, **options)
+        return compiled
+
+    def _answers(self):
+        """Each feed with ONNX Runtime's results, then feeds of other sizes that it takes too."""
+        yield from zip(self.feeds, run_ort_on(self.model, self.feeds), strict=True)
+        shapes = {x.name: x.type.tensor_type.shape.dim for x in self.model.graph.input}
+        names = sorted({dim.dim_param for shape in shapes.values() for dim in shape} - {""})
+        rng = np.random.default_rng(len(self.model.graph.node))
+        for _ in range(OTHER_FEEDS if names else 0):
+            sizes = dict(zip(names, rng.choice(OTHER_SIZES, len(names)), strict=True))
+            feed = {
+                name: np.resize(
+                    x, [sizes.get(dim.dim_param, dim.dim_value) for dim in shapes[name]]
+                )
+                for name, x in self.feeds[-1].items()
+            }
+            with contextlib.suppress(*REFUSALS):
+                (expected,) = run_ort_on(self.model, [feed])
+                if all(np.isfinite(y).all() for y in expected):
+                    yield feed, expected
 
     def save(self, path):
         """Write the model, and its last feed with the results, as tests/cases keeps them."""

@@ -8,9 +8,6 @@ from tests.fuzz.graphs.draft import Tensor, need
 from tests.fuzz.graphs.floats import Floats
 from tests.fuzz.graphs.integers import Integers
 
-#: Whether results may have shapes that only running tells.
-VARYING = False
-
 
 def _rename(nodes, names):
     for node in nodes:
@@ -70,7 +67,6 @@ class Control:
         then = self.subgraph(start, [], [one])
         other = self.chain(x) if g.chance(0.7) else g.partner(one)
         need((one.rank, one.dtype) == (other.rank, other.dtype))
-        need(VARYING or one.shapes == other.shapes)
         otherwise = self.subgraph(start, [], [other])
         number = self.k if g.chance(0.7) else g("Size", x)
         odd = g("Cast", g("Mod", number, np.array(2)), to=TensorProto.BOOL)
@@ -83,10 +79,12 @@ class Control:
         start = len(g.nodes)
         following = self.chain(carry)
         need((following.shapes, following.dtype) == (x.shapes, x.dtype))
+        if grows := x.rank > 1 and x.shape[0] < 3 and g.chance(0.2):
+            following = g("Concat", following, x, axis=0)
         ending = g.pick("count", "counter", "data")
         limit = self.k if ending == "data" else np.array(g.between(0, 2))
         more = "going" if ending == "count" else g("Less", "step", limit)
-        stacks = g.chance(0.4) and (VARYING or ending != "data")
+        stacks = not grows and g.chance(0.4)
         kinds = TensorProto.INT64, TensorProto.BOOL, helper.np_dtype_to_tensor_dtype(x.dtype)
         inputs = map(
             helper.make_tensor_value_info, ("step", "going", carry.name), kinds, ((), (), None)
