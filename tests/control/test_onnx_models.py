@@ -113,6 +113,12 @@ MODELS = {
     "branches of different sizes": either(
         branch("p = Concat<axis=0>(x, x)", "q = Neg(x)", "z") + " y = MatMul(z, w)", w=(4, 5)
     ),
+    "a size that only one branch gets right": (
+        either(
+            branch("p = Neg(x)", "q = MatMul(x, w)", "z") + " y = Concat<axis=0>(z, x)", w=(4, 5)
+        )[0],
+        [[normal(3, 4), YES]],
+    ),
     "only the size of a branch's result": either(
         branch("p = Concat<axis=0>(x, x)", "q = Neg(x)", "z") + " y = Shape(z)"
     ),

@@ -93,14 +93,17 @@ class _Conformer:
             return operands
         if isinstance(op, prim.Reshape):
             op = prim.Reshape(node.outputs[0].shape)  # without -1
-        op = map_bodies(with_sizes(op, self.simplify), self._body)
+        op = map_bodies(with_sizes(op, self.simplify), lambda body: self._body(node, body))
         return op.apply(*self._joined(op, operands))
 
-    def _body(self, body: Graph) -> Graph:
+    def _body(self, node: Node, body: Graph) -> Graph:
+        # What holds of a size once it is defined says nothing of the time before.
+        later = {n for x in self.graph.nodes if x.serial >= node.serial for n in x.op.defines}
+        known = [each for each in self.known if later.isdisjoint(each.names)]
         sources = [
             Value(Tensor(map(self.simplify, x.shape), x.type.element), x.name) for x in body.sources
         ]
-        return _Conformer(body, self.given, self.known).run(sources)
+        return _Conformer(body, self.given, known).run(sources)
 
     def _joined(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
         """The operands, with the sizes that must agree written alike."""
