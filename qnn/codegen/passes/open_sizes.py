@@ -62,8 +62,8 @@ class _Conformer:
             if isinstance(node.op, Require):
                 self.settled |= node.op.conditions
         self.found = _conditions(graph)
-        self.known = list(dict.fromkeys([*outer, *self.settled, *self.found]))
-        self.simplify = Simplifier(self.known, given)
+        own = list(self.settled | self.found)
+        self.known, self.simplify = [*outer, *own], Simplifier(own, outer, given)
 
     def run(self, sources: Sequence[Value]) -> Graph:
         """The graph, on sources whose sizes are equal to those of its own."""

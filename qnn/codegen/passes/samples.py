@@ -87,9 +87,15 @@ def _lone_factor(size: Size) -> Factor | None:
 
 
 class Simplifier(_Replacing):
-    """Simplifies sizes that meet `conditions`. Only the `given` names may be replaced by others."""
+    """Simplifies sizes that meet `conditions`, and the `outer` ones, which others see to.
 
-    def __init__(self, conditions: Sequence[Condition], given: Sequence[str]) -> None:
+    Only the `given` names may be replaced by others.
+    """
+
+    def __init__(
+        self, conditions: Sequence[Condition], outer: Sequence[Condition], given: Sequence[str]
+    ) -> None:
+        self._outer, conditions = set(outer), [*outer, *conditions]
         #: What it relies on. These conditions are not themselves simplified.
         self.relied_on: dict[Condition, None] = {}
         equals: dict[Factor, Size] = {}
@@ -144,7 +150,8 @@ class Simplifier(_Replacing):
             ]
         if not found:
             return equals
-        self.relied_on[condition] = None
+        if condition not in self._outer:
+            self.relied_on[condition] = None
         new: dict[Factor, Size] = {found[0]: solutions[found[0]]}
         return {factor: _Replacing(new)(size) for factor, size in equals.items()} | new
 
@@ -156,7 +163,8 @@ class Simplifier(_Replacing):
             if len(own.names) == 1 and not (holds := own.holds(samples)).all():
                 (name,) = own.names
                 allowed[name] = allowed.get(name, True) & holds
-                self.relied_on[own] = None
+                if condition not in self._outer:
+                    self.relied_on[own] = None
         # Too few would make anything look like a constant.
         return {name: _LENGTHS[kept] for name, kept in allowed.items() if kept.sum() > 1}
 
