@@ -28,7 +28,7 @@ class _VectorStep(DotStep):
 
     def effort(self, pixels: int, vectors: int) -> Effort:
         widening = vectors * (self.w == INT8)
-        return Effort(pixels * vectors + widening, pixels + 2 * vectors)
+        return Effort(pixels * vectors * self.cost + widening, pixels + 2 * vectors)
 
     def word(self, fn: Function, at: Operands, step: int, pixel: int, lanes: int) -> Vec:
         if self.x != INT8:
@@ -97,7 +97,9 @@ class Vectors(FloatUnit):
         self.winograd = not target.small
         # With no `byte_step`, a depthwise layer widens each element once, and not for each tap.
         self.matrix_steps = (_VectorStep(INT8, INT8, INT32, 1, _widening_multiply_add),)
-        self.word_step = _VectorStep(INT16, INT16, INT32, 1, _widening_multiply_add)
+        # On a microcontroller, the higher cost keeps weights in 8 bits.
+        cost = 3 if target.small else 1
+        self.word_step = _VectorStep(INT16, INT16, INT32, 1, _widening_multiply_add, cost)
         self.float_step = _VectorStep(FLOAT32, FLOAT32, FLOAT32, 1, self.float_step.emit)
 
     def function(self) -> Function:
