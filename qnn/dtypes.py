@@ -1,5 +1,6 @@
 """Element types, their ranges, and rounding."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,6 +75,24 @@ def qmin(dtype: DTypeLike) -> int:
 def qmax(dtype: DTypeLike) -> int:
     """Return the greatest value of an integer dtype."""
     return int_range(dtype)[1]
+
+
+def packed(integers: Array, bits: int) -> Array:
+    """The int8 or uint8 of the last axis in `bits` each, the lowest first, filled up to a byte."""
+    count = 8 // bits
+    whole = np.pad(
+        integers.view(UINT8), [*[(0, 0)] * (integers.ndim - 1), (0, -integers.shape[-1] % count)]
+    )
+    fields = ((whole[..., at::count] & (2**bits - 1)) << at * bits for at in range(count))
+    return np.asarray(functools.reduce(np.bitwise_or, fields))
+
+
+def unpacked(data: Array, bits: int, dtype: DType = UINT8) -> Array:
+    """The numbers in the bytes of the last axis, the lowest bits first, as uint8 or int8."""
+    fields = np.empty((*data.shape[:-1], data.shape[-1] * (8 // bits)), dtype)
+    for at, shift in enumerate(range(8 - bits, -1, -bits)):
+        fields[..., at :: 8 // bits] = (data * np.uint8(1 << shift)).view(dtype) >> (8 - bits)
+    return fields
 
 
 def round_away_from_zero(array: ArrayLike) -> Array:

@@ -107,8 +107,9 @@ def is_activation_function(op: Op) -> bool:
 
 
 def stored(x: Value) -> Value | None:
-    """The integers that `x` was dequantized from."""
-    return x.node.inputs[0] if x.node is not None and isinstance(x.node.op, Dequantize) else None
+    """The integers that `x` was dequantized from, unless they have blocks."""
+    source = x.node.inputs[0] if x.node and isinstance(x.node.op, Dequantize) else None
+    return source if source and source.qtype and not source.qtype.block else None
 
 
 def are_activations(*values: Value) -> bool:

@@ -5,13 +5,12 @@ import pytest
 
 import qnn
 from qnn.codegen.generate import plan
-from qnn.codegen.plan.packing import Weights
 from qnn.codegen.target.host import resolve
 from qnn.op import nn
 from qnn.op.quantized.blocked import look_up, product
 from qnn.op.support.blocks import LazyBlocks
 from qnn.testing import assert_native_equals_interpreter
-from tests.support.blocked import ENCODINGS, FLOATS, random_blocks, real_weights
+from tests.support.blocked import ENCODINGS, FLOATS, random_blocks, real_weights, weight_bytes
 
 #: One of each kind of dot step.
 TWINS = ("avx512vnni", "neondot", "neon")
@@ -121,11 +120,7 @@ def test_tied_weights_are_packed_once_and_read_in_slabs():
     w = LazyBlocks(whole.shape, "tied", lambda rows: asked.append(len(rows)) or whole.rows(rows))
     tokens = qnn.input("tokens", (2,), "int32")
     graph = qnn.Graph([tokens], [product(look_up(w, tokens), w, 32)])
-    buffers = [
-        each.buffer for call in plan(graph, resolve("native")).calls for each in call.operands
-    ]
-    sizes = {each.packing.key: each.size for each in buffers if isinstance(each, Weights)}
-    assert list(sizes.values()) == [4096 * 256 // 32 * 18] and asked == [1]
+    assert weight_bytes(graph) == 4096 * 256 // 32 * 18 and asked == [1]
     model = qnn.compile(graph)
     model(np.int32([5, 4095]))
     assert max(asked) < 4096 and sum(asked) <= 4097

@@ -29,6 +29,36 @@ def sample_graph():
     return qnn.Graph([x], [y, flat], [State(kept, total, np.float32([100, 200]))])
 
 
+def narrow_graph():
+    """Blocks with offsets and a short last one, and two bits with zero points."""
+    x = qnn.input("x", (1, 17), "float32")
+    blocks = qnn.QType("int4", [[0.5, -2.0]], 0, axis=1, block=16, offset=[[0.1, 0]])
+    w = qnn.const([[*range(-8, 8), 3]], blocks, name="w")
+    crumbs = qnn.const([[0, 1, 2]], qnn.QType("uint2", [[1, 4]], [[3, 1]], 1, 2), name="crumbs")
+    outputs = [qnn.op.blocked_dense(x, w, x_block=None), qnn.op.dequantize(crumbs)]
+    return qnn.Graph([x], outputs)
+
+
+@pytest.mark.parametrize("source", ["written now", "version 2"])
+def test_narrow_and_blocked_types_reload(source):
+    stored = SAMPLE.with_name("version2.qnn").read_bytes()
+    graph = archive.from_bytes(
+        stored if source == "version 2" else archive.to_bytes(narrow_graph())
+    )
+    assert str(graph) == str(narrow_graph())
+    total, reals = qnn.interpret(graph, np.ones((1, 17), np.float32))
+    assert total.item() == pytest.approx(-4 + 1.6 - 6) and reals.tolist() == [[-3, -2, 4]]
+
+
+def test_narrow_weights_are_stored_packed_and_only_they_need_version_2():
+    qtype = qnn.QType("int4", np.ones((256, 8)), axis=1, block=32)
+    w = qnn.const(np.random.default_rng(0).integers(-8, 8, (256, 256)), qtype)
+    data = archive.to_bytes(qnn.Graph([], [qnn.op.dequantize(w)]))
+    assert len(data) < 256 * 256 * 5.2 / 8 and b'"version": 2' in data
+    np.testing.assert_array_equal(qnn.interpret(archive.from_bytes(data)), w.data)
+    assert b'"version": 1' in archive.to_bytes(sample_graph())
+
+
 @pytest.mark.parametrize("source", ["written now", "version 1"])
 def test_a_graph_reloads(source):
     data = SAMPLE.read_bytes() if source == "version 1" else archive.to_bytes(sample_graph())
@@ -121,7 +151,7 @@ def first_node(**changes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "has version 2; this qnn reads version 1"),
+        (lambda d: d.update(version=3), "has version 3; this qnn reads versions 1 to 2"),
         (lambda d: d.pop("qtypes"), "'qtypes' is missing"),
         (lambda d: d["arrays"][0].update(offset=10**6), "is not within"),
         (lambda d: d["arrays"][0].update(shape=[-1]), "is not within"),

@@ -67,6 +67,7 @@ def flattened_into(value, row):
     return builtin("FULLY_CONNECTED", qnn.Tensor((1, 1), Q), rows, qnn.const([row], Q), ints([0]))
 
 
+nibbles = qnn.const([[1, 2], [3, -4]], qnn.QType("int4", [[0.5], [-2]], axis=1, block=16))
 square, turned = b.slice(x, 0, 0, 2), b.transpose(x, (1, 0))
 product = nn.MatMul()(square, turned)
 
@@ -82,6 +83,13 @@ CASES = {
             nn.Attention(0.25)(square, x, x),
             nn.MatMul()(nn.Softmax()(mul(product, f(0.25))), x),
         )
+    },
+    "keep_packed": {
+        "packed_dense": (
+            dense(x, q.dequantize(nibbles)),
+            q.blocked_dense(x, nibbles, x_block=None),
+        ),
+        "packed_gather": (q.gather(q.dequantize(nibbles), [1]), q.blocked_gather(nibbles, [1])),
     },
     "fold_layers": {
         "fold_scale": (mul(f([2, 3]), layer), dense(x, f([[2, 4], [9, 12]]), f([10, 18]))),

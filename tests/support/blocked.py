@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from qnn.codegen.generate import plan
+from qnn.codegen.plan.packing import Weights
+from qnn.codegen.target.host import resolve
 from qnn.op.support.blocks import Blocks
 
 #: Bits, whether they are signed, the block, the span of a scale, and the other factors.
@@ -20,6 +23,16 @@ ENCODINGS = {
     "long blocks": (8, True, 64, 128, ("zero_point", "offset", "scale_multiple")),
 }
 FLOATS = ("float32", "float16", "bfloat16")
+
+
+def weight_bytes(graph):
+    """What the packed weights of a compiled graph take."""
+    buffers = (
+        each.buffer for call in plan(graph, resolve("native")).calls for each in call.operands
+    )
+    return sum(
+        {each.packing.key: each.size for each in buffers if isinstance(each, Weights)}.values()
+    )
 
 
 def random_blocks(rng, kind, filters, columns):

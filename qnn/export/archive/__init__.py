@@ -15,7 +15,8 @@ from qnn.ir import Graph
 
 __all__ = ["from_bytes", "is_archive", "to_bytes"]
 
-VERSION = 1
+#: Version 2 adds narrow and blocked types. A graph without them is written as version 1.
+VERSIONS = (1, 2)
 DOCUMENT = "graph.json"
 ARRAYS = "arrays.bin"
 
@@ -28,7 +29,8 @@ def is_archive(data: bytes) -> bool:
 def to_bytes(graph: Graph) -> bytes:
     """Serialize `graph`. Equal graphs give equal bytes."""
     writer = Writer()
-    document = {"version": VERSION, **writer.document(graph)}
+    body = writer.document(graph)
+    document = {"version": writer.version, **body}
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(DOCUMENT), json.dumps(document, allow_nan=False))
@@ -43,10 +45,10 @@ def from_bytes(data: bytes) -> Graph:
     text, arrays = _members(data)
     try:
         document = json.loads(text)
-        if document["version"] != VERSION:
+        if document["version"] not in VERSIONS:
             raise ModelError(
                 f"the .qnn archive has version {document['version']!r}; "
-                f"this qnn reads version {VERSION}"
+                f"this qnn reads versions 1 to {VERSIONS[-1]}"
             )
         return Reader(document, arrays).graph(document["graph"])
     except GraphError as error:

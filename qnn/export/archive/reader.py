@@ -1,7 +1,7 @@
 """A graph from a JSON document that nobody vouches for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -12,6 +12,7 @@ from qnn.dtypes import BOOL, Array, DType
 from qnn.errors import GraphError, UnsupportedError
 from qnn.export.archive import schema
 from qnn.ir import Dim, Graph, Op, QType, Size, State, Tensor, Value, dims
+from qnn.ir.ownership import adopt
 from qnn.ir.registry import registered_ops
 
 T = TypeVar("T")
@@ -103,11 +104,13 @@ class Reader:
         return entry
 
     def _qtype(self, entry: dict[str, Any]) -> QType:
-        scale, zero_point = (
+        parameters: Iterable[Any] = (
             _at(self._arrays, given["array"]) if isinstance(given, dict) else given
-            for given in (entry["scale"], entry["zero_point"])
+            for given in (entry["scale"], entry["zero_point"], entry.get("offset"))
         )
-        return QType(_dtype(entry["dtype"]), scale, zero_point, entry["axis"])
+        scale, zero_point, offset = parameters
+        dtype = entry["dtype"] if entry["dtype"] in dtypes.NARROW else _dtype(entry["dtype"])
+        return QType(dtype, scale, zero_point, entry["axis"], entry.get("block"), offset=offset)
 
 
 def _require_ops(body: dict[str, Any]) -> None:
@@ -143,9 +146,15 @@ def _dtype(name: object) -> DType:
 def _array(entry: dict[str, Any], data: bytes) -> Array:
     dtype, offset = _dtype(entry["dtype"]), _typed(entry["offset"], int)
     shape = [_typed(size, int) for size in entry["shape"]]
-    count = math.prod(shape)
-    if min([offset, *shape]) < 0 or offset + count * dtype.itemsize > len(data):
+    count, bits = math.prod(shape), entry.get("bits")
+    if bits is not None and (dtype, _typed(bits, int)) not in dtypes.NARROW.values():
+        raise GraphError(f"an array of {dtype} cannot be packed in {bits} bits")
+    size = -(-count * bits // 8) if bits else count * dtype.itemsize
+    if min([offset, *shape]) < 0 or offset + size > len(data):
         raise GraphError(f"{dtype}{shape} at offset {offset} is not within {len(data)} bytes")
+    if bits:
+        fields = dtypes.unpacked(np.frombuffer(data, np.uint8, size, offset), bits, dtype)
+        return adopt(fields[:count].reshape(shape))
     array = np.frombuffer(data, dtype.newbyteorder("<"), count, offset).reshape(shape)
     if dtype == BOOL and array.view(np.uint8).max(initial=0) > 1:
         raise GraphError(f"the bool array at offset {offset} holds bytes other than 0 and 1")

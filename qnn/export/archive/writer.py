@@ -7,32 +7,39 @@ from typing import Any
 
 import numpy as np
 
-from qnn.dtypes import STORED, Array
+from qnn.dtypes import STORED, Array, packed
 from qnn.errors import UnsupportedError
 from qnn.export.archive import schema
 from qnn.ir import Dim, Graph, Node, Op, QType, Size, Value, dims
+from qnn.op.support.blocks import narrowest
 
 _ALIGNMENT = 8
 
 
 class Writer:
     def __init__(self) -> None:
-        self._arrays: list[Array] = []
-        self._indices: dict[int, int] = {}
+        #: The earliest version of the format that holds what was written.
+        self.version = 1
+        #: Each with the bits of an element, if it is stored packed.
+        self._arrays: list[tuple[Array, int | None]] = []
+        self._indices: dict[tuple[int, int | None], int] = {}
         self._qtypes: dict[tuple[QType, int | None], int] = {}
 
     def document(self, graph: Graph) -> dict[str, Any]:
         body = self._graph(graph)
         qtypes = [self._qtype(qtype) for qtype, _ in self._qtypes]
         arrays, offset = [], 0
-        for array in self._arrays:
-            arrays.append({"dtype": array.dtype.name, "shape": array.shape, "offset": offset})
-            offset += array.nbytes + -array.nbytes % _ALIGNMENT
+        for array, bits in self._arrays:
+            entry = {"dtype": array.dtype.name, "shape": array.shape, "offset": offset}
+            arrays.append(entry | {"bits": bits} if bits else entry)
+            size = -(-array.size * bits // 8) if bits else array.nbytes
+            offset += size + -size % _ALIGNMENT
         return {"graph": body, "qtypes": qtypes, "arrays": arrays}
 
     def chunks(self) -> Iterator[bytes]:
         """The bytes of the arrays that `document` listed."""
-        for array in self._arrays:
+        for array, bits in self._arrays:
+            array = packed(array.reshape(-1), bits) if bits else array
             yield array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
             yield bytes(-array.nbytes % _ALIGNMENT)
 
@@ -48,7 +55,7 @@ class Writer:
                 for state in graph.states
             ],
             "constants": [
-                self._value(value) | {"data": self._array(data)}
+                self._value(value) | {"data": self._array(data, value.qtype)}
                 for value, data in constants.items()
             ],
             "nodes": [self._node(node, ids) for node in graph.nodes],
@@ -106,10 +113,11 @@ class Writer:
             "plain data, and name any enum or attrs class in the field's annotation"
         )
 
-    def _array(self, array: Array) -> int:
-        index = self._indices.setdefault(id(array), len(self._arrays))
+    def _array(self, array: Array, qtype: QType | None = None) -> int:
+        bits = qtype.bits if qtype and qtype.bits < 8 and _fits(array, qtype) else None
+        index = self._indices.setdefault((id(array), bits), len(self._arrays))
         if index == len(self._arrays):
-            self._arrays.append(array)
+            self._arrays.append((array, bits))
         return index
 
     def _qtype_index(self, qtype: QType) -> int:
@@ -117,12 +125,24 @@ class Writer:
         return self._qtypes.setdefault((qtype, qtype.axis), len(self._qtypes))
 
     def _qtype(self, qtype: QType) -> dict[str, Any]:
-        scale, zero_point = (
-            {"array": self._array(given)} if isinstance(given, np.ndarray) else given
-            for given in (qtype.scale, qtype.zero_point)
-        )
-        dtype = qtype.dtype.name
-        return {"dtype": dtype, "scale": scale, "zero_point": zero_point, "axis": qtype.axis}
+        def entry(given: Any) -> Any:
+            if not isinstance(given, np.ndarray):
+                return given
+            if qtype.block and given.dtype.kind == "f":
+                return {"array": self._array(narrowest(given))}
+            return {"array": self._array(given, qtype if qtype.block else None)}
+
+        fields = {"scale": entry(qtype.scale), "zero_point": entry(qtype.zero_point)}
+        blocks = {"block": qtype.block, "offset": entry(qtype.offset)} if qtype.block else {}
+        if qtype.block or qtype.bits < 8:
+            self.version = 2
+        return {"dtype": qtype.name, **fields, "axis": qtype.axis, **blocks}
+
+
+def _fits(integers: Array, qtype: QType) -> bool:
+    """Not so if a constant was given a narrow type by `prim.identity`."""
+    low, high = qtype.range
+    return bool(low <= integers.min(initial=0) and integers.max(initial=0) <= high)
 
 
 def _size(size: Size) -> Any:

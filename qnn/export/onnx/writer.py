@@ -44,13 +44,13 @@ def unsigned_constant(x: Value) -> Value:
 
 def is_linear(qtype: QType | None) -> bool:
     """Whether QuantizeLinear and DequantizeLinear take this type."""
-    if qtype is None or qtype.dtype not in NARROW:
+    if qtype is None or qtype.dtype not in NARROW or qtype.block:
         return False
     return bool(np.min(qtype.scale) >= 2.0**-126 and np.max(qtype.scale) < 2.0**110)
 
 
 def is_activation(qtype: QType | None) -> bool:
-    return qtype is not None and is_linear(qtype) and not qtype.channels
+    return qtype is not None and is_linear(qtype) and not qtype.channels and qtype.bits >= 8
 
 
 @attrs.frozen

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import flatbuffers
 import tflite
 
-from qnn.errors import LimitError
+from qnn.errors import LimitError, UnsupportedError
 from qnn.export.tflite.builtin import Builtin
 from qnn.export.tflite.lowering import to_builtins
 from qnn.export.tflite.subgraph import File, Subgraph
@@ -20,6 +20,11 @@ _MOST_BYTES = 2**31 - 2**24
 
 def export_tflite(graph: Graph) -> bytes:
     """Serialize a graph. An open first dimension is written as 1."""
+    for value in graph.values():
+        if (qtype := value.qtype) and (qtype.block or (qtype.bits < 8 and value.data is None)):
+            raise UnsupportedError(
+                f"cannot write {value} to TFLite: it has blocks, or is computed in under 8 bits"
+            )
     graph = to_builtins(with_batch_of_one(graph))
     file = File()
     main, start = Subgraph(file), Subgraph(file)

@@ -42,7 +42,7 @@ def converter(
 
     A node is refused if the function leaves an input unread, or an attribute that is neither
     at its default nor among `ignores`. Unless `folds` is off, a node whose inputs are constants
-    becomes a constant. With `four_bit`, 4-bit tensors are accepted, and arrive widened to 8 bits.
+    becomes a constant. With `four_bit`, 4-bit and 2-bit tensors are accepted, and arrive as bytes.
     A later converter is tried first, and falls back on an earlier one by declining.
     """
     if not (names and all(isinstance(name, str) for name in names)):

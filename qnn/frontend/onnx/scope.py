@@ -18,7 +18,7 @@ from qnn.frontend.common.folding import Folder
 from qnn.frontend.common.generator import Generator
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import float16, structure
-from qnn.frontend.onnx.file.constants import FOUR_BIT, read_tensor
+from qnn.frontend.onnx.file.constants import NARROW, read_tensor
 from qnn.frontend.onnx.file.defaults import is_default
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.repeated_dims import Repeats
@@ -252,10 +252,10 @@ class Scope:
         if (function := self.source.functions.get((name, node.overload))) is not None:
             inline = functools.partial(self.run_function, function)
             found.append(Converter(inline, (), False, False))
-        if found and any(self.stored_type(each) in FOUR_BIT for each in node.input):
+        if found and any(self.stored_type(each) in NARROW for each in node.input):
             found = [each for each in found if each.four_bit]
             if not found:
-                raise UnsupportedError("4-bit inputs are not supported")
+                raise UnsupportedError("4-bit and 2-bit inputs are not supported")
         return found
 
     def _attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, AttributeProto]:

@@ -262,7 +262,9 @@ def hybrid_weights(w: Value) -> Value:
     """The 8-bit weights of a float layer. Early converters declared their int8 as uint8."""
     if w.qtype is None or w.data is None or w.dtype != UINT8:
         return symmetric(w)
-    return const(w.data.view(INT8), attrs.evolve(w.qtype, dtype=INT8, zero_point=0), name=w.name)
+    return const(
+        w.data.view(INT8), attrs.evolve(w.qtype, dtype=INT8, zero_point=0, bits=8), name=w.name
+    )
 
 
 def clamp(x: Value, low: float, high: float) -> Value:

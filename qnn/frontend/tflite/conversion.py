@@ -17,6 +17,7 @@ from qnn.frontend.tflite.registry import CONVERTERS
 from qnn.frontend.tflite.state import Variables
 from qnn.ir import Graph, Shape, Value, const, retype
 from qnn.op import nn, prim
+from qnn.op.quantized.quantization import Dequantize
 from qnn.resources import limits
 
 _MOVING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE")
@@ -64,7 +65,11 @@ class Conversion:
             if tensor.data is None and 0 not in tensor.shape:
                 raise ModelError(f"tensor {tensor.name!r} is read before anything computes it")
             data = np.zeros(tensor.shape, type_.dtype) if tensor.data is None else tensor.data
-            self.values[tensor] = const(data, type_.element, name=tensor.name)
+            value = const(data, type_.element, name=tensor.name)
+            # Every operator takes weights in blocks as their real numbers.
+            self.values[tensor] = (
+                Dequantize()(value) if value.qtype and value.qtype.block else value
+            )
         return self.values[tensor]
 
     def add(self, operator: Operator) -> None:

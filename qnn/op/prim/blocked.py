@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from qnn.dtypes import FLOAT32, INT32, Array
+from qnn.dtypes import FLOAT32, INT8, INT32, Array
 from qnn.ir import Tensor, define_op
 from qnn.op.prim.base import Primitive
 from qnn.op.prim.elementwise import Fma
@@ -19,7 +19,9 @@ _SLAB = 1 << 22
 
 
 def quantize_blocks(x: Array, block: int) -> tuple[Array, Array]:
-    """Rows of floats as whole floats from -127 to 127, and the scale of each block."""
+    """Rows as whole floats that int8 holds, and the scale of each block."""
+    if x.dtype == INT8:
+        return x.astype(FLOAT32), np.ones((len(x), x.shape[1] // block), FLOAT32)
     blocks = x.reshape(len(x), x.shape[1] // block, block)
     peak = np.abs(blocks).max(-1, keepdims=True)
     usable = (peak >= LEAST_PEAK) & (peak < np.inf)
@@ -38,7 +40,7 @@ class BlockedMatMul(Primitive):
     the scale peak / 127. Where a block of x meets one of weights, the integers' products are summed
     exactly, and one fused multiply-add scales that into the total. Another adds the weights'
     offset, less scale * zero_point, times the scaled sum of x. A block of x that is not finite
-    makes its row NaN.
+    makes its row NaN. x may also be int8, and is then taken as it is, under a scale of 1.
     """
 
     weights: Blocks | LazyBlocks
@@ -46,7 +48,7 @@ class BlockedMatMul(Primitive):
 
     def infer(self, x: Tensor) -> Tensor:
         encoding, (filters, columns) = self.weights.encoding, self.weights.shape
-        require_dtype("x", x, FLOAT32)
+        require_dtype("x", x, FLOAT32, *[INT8] if self.x_block else [])
         width = encoding.padded(columns)
         require(x.rank >= 1 and x.shape[-1] == width, "x", x, f"rows of {width}")
         if self.x_block is not None:

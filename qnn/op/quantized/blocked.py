@@ -30,6 +30,18 @@ def look_up(weights: Blocks | LazyBlocks, indices: Value) -> Value:
     return _b.slice(rows, -1, 0, weights.shape[1])
 
 
+def integer_product(b: Builder, x: Value, w: Value, x_zero: Value | None) -> Value:
+    """(x - x_zero) @ w.T in int32, for int8 rows and symmetric w. Narrow weights stay packed."""
+    bits, data = qtype_of(w).bits, w.data
+    # The blocked product adds in float32, which is exact up to 2^24.
+    is_exact = data is not None and data.size and data.shape[1] * 128 << (bits - 1) <= 2**24
+    if b.target is None or data is None or bits >= 8 or not is_exact:
+        return b.matmul(x, b.transpose(b.raw(w), (1, 0)), 0 if x_zero is None else x_zero)
+    weights = Blocks.of(data, attrs.evolve(qtype_of(w), scale=1, zero_point=0, axis=None))
+    total = b.cast(product(x, weights, RUN), INT32)
+    return total if x_zero is None else total - b.cast(x_zero, INT32) * data.sum(1, dtype=INT32)
+
+
 def _check_weights(w: Tensor) -> None:
     fits = dims.is_static(w.shape) and fits_blocks(dims.static(w.shape), any_quantized("w", w))
     takes = "a matrix of 8 bits or fewer, whose blocks are whole rows or multiples of 16 in a row"

@@ -153,8 +153,8 @@ class Blocks(_Identified):
             integers,
             qtype.bits,
             block,
-            _smallest(by_block(qtype.scale)),
-            None if qtype.offset is None else _smallest(by_block(qtype.offset)),
+            narrowest(by_block(qtype.scale).astype(FLOAT32)),
+            None if qtype.offset is None else narrowest(by_block(qtype.offset).astype(FLOAT32)),
             zero_point=zeros.astype(INT8) if zeros.any() else None,
         )
 
@@ -254,8 +254,8 @@ def fits_blocks(shape: tuple[int, ...], qtype: QType) -> bool:
     return qtype.axis in (1, -1) and (qtype.block % (RUN // 2) == 0 or qtype.block >= shape[1])
 
 
-def _smallest(reals: Array) -> Array:
-    """As float16 if that holds them all, and else as float32."""
+def narrowest(reals: Array) -> Array:
+    """As float16, if that holds them all."""
     with np.errstate(over="ignore"):
-        singles, halves = reals.astype(FLOAT32), reals.astype(FLOAT16)
-    return halves if (halves == singles).all() else singles
+        halves = reals.astype(FLOAT16)
+    return halves if (halves == reals).all() else reals

@@ -40,7 +40,7 @@ def any_quantized(role: str, operand: Tensor) -> QType:
 def quantized(role: str, operand: Tensor, *dtypes: DType) -> QType:
     """Return the operand's QType, whose dtype must be among `dtypes` if any are given."""
     qtype = any_quantized(role, operand)
-    require(qtype.block is None, role, operand, "no blocks")
+    require(qtype.block is None, role, operand, "no blocks, unlike qnn.op.blocked_dense")
     if dtypes:
         require_dtype(role, operand, *dtypes)
     return qtype

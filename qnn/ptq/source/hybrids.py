@@ -5,13 +5,14 @@ from typing import Any
 from qnn.dtypes import FLOAT32
 from qnn.ir import Value, const
 from qnn.op.compat.tflite import hybrid
+from qnn.op.quantized.blocked import BlockedDense, BlockedGather
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
 
 DEQUANTIZE_WEIGHTS = Pass("dequantize_weights")
 
 
-@DEQUANTIZE_WEIGHTS.rule(hybrid.LAYERS, exact=False)
+@DEQUANTIZE_WEIGHTS.rule((*hybrid.LAYERS, BlockedDense, BlockedGather), exact=False)
 def hybrid_as_float(b: Rewriter, op: Any, *operands: Value) -> Answer:
     if any(x.qtype and x.data is None for x in operands):
         return b.decline("its weights are not constants")

@@ -6,6 +6,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 import qnn
 from qnn.frontend.tflite import operator_support
+from qnn.testing import assert_native_equals_interpreter
+from tests.support.blocked import weight_bytes
 from tests.support.tflite_checks import assert_matches_oracle
 from tests.support.tflite_models import Model, pack, unpack
 
@@ -69,8 +71,32 @@ def blockwise(rng, size=32, block=None, kind="int4", asymmetric=False):
 @pytest.mark.parametrize("block", [None, (1, 32), (2, 16)])
 def test_weights_scaled_by_block_are_their_real_numbers(rng, block):
     (model, w, reals), x = blockwise(rng, 32, block), rng.standard_normal((2, 64), "float32")
-    y = qnn.interpret(qnn.load(dense(model, w, 64, 4)), x)
-    np.testing.assert_allclose(y, x @ reals.T, rtol=1e-5, atol=1e-5)
+    graph = qnn.load(dense(model, w, 64, 4))
+    assert [node.op.name for node in graph.nodes] == ["qnn.blocked_dense"]
+    np.testing.assert_allclose(qnn.compile(graph)(x), x @ reals.T, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind, bits", [("int4", 4), ("int2", 2)])
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_narrow_weights_of_a_float_layer_stay_packed(rng, kind, bits, asymmetric):
+    model, scales = Model(), rng.uniform(0.01, 0.05, 64).tolist()
+    w = model.const(rng.integers(0, 256, 64 * 25 * bits, np.uint8), kind, scales, shape=(64, 200))
+    x, y = model.input((5, 200), "float32"), model.tensor((5, 64), "float32")
+    options = {"asymmetric_quantize_inputs": asymmetric}
+    model.op("FULLY_CONNECTED", [x, w, None], y, "FullyConnectedOptions", **options)
+    graph = assert_matches_oracle(model.build(y), tolerance=1e-6)
+    x = rng.standard_normal((5, 200), "float32")
+    assert_native_equals_interpreter(graph, x, rtol=0, atol=0)
+    assert weight_bytes(graph) < 64 * 200 * (bits + 1) / 8
+
+
+def test_a_narrow_embedding_stays_packed(rng):
+    model, scales = Model(), rng.uniform(0.01, 0.05, 16).tolist()
+    w = model.const(rng.integers(0, 256, 16 * 20, np.uint8), "int4", scales, shape=(16, 40))
+    ids = model.input((2,), "int32")
+    rows = model.op("EMBEDDING_LOOKUP", [ids, w], model.tensor((2, 40), "float32"))
+    graph = assert_matches_oracle(model.build(rows), [np.int32([15, 2])])
+    assert graph.nodes[-1].op.name == "qnn.blocked_gather"
 
 
 @pytest.mark.parametrize("block", [(1, 32), (2, 16), (3, 24), (4, 1)])

@@ -10,7 +10,7 @@ from qnn.codegen.emit import access
 from qnn.codegen.emit.access import row_points
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.kernel.blocked.layout import Layout
-from qnn.codegen.llvm.text import Function, Pointer, Vec, like
+from qnn.codegen.llvm.text import Function, Pointer, Vec, like, splat
 from qnn.codegen.plan.call import KernelPlan
 from qnn.codegen.plan.views import View
 from qnn.codegen.target import DotStep
@@ -40,13 +40,13 @@ class Record:
     has_sums: bool
 
     @staticmethod
-    def of(layout: Layout, step: DotStep, block: int) -> Record:
+    def of(layout: Layout, step: DotStep, block: int, x: DType) -> Record:
         encoding = layout.encoding
         group = chain = min(block, encoding.block)
         if halved := step.depth if isinstance(step, ChainStep) else None:
             # Sums wrap on the way, so only the centred weights' products have to fit.
             peak = 2**encoding.bits - 1 if encoding.dtype == UINT8 else 2 ** (encoding.bits - 1)
-            while chain // 2 * 127 * peak >= 2**15:
+            while chain // 2 * (128 if x == INT8 else 127) * peak >= 2**15:
                 chain //= 2
         has_sums = encoding.has("offset") or encoding.has("zero_point")
         dtype = INT16 if step.x == INT16 else INT8
@@ -94,23 +94,15 @@ class QuantizeBlocks(KernelPlan):
 
     def _block(self, frame: Frame, x: Pointer, into: Pointer, first: int) -> None:
         fn, isa, record = frame.fn, frame.isa, self.record
+        stride = self.x.strides[-1] * self.x.dtype.itemsize
         parts = [
-            access.load(fn, self.x, x.plus((first + at) * 4 * self.x.strides[-1]), count, count)
+            access.load(fn, self.x, x.plus((first + at) * stride), count, count)
             for at, count in row_points(record.block, isa.lanes)
         ]
-        # As integers, magnitudes keep their order, and NaN is the greatest.
-        sizes = fn.concat([fn.binary("and", fn.bitcast(each, INT32), 2**31 - 1) for each in parts])
-        peak = fn.bitcast(_folded(fn, sizes, 1, fn.maximum), FLOAT32)
-        scale = fn.binary("fdiv", peak, 127)
-        peak = fn.shuffle(peak, [0] * isa.lanes)
-        usable = fn.binary(
-            "and", fn.compare("oge", peak, LEAST_PEAK), fn.compare("olt", peak, float("inf"))
-        )
-        inverse = fn.binary("fdiv", like(peak, 127), peak)
-        steps = [
-            isa.nearest_int(fn, fn.select(usable, fn.binary("fmul", each, inverse), like(each, 0)))
-            for each in parts
-        ]
+        if self.x.dtype == INT8:
+            steps, scale = [fn.resize(each, INT32) for each in parts], splat(1, FLOAT32, 1)
+        else:
+            steps, scale = _quantized(frame, parts)
         together = 4 // record.dtype.itemsize
         for at in range(0, len(steps), together):
             some = steps[at : at + together]
@@ -131,6 +123,25 @@ class QuantizeBlocks(KernelPlan):
             if record.halved:
                 start = fn.resize(sum_neighbours(fn, start, record.halved // 2), INT16)
             fn.store(into.plus(record.start_at(first + at)), start)
+
+
+def _quantized(frame: Frame, parts: list[Vec]) -> tuple[list[Vec], Vec]:
+    """A block of floats as int32, and its scale."""
+    fn, isa = frame.fn, frame.isa
+    # As integers, magnitudes keep their order, and NaN is the greatest.
+    sizes = fn.concat([fn.binary("and", fn.bitcast(each, INT32), 2**31 - 1) for each in parts])
+    peak = fn.bitcast(_folded(fn, sizes, 1, fn.maximum), FLOAT32)
+    scale = fn.binary("fdiv", peak, 127)
+    peak = fn.shuffle(peak, [0] * isa.lanes)
+    usable = fn.binary(
+        "and", fn.compare("oge", peak, LEAST_PEAK), fn.compare("olt", peak, float("inf"))
+    )
+    inverse = fn.binary("fdiv", like(peak, 127), peak)
+    steps = [
+        isa.nearest_int(fn, fn.select(usable, fn.binary("fmul", each, inverse), like(each, 0)))
+        for each in parts
+    ]
+    return steps, scale
 
 
 def _folded(fn: Function, x: Vec, lanes: int, combine: Callable[[Vec, Vec], Vec]) -> Vec:

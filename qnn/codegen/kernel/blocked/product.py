@@ -73,7 +73,7 @@ class BlockedProduct(KernelPlan):
         if not isinstance(op, prim.BlockedMatMul) or epilogue is None:
             return
         (x,), (layout, step) = task.operands, Layout.of(op.weights, isa)
-        record = Record.of(layout, step, op.x_block) if op.x_block else None
+        record = Record.of(layout, step, op.x_block, x.dtype) if op.x_block else None
         *outer, width = x.shape
         count, first, copies = dims.product(outer), [], []
         if record:

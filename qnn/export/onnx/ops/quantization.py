@@ -26,7 +26,7 @@ from qnn.op.rounding import Rounding
 @emits(Quantize)
 def quantize(w: Writer, op: Quantize, node: Node) -> Answer:
     (x,), (result,) = node.inputs, node.outputs
-    if x.dtype != FLOAT32 or not is_linear(op.out):
+    if x.dtype != FLOAT32 or not is_linear(op.out) or op.out.bits < 8:
         return None
     if op.rounding not in (EVEN, Rounding.HALF_EVEN):
         fidelity.note_rounding(w, node, op.rounding)
@@ -43,6 +43,7 @@ def dequantize(w: Writer, op: Op, node: Node) -> Answer:
     qtype = qtype_of(x)
     # After a run-time int32 dequantize, ONNX Runtime may insert a quantize that it cannot run.
     is_bias = qtype.dtype == INT32 and x.data is not None and not np.any(qtype.zero_point)
+    is_bias = is_bias and not qtype.block
     if is_linear(qtype) or (is_bias and np.min(qtype.scale) >= np.finfo(FLOAT32).tiny):
         return node.outputs
     return None
@@ -74,7 +75,7 @@ def clip(w: Writer, op: Clip, node: Node) -> Answer:
 @emits(Requantize)
 def requantize(w: Writer, op: Requantize, node: Node) -> Answer:
     (x,) = node.inputs
-    if not (is_linear(x.qtype) and is_linear(op.out)):
+    if not (is_linear(x.qtype) and is_linear(op.out)) or op.out.bits < 8:
         return None
     faithful = False
     if has_activations(node):

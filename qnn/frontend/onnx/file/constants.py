@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from qnn import dtypes
-from qnn.dtypes import FLOAT32, INT8, UINT8, Array, DType
+from qnn.dtypes import FLOAT32, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.ir.ownership import adopt
@@ -15,7 +15,13 @@ from qnn.resources import limits
 
 #: Types that are held in a wider one.
 HALF_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-FOUR_BIT: dict[int, DType] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
+#: Each with its name in a QType. ONNX numbers uint2 and int2 as 25 and 26.
+NARROW: dict[int, str] = {
+    TensorProto.INT4: "int4",
+    TensorProto.UINT4: "uint4",
+    25: "uint2",
+    26: "int2",
+}
 
 
 def type_name(code: int) -> str:
@@ -34,7 +40,7 @@ def element_type(code: int) -> DType:
 
 
 def read_tensor(tensor: TensorProto, files: DataFiles) -> Array:
-    """The tensor's elements, read-only. 16-bit floats and 4-bit integers are widened."""
+    """The tensor's elements, read-only. 16-bit floats and narrow integers are widened."""
     try:
         array = _read(tensor, files)
     except (ModelError, UnsupportedError) as error:
@@ -43,7 +49,7 @@ def read_tensor(tensor: TensorProto, files: DataFiles) -> Array:
 
 
 def _read(tensor: TensorProto, files: DataFiles) -> Array:
-    dtype = FOUR_BIT.get(tensor.data_type) or element_type(tensor.data_type)
+    dtype, bits = dtypes.carrier(NARROW.get(tensor.data_type) or element_type(tensor.data_type))
     shape = tuple(tensor.dims)
     limits.check("rank", len(shape), f"the tensor {tensor.name!r}")
     if any(size < 0 for size in shape):
@@ -51,10 +57,8 @@ def _read(tensor: TensorProto, files: DataFiles) -> Array:
     if tensor.data_location == TensorProto.EXTERNAL:
         count = math.prod(shape)
         width = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        data = files.read(
-            tensor, (count + 1) // 2 if tensor.data_type in FOUR_BIT else count * width
-        )
-        if dtype.kind != "b" and tensor.data_type not in (*FOUR_BIT, *HALF_FLOATS):
+        data = files.read(tensor, -(-count * bits // 8) if bits < 8 else count * width)
+        if dtype.kind != "b" and tensor.data_type not in (*NARROW, *HALF_FLOATS):
             return np.frombuffer(data, dtype).reshape(shape)
         tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
     try:

@@ -9,7 +9,7 @@ import numpy as np
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from qnn.errors import ModelError
-from qnn.frontend.common.packing import unpacked
+from qnn.ir import QType
 from qnn.ir.ownership import adopt
 from qnn.resources import limits
 
@@ -35,7 +35,7 @@ def decode(stored: memoryview, type_name: str, shape: tuple[int, ...]) -> Array:
         )
     flat = np.frombuffer(stored, layout.newbyteorder("<"), entries)
     if bits:
-        flat = unpacked(flat, bits, dtype)[:count]
+        flat = dtypes.unpacked(flat, bits, dtype)[:count]
     elif type_name == "BFLOAT16":
         flat = (flat.astype(np.uint32) << 16).view(FLOAT32)
     return adopt(np.require(flat, dtype, "A").reshape(shape))
@@ -96,12 +96,16 @@ def _require(condition: object, problem: str) -> None:
         raise ModelError(f"it is sparse, but {problem}")
 
 
-def scale_blocks(
-    integers: Array, scales: Array, zero_points: Array | None, block: Sequence[int]
-) -> Array:
-    """The real numbers of a tensor with parameters for each block. The last ones may be short."""
+def blocked_type(
+    integers: Array,
+    bits: int | None,
+    scales: Array,
+    zero_points: Array | None,
+    block: Sequence[int],
+) -> QType:
+    """The type of a tensor with parameters for each block. The last ones may be short."""
     shape, block = integers.shape, tuple(block)
-    if len(block) != len(shape) or min(block) < 1:
+    if len(block) != len(shape) or min(block, default=0) < 1:
         raise ModelError(f"its blocks are {block}; expected a positive size for each of {shape}")
     grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
 
@@ -111,14 +115,11 @@ def scale_blocks(
                 f"it has {parameters.size} {role} for blocks of {block}; expected a finite one "
                 f"for each block of the shape {shape}"
             )
-        parameters = np.resize(parameters, grid).astype(FLOAT32)
-        for axis, side in enumerate(block):
+        parameters = np.resize(parameters, grid)
+        # A type's blocks lie along one axis, so along the others each index gets its own entry.
+        for axis, side in enumerate(block[:-1]):
             parameters = parameters.take(np.arange(shape[axis]) // side, axis)
         return parameters
 
-    reals = integers.astype(FLOAT32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        if zero_points is not None:
-            reals -= spread(zero_points, "zero points")
-        reals *= spread(scales, "scales")
-    return adopt(reals)
+    zeros = 0 if zero_points is None else spread(zero_points, "zero points")
+    return QType(integers.dtype, spread(scales, "scales"), zeros, -1, block[-1], bits=bits)

@@ -186,12 +186,17 @@ class _Reader:
         data, quantization = self.constant(table, shape), table.Quantization()
         if quantization is not None:
             _require_known(quantization)
-        if quantization is not None and quantization.DetailsType():
-            data, quantization = self.blockwise(data, quantization, subgraph), None
         dtype = (
             (constants.DTYPES | constants.WIDENED).get(type_name) if data is None else data.dtype
         )
-        qtype = self.qtype(quantization, dtype, shape, data is not None)
+        bits = None if data is None else constants.PACKED_BITS.get(type_name)
+        qtype: QType | None
+        if quantization is not None and quantization.DetailsType():
+            qtype = self.blockwise(data, bits, quantization, subgraph)
+        elif (qtype := self.qtype(quantization, dtype, shape, data is not None)) and bits:
+            low, high = dtypes.range_of_bits(qtype.dtype, bits)
+            if low <= np.min(qtype.zero_point) and np.max(qtype.zero_point) <= high:
+                qtype = attrs.evolve(qtype, bits=bits)
         open_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
         return TensorInfo(name, shape, open_axes, type_name, dtype, qtype, data, table.IsVariable())
 
@@ -233,8 +238,10 @@ class _Reader:
         values = schema.as_table(union, schema.INDEX_VECTORS[kind]).ValuesAsNumpy()
         return np.array(self.vector(values), np.int64)
 
-    def blockwise(self, integers: Array | None, quantization: Any, subgraph: Any) -> Array:
-        """The real numbers of weights whose scales are another tensor."""
+    def blockwise(
+        self, integers: Array | None, bits: int | None, quantization: Any, subgraph: Any
+    ) -> QType:
+        """The type of weights whose scales are another tensor."""
         details, code = quantization.Details(), quantization.DetailsType()
         kind = schema.DETAILS.get(code, f"the quantization of kind {code}")
         if kind != "BlockwiseQuantization":
@@ -248,9 +255,10 @@ class _Reader:
         # The fields are the scales, the zero points, the block's size, and its shape.
         scales, zeros, size = (schema.int_field(details, slot) for slot in range(3))
         block = self.vector(schema.ints_field(details, 3)) or [*[1] * (integers.ndim - 1), size]
-        self.expand(4 * integers.size)
-        return constants.scale_blocks(
+        self.expand(4 * integers.size // max(block[-1], 1))
+        return constants.blocked_type(
             integers,
+            bits,
             self.parameters(subgraph, scales, "scales"),
             None if zeros < 0 else self.parameters(subgraph, zeros, "zero points"),
             block,

@@ -13,6 +13,7 @@ from qnn.op.lowering import lowering
 from qnn.op.nn.layers.linear import Convolution
 from qnn.op.nn.layers.recurrent import Calculator
 from qnn.op.prim.anchor import convolve, matmul_shape
+from qnn.op.quantized.blocked import integer_product
 from qnn.op.quantized.conv_transpose import Conv2dTranspose
 from qnn.op.runtimes import TFLITE
 from qnn.op.support.checks import per_tensor, quantized, require, require_dtype
@@ -72,7 +73,7 @@ def quantize_rows(
 ) -> Value:
     rows = b.reshape(x, (dims.product(x.shape[:-1]), x.shape[-1]))
     stored, scale, zero = (_asymmetric if op.asymmetric else _symmetric)(b, rows, [1])
-    total = b.matmul(stored, b.transpose(b.raw(w), (1, 0)), 0 if zero is None else zero)
+    total = integer_product(b, stored, w, zero)
     return b.reshape(_to_float(b, total, scale, w, bias), (*x.shape[:-1], w.shape[0]))
 
 

@@ -35,6 +35,14 @@ class Parameters:
         """Rearrange each of the two that is not a single number."""
         return Parameters(*(function(x) if x.rank else x for x in (self.scale, self.zero_point)))
 
+    def in_blocks(self, name: str, axis: int, block: int) -> QType | None:
+        """The same as a type with blocks, if they are constants that one can hold."""
+        scale, zero = self.scale.data, self.zero_point.data
+        if scale is None or zero is None or not scale.size or not np.isfinite(scale).all():
+            return None
+        usable = scale.ndim and zero.shape in ((), scale.shape)
+        return QType(name, scale, zero, axis, block) if usable else None
+
     def qtype(self, axis: int | None = None) -> QType | None:
         """The same as a type, if they are constants that one can hold, varying along `axis`."""
         scale, zero = self.scale.data, self.zero_point.data

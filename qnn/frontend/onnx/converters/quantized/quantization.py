@@ -1,7 +1,9 @@
 """Into and out of integers. `recognize_qdq` later fuses these with the float ops between them."""
 
+import attrs
 from onnx import TensorProto
 
+from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
@@ -14,11 +16,6 @@ from qnn.op.compat.onnxruntime.dynamic import DequantizeWith, DynamicQuantize, Q
 from qnn.op.compat.onnxruntime.steps import EVEN
 from qnn.op.quantized.clipping import Clip
 from qnn.op.quantized.quantization import Dequantize, Quantize
-
-_FOUR_BIT_RANGE: dict[int, tuple[int, int]] = {
-    TensorProto.INT4: (-8, 7),
-    TensorProto.UINT4: (0, 15),
-}
 
 
 def repeated(blocks: Value, shape: Shape, axis: int, block_size: int) -> Value:
@@ -57,11 +54,12 @@ def quantize(call: OnnxNode) -> Laid:
     x, code = call.laid(0), call.integer("output_dtype", 0) or call.stored_type(2)
     if call.integer("precision", 0) not in (0, TensorProto.FLOAT):
         raise UnsupportedError("only division in float32 is supported")
-    dtype = (constants.FOUR_BIT.get(code) or constants.element_type(code)) if code else None
+    narrow = constants.NARROW.get(code)
+    dtype = dtypes.carrier(narrow or constants.element_type(code))[0] if code else None
     given = Parameters.read(call, 1, dtype)
     placed, axis = _placed(call, x, given)
     data = b.cast(x.stored, FLOAT32) if x.stored.dtype == INT32 else x.stored
-    qtype, bounds = given.qtype(axis), _FOUR_BIT_RANGE.get(code)
+    qtype, bounds = given.qtype(axis), dtypes.int_range(narrow) if narrow else None
     if qtype is None or data.dtype != FLOAT32:
         result = QuantizeWith()(data, placed.scale, placed.zero_point)
     elif qtype.channels:
@@ -80,7 +78,12 @@ def dequantize(call: OnnxNode) -> Laid:
         raise UnsupportedError(f"the output type {constants.type_name(code)} is not supported")
     given = Parameters.read(call, 1, x.stored.dtype)
     placed, axis = _placed(call, x, given)
+    name = constants.NARROW.get(call.stored_type(0), x.stored.dtype.name)
+    block = call.integer("block_size", 0) if x.stored.data is not None else 0
+    if block and (qtype := given.in_blocks(name, call.integer("axis", 1), block)):
+        return Laid.of(Dequantize()(typed(x.plain, qtype)))
     if qtype := given.qtype(axis):
+        qtype = attrs.evolve(qtype, bits=dtypes.carrier(name)[1])
         return x.like(Dequantize()(typed(x.stored, qtype)))
     return x.like(DequantizeWith()(x.stored, placed.scale, placed.zero_point))
 

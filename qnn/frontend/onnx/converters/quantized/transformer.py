@@ -1,8 +1,9 @@
 """ONNX Runtime's operators for transformers with quantized weights."""
 
-from qnn.dtypes import FLOAT32, UINT8, Array
+import numpy as np
+
+from qnn.dtypes import UINT8, Array, unpacked
 from qnn.errors import ModelError, UnsupportedError
-from qnn.frontend.common.packing import unpacked
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.movement.indexing import from_front
 from qnn.frontend.onnx.converters.quantized.linear import float_product
@@ -10,15 +11,24 @@ from qnn.frontend.onnx.converters.quantized.parameters import (
     Parameters,
     read_scale,
     read_zero_point,
+    typed,
 )
 from qnn.frontend.onnx.converters.quantized.quantization import repeated
 from qnn.frontend.onnx.converters.transformer import fused, fused_attention
-from qnn.frontend.onnx.file.constants import FOUR_BIT
+from qnn.frontend.onnx.file.constants import NARROW
 from qnn.frontend.onnx.layout import Laid, b
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Value, const, dims
+from qnn.ir import QType, Value, const, dims
+from qnn.ir.ownership import adopt
 from qnn.op import nn
 from qnn.op.compat.onnxruntime.dynamic import DequantizeWith
+from qnn.op.prim.blocked import X_BLOCKS
+from qnn.op.quantized.blocked import BlockedDense, BlockedGather
+from qnn.op.quantized.quantization import Dequantize
+from qnn.op.support.blocks import fits_blocks
+
+#: The `accuracy_level` that quantizes x. The others ask for no less than float32 gives.
+_INT8 = 4
 
 
 @converter("com.microsoft.QAttention")
@@ -60,7 +70,7 @@ def _block_size(call: OnnxNode, default: int | None = None) -> int:
     return size
 
 
-@converter("com.microsoft.MatMulNBits", ignores=("accuracy_level",))
+@converter("com.microsoft.MatMulNBits")
 def blocked_matmul(call: OnnxNode) -> Value:
     depth, filters, bits, size = (
         call.integer("K"),
@@ -78,21 +88,20 @@ def blocked_matmul(call: OnnxNode) -> Value:
             raise ModelError(f"the {role} of shape {data.shape} do not fit K = {depth}")
         return rows[:, :count]
 
-    def spread(entries: Array) -> Value:
-        return repeated(const(entries), (filters, depth), 1, size)
-
-    integers = const(by_filter("weights", call.array(1), depth, True), name=call.value(1).name)
-    scales = spread(by_filter("scales", call.array(2), blocks, False))
-    zeros = const(2 ** (bits - 1), UINT8)
+    scales = by_filter("scales", call.array(2), blocks, False)
+    zeros, offsets = np.asarray(2 ** (bits - 1)), None
     if call.has(3):
-        zeros = spread(
-            by_filter("zero points", call.array(3), blocks, call.array(3).dtype == UINT8)
-        )
-    if zeros.dtype == UINT8:
-        weights = DequantizeWith()(integers, scales, zeros)
-    else:
-        weights = nn.Mul()(nn.Sub()(b.cast(integers, FLOAT32), zeros), scales)
-    return nn.Dense()(call.value(0), weights, *[call.value(5)] if call.has(5) else [])
+        is_packed = call.array(3).dtype == UINT8
+        zeros = by_filter("zero points", call.array(3), blocks, is_packed)
+        if not is_packed:
+            zeros, offsets = np.asarray(0), -zeros * scales
+    qtype = QType(f"uint{bits}", scales, zeros, 1, size, offset=offsets)
+    integers = adopt(by_filter("weights", call.array(1), depth, True))
+    x, w = call.value(0), const(integers, qtype, name=call.value(1).name)
+    bias = [call.value(5)] if call.has(5) else []
+    if call.integer("accuracy_level", 0) == _INT8 and size in X_BLOCKS:
+        return BlockedDense(size)(x, w, *bias)
+    return nn.Dense()(x, Dequantize()(w), *bias)
 
 
 @converter("com.microsoft.GatherBlockQuantized", four_bit=True)
@@ -104,11 +113,16 @@ def blocked_gather(call: OnnxNode) -> Value:
     if scales.rank != table.rank:
         raise ModelError(f"the scales have the shape {scales.shape}; expected rank {table.rank}")
     default = const(0, table.dtype)
-    if call.stored_type(0) not in FOUR_BIT:
-        table, default = const(_unpacked(call.array(0), bits)), const(2 ** (bits - 1), UINT8)
+    if call.stored_type(0) not in NARROW:
+        table = const(adopt(_unpacked(call.array(0), bits)), name=table.name)
+        default = const(2 ** (bits - 1), UINT8)
         if zeros is not None:
             zeros = const(_unpacked(call.array(3), bits)[..., : dims.static(scales.shape)[-1]])
     indices = from_front(call.value(1), table.shape[picked])
+    name = NARROW.get(call.stored_type(0), f"uint{bits}")
+    qtype = Parameters(scales, default if zeros is None else zeros).in_blocks(name, blocked, size)
+    if qtype and table.data is not None and picked == 0 and fits_blocks(table.data.shape, qtype):
+        return BlockedGather()(typed(table, qtype), indices)
 
     def spread(entries: Value) -> Value:
         if picked == blocked:

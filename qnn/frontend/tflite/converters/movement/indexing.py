@@ -1,10 +1,12 @@
 """Operators that pick or place elements by index. An index out of range is an error."""
 
 from qnn.dtypes import FLOAT32, INT8, INT32, UINT8
-from qnn.frontend.tflite.call import TfliteOperator, b
+from qnn.frontend.tflite.call import TfliteOperator, b, symmetric
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn
+from qnn.op.quantized.blocked import BlockedGather
+from qnn.op.support.blocks import fits_blocks
 from qnn.op.support.checks import require_rank
 
 
@@ -44,6 +46,9 @@ def embedding_lookup(call: TfliteOperator) -> Value:
         return rows
     if table.type.channel_axis not in (None, 0):
         call.unsupported("the table has several scales in a row")
+    is_narrow = table.qtype.bits < 8 and table.dtype == INT8 and table.data is not None
+    if is_narrow and fits_blocks(dims.static(table.shape), table.qtype):
+        return BlockedGather()(symmetric(table), ids)
     scales = b.const(table.qtype.scales(table.rank), FLOAT32)
     # The kernel takes the table to be symmetric int8, even if the file calls it uint8.
     rows = b.bitcast(rows, INT8) if rows.dtype == UINT8 else rows

@@ -7,6 +7,7 @@ from qnn.dtypes import FLOAT32
 from qnn.frontend.tflite.call import TfliteOperator, b
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, const
+from qnn.op.builder import qtype_of
 from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
 from qnn.op.rounding import Rounding
 from qnn.op.support.checks import require_dtype
@@ -25,11 +26,11 @@ def quantize(call: TfliteOperator) -> Value:
 def dequantize(call: TfliteOperator) -> Value:
     x = call.input()
     if x.dtype == FLOAT32 and (x.data is not None or call.tensor(0).type_name != "FLOAT32"):
-        # 16-bit floats and weights in scaled blocks are held as float32 already.
+        # 16-bit floats and weights in scaled blocks arrive as float32.
         return x
     y = Dequantize()(x)
-    # Weights stored as integers make a float layer.
-    data = None if x.data is None else constant_value(y)
+    # Weights stored as bytes make a float layer. Narrower ones may stay packed.
+    data = None if x.data is None or qtype_of(x).bits < 8 else constant_value(y)
     return y if data is None else const(data)
 
 
