@@ -6,6 +6,8 @@ The data is for the first model. Either may be quantized.
 import argparse
 from typing import Any
 
+import attrs
+
 import qnn
 from qnn import files
 from qnn.cli import arguments, output
@@ -13,6 +15,7 @@ from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.cli.report import formats, page
 from qnn.dtypes import Array
 from qnn.ptq.accuracy.comparison import Comparison, Difference, holds_scores
+from qnn.ptq.source.naming import short_name
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -74,9 +77,12 @@ def save_page(path: str, found: Comparison, first: str, second: str) -> None:
 
 def show(found: Comparison, count: int) -> None:
     output.show(output.table(None, [("", *row) for row in formats.summary(found)]))
+    if causes := found.causes[:count]:
+        output.show("\nThe layers that add the most noise:")
+        output.show(output.table(formats.CAUSE_COLUMNS, list(map(formats.cause_cells, causes))))
     worst = [each for each in found.ranking if each.differing][:count]
     if worst:
-        rows = [(output.shortened(each.name), *formats.cells(each)) for each in worst]
+        rows = [(output.shortened(short_name(each.name)), *formats.cells(each)) for each in worst]
         output.show(f"\nThe noisiest {len(worst)} of {len(found.tensors)} tensors:")
         output.show(output.table(["tensor", *formats.COLUMNS], rows))
 
@@ -88,6 +94,7 @@ def as_json(found: Comparison) -> dict[str, Any]:
         "top1_agreement": found.agreement,
         "accuracy": accuracy,
         "first_difference": found.first_difference,
+        "causes": list(map(attrs.asdict, found.causes)),
         "outputs": list(map(_tensor_json, found.outputs)),
         "layers": list(map(_tensor_json, found.ranking)),
     }

@@ -32,6 +32,13 @@ def add_profiling_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("profiling")
     arguments.add_list(group, "--do-not-lower", "KIND", "op kinds whose components are not wanted")
     group.add_argument("--interpret", action="store_true", help="profile in NumPy")
+    group.add_argument(
+        "--carry-state",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="take the samples of a model with state as one stream",
+    )
+    arguments.add_list(group, "--feed-back", "INPUT=OUTPUT", "inputs that the last outputs become")
     where = group.add_mutually_exclusive_group()
     where.add_argument(
         "--processes", type=arguments.positive, metavar="N", help="profile in N processes"
@@ -41,8 +48,17 @@ def add_profiling_options(parser: argparse.ArgumentParser) -> None:
 
 def record(graph: qnn.Graph, data: Dataset, args: argparse.Namespace) -> qnn.ptq.Profile:
     engine = "interpreter" if args.interpret else "native"
+    loops = dict(pair.partition("=")[::2] for pair in args.feed_back or ())
     with _executor(args) as executor:
-        return qnn.ptq.profile(graph, data, args.do_not_lower, executor, engine=engine)
+        return qnn.ptq.profile(
+            graph,
+            data,
+            args.do_not_lower,
+            executor,
+            engine=engine,
+            carry_state=args.carry_state,
+            feed_back=loops,
+        )
 
 
 @contextlib.contextmanager

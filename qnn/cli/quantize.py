@@ -16,17 +16,18 @@ from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.cli.inspect import arithmetic_of
 from qnn.ir.graph import all_nodes
 from qnn.op.runtimes import ONNXRUNTIME, TFLITE
+from qnn.ptq import doubts
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.ports import PORTS
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
 from qnn.ptq.quantizer.search import FALLBACKS
 from qnn.ptq.quantizer.settings import ARITHMETICS
 
-_REPORT_SAMPLES = 200
+_REPORT_SAMPLES, _ROUNDING_SAMPLES = 200, 1024
 _WORST_LAYERS = 5
 _PASSED_ON = (
     *("schema", "precision", "calibration", "per_channel", "bias_correction"),
-    *("keep_float", "keep_int16", "lower", "fallback", "io"),
+    *("keep_float", "keep_int16", "lower", "fallback", "io", "equalize"),
 )
 
 
@@ -50,6 +51,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
     add("--per-channel", help="one weight scale for each channel", **switch)
     add("--bias-correction", help="cancel the mean error of rounded weights", **switch)
+    add("--equalize", help="rescale channels, and raise the layers that stay coarse", **switch)
+    add("--round-on-data", help="round weights against each layer's error on --data", **switch)
     arguments.add_list(group, "--keep-float", "NAME", "op kinds or nodes to leave in float")
     arguments.add_list(group, "--keep-int16", "NAME", "op kinds or nodes to compute in int16")
     arguments.add_list(group, "--lower", "KIND", "op kinds to quantize component by component")
@@ -79,9 +82,16 @@ def run(args: argparse.Namespace) -> None:
     else:
         recorded = profile.record(graph, Dataset(graph, args.data, options), args)
     chosen = {name: getattr(args, name) for name in _PASSED_ON}
-    bound = {"max_error": args.max_error, "batches": trial} if args.max_error else {}
-    quantized = qnn.ptq.quantize(graph, recorded, arithmetic=arithmetic, **chosen, **bound)
+    batches = trial if args.max_error else None
+    if args.data and args.round_on_data and not args.max_error:
+        batches = _first(graph, args.data, options, _ROUNDING_SAMPLES)
+    quantized = qnn.ptq.quantize(
+        graph, recorded, arithmetic=arithmetic, max_error=args.max_error, batches=batches, **chosen
+    )
     found = qnn.ptq.compare(graph, quantized, trial, labels) if trial else None
+    if found and args.eval and not args.max_error:
+        error = max(each.relative_error for each in found.outputs)
+        doubts.check_error(error, [cause.name for cause in found.causes[:3]])
     qnn.save(quantized, args.output, form=args.form, exact=args.exact)
     if found and args.html:
         compare.save_page(args.html, found, args.model, args.output)
@@ -117,12 +127,15 @@ def _trial(graph: qnn.Graph, options: DataOptions, args: argparse.Namespace) -> 
     if args.eval:
         return Dataset(graph, args.eval, options)
     if args.data:
-        limit = min(options.limit or _REPORT_SAMPLES, _REPORT_SAMPLES)
-        return Dataset(graph, args.data, attrs.evolve(options, limit=limit))
+        return _first(graph, args.data, options, _REPORT_SAMPLES)
     for option in ("max_error", "labels", "html"):
         if getattr(args, option):
             raise qnn.InputError(f"--{option.replace('_', '-')} needs data; pass --eval DATA")
     return None
+
+
+def _first(graph: qnn.Graph, paths: list[str], options: DataOptions, most: int) -> Dataset:
+    return Dataset(graph, paths, attrs.evolve(options, limit=min(options.limit or most, most)))
 
 
 def _census(graph: qnn.Graph) -> tuple[dict[str, int], dict[str, int]]:

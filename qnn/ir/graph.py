@@ -15,6 +15,7 @@ from qnn.errors import GraphError, InputError
 from qnn.ir import dims, text
 from qnn.ir.flat import FlatGraph
 from qnn.ir.node import Node, Op, Value
+from qnn.ir.types import QType
 
 
 @attrs.frozen(eq=False)
@@ -24,6 +25,16 @@ class State:
     value: Value
     update: Value
     initial: Array
+
+
+@attrs.frozen
+class Notes:
+    """What a graph knows of its source, which does not change what it computes."""
+
+    #: The float32 inputs and outputs that the source has as "float16" or "bfloat16".
+    half_ports: Mapping[str, str] = attrs.Factory(dict)
+    #: The type that each tensor's range calls for, if quantization spared it rounding.
+    unrounded: Mapping[str, QType] = attrs.Factory(dict)
 
 
 def nodes_behind(values: Iterable[Value], since: int = -1) -> list[Node]:
@@ -80,7 +91,16 @@ class Graph:
     its results must be among the `definitions`, which may hold any other values too.
     """
 
-    __slots__ = ("__weakref__", "aliases", "definitions", "inputs", "nodes", "outputs", "states")
+    __slots__ = (
+        "__weakref__",
+        "aliases",
+        "definitions",
+        "inputs",
+        "nodes",
+        "notes",
+        "outputs",
+        "states",
+    )
 
     def __init__(
         self,
@@ -99,6 +119,7 @@ class Graph:
             self._name_copies(unnamed)
         #: The nodes that each of the source file's names stands for. Passes and saving drop them.
         self.aliases = dict(aliases or {})
+        self.notes = Notes()
         self.nodes = tuple(nodes_needed(self.results, self.definitions))
         self.definitions = tuple(node.outputs[0] for node in self.nodes if node.op.defines)
         self._check()
@@ -129,12 +150,22 @@ class Graph:
         """A graph with the same split into inputs, outputs and state, over other values."""
         inputs, outputs = len(self.inputs), len(self.outputs)
         states = zip(sources[inputs:], results[outputs:], self.states, strict=True)
-        return Graph(
+        graph = Graph(
             sources[:inputs],
             results[:outputs],
             [State(value, update, state.initial) for value, update, state in states],
             definitions=definitions,
         )
+        graph.notes = self.notes
+        return graph
+
+    def noting(self, **notes: Any) -> Graph:
+        """The same graph, with these fields of its `Notes`."""
+        twin = object.__new__(Graph)
+        for name in self.__slots__[1:]:
+            setattr(twin, name, getattr(self, name))
+        twin.notes = attrs.evolve(self.notes, **notes)
+        return twin
 
     def values(self) -> Iterator[Value]:
         """Every value once, constants included, each before its first use."""
@@ -199,7 +230,7 @@ class Graph:
                 )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _from_flat, (FlatGraph.of(self),)
+        return _from_flat, (FlatGraph.of(self), self.notes)
 
     def __str__(self) -> str:
         return text.format_graph(self)
@@ -243,14 +274,16 @@ def require_graph(role: str, graph: object) -> None:
         raise InputError(f"{role} is a {type(graph).__name__}; expected a Graph, as from qnn.load")
 
 
-def _from_flat(flat: FlatGraph) -> Graph:
+def _from_flat(flat: FlatGraph, notes: Notes | None = None) -> Graph:
     values = flat.link()
-    return Graph(
+    graph = Graph(
         [values[place] for place in flat.inputs],
         [values[place] for place in flat.outputs],
         [State(values[value], values[update], initial) for value, update, initial in flat.states],
         definitions=values,
     )
+    graph.notes = notes or Notes()
+    return graph
 
 
 def _states(states: Sequence[State], inputs: Sequence[Value]) -> tuple[State, ...]:

@@ -26,17 +26,17 @@ class Call:
     #: The first rows that are data. The rest repeat them, to fill a batch of a fixed size.
     samples: int
 
+    def copy(self) -> "Call":
+        """The caller may fill the same buffers with its next batch."""
+        return attrs.evolve(self, arrays=tuple(array.copy() for array in self.arrays))
+
 
 def calls(graph: Graph, batches: Iterable[Batch], progress: str | None = None) -> Iterator[Call]:
     """Read `batches` once. `progress` labels a bar, which shows only on a terminal."""
     if isinstance(batches, str | bytes | Mapping) or not isinstance(batches, Iterable):
         raise InputError(f"batches is a {type(batches).__name__}; expected an iterable of batches")
-    from tqdm import tqdm  # which `import qnn` should not wait for
-
-    total = len(batches) if isinstance(batches, Sized) else None
     empty = True
-    hidden = None if progress else True
-    with tqdm(desc=progress, total=total, unit="batch", leave=False, disable=hidden) as bar:
+    with progress_bar(progress, len(batches) if isinstance(batches, Sized) else None) as bar:
         for index, batch in enumerate(batches):
             try:
                 arrays = _arrays(graph.inputs, batch)
@@ -48,6 +48,12 @@ def calls(graph: Graph, batches: Iterable[Batch], progress: str | None = None) -
             bar.update()
     if empty:
         raise InputError("there is no data: the batches are empty, or were read already")
+
+
+def progress_bar(label: str | None, total: int | None, unit: str = "batch") -> Any:
+    from tqdm import tqdm  # which `import qnn` should not wait for
+
+    return tqdm(desc=label, total=total, unit=unit, leave=False, disable=None if label else True)
 
 
 def _arrays(inputs: Sequence[Value], batch: Any) -> list[Array]:

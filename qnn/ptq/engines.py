@@ -1,6 +1,6 @@
 """How this package runs a graph. It may not import the compiler, so the API layer hands it in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from qnn.dtypes import Array
@@ -21,3 +21,19 @@ def check_engine(engine: str) -> None:
 def runner(graph: Graph, engine: str) -> Runner:
     check_engine(engine)
     return ENGINES[engine](graph)
+
+
+def stream(graph: Graph, engine: str, feedback: Mapping[int, int] | None = None) -> Runner:
+    """A runner that carries the state along. `feedback` has the output that feeds some inputs."""
+    inputs, outputs = len(graph.inputs), len(graph.outputs)
+    loops = {**(feedback or {}), **{inputs + at: outputs + at for at in range(len(graph.states))}}
+    run = runner(Graph(graph.sources, graph.results, definitions=graph.definitions), engine)
+    carried = {inputs + at: state.initial for at, state in enumerate(graph.states)}
+
+    def step(arrays: Sequence[Array]) -> Sequence[Array]:
+        given = dict(enumerate(arrays)) | carried
+        results = run([given[at] for at in range(len(given))])
+        carried.update((taker, results[giver]) for taker, giver in loops.items())
+        return results[:outputs]
+
+    return step

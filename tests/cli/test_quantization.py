@@ -125,7 +125,8 @@ def test_the_page_is_self_contained_and_names_stay_text(command):
     page = Page("page.html")
     assert name in page.texts and not {"script", "img", "link"} & set(page.tags)
     assert all(value[0] == "#" for key, value in page.attributes if key in ("href", "src"))
-    assert page.tags.count("figure") == page.attributes.count(("class", "range")) == 2
+    # The output is not rounded, and so has no range.
+    assert (page.tags.count("figure"), page.attributes.count(("class", "range"))) == (2, 1)
 
 
 def test_a_dask_cluster_on_loopback_gives_the_same_profile(command):

@@ -146,11 +146,17 @@ def test_a_quantized_model_is_refused():
         profile_of(qnn.ptq.quantize(*profiled(mlp)))
 
 
-def test_each_call_starts_from_the_initial_state():
+def test_state_is_carried_along_unless_asked():
     x, total = qnn.input("x", (1,), "float32"), qnn.input("total", (1,), "float32")
     y = nn.Add()(x, total).named("y")
     graph = qnn.Graph([x], [y], [State(total, y, np.float32([10]))])
-    assert qnn.ptq.profile(graph, [np.float32([1])] * 3).tensors["y"].high == 11
+    ones = [np.float32([1])] * 3
+    assert qnn.ptq.profile(graph, ones).tensors["y"].high == 13
+    assert qnn.ptq.profile(graph, ones, carry_state=False).tensors["y"].high == 11
+    fed = qnn.ptq.profile(
+        qnn.Graph([x, total], [y]), [(one, one) for one in ones], feed_back={"total": "y"}
+    )
+    assert fed.tensors["y"].high == 4
 
 
 def test_memory_does_not_grow_with_the_data():

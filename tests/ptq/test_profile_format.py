@@ -30,6 +30,12 @@ def test_version_1_still_loads_and_quantizes():
     assert (found.scale, found.zero_point) == (pytest.approx(7 / 255), -55)
 
 
+def test_version_2_has_the_squares():
+    """The sample is of the same model and rows."""
+    channels = Profile.load(SAMPLE.with_name("version2.profile.json")).channels["fc/input"]
+    assert channels.variance.tolist() == [(n / 4) ** 2 for n in range(-2, 6)]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_passed_through_windows_loads(tmp_path, encoding):
     path = tmp_path / "p.json"
@@ -40,7 +46,7 @@ def test_a_file_that_passed_through_windows_loads(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2; this qnn reads version 1"),
+        ('"version": 1', '"version": 3', "version 3; this qnn reads versions 1 to 2"),
         ('"qnn-profile"', '"other"', "lacks"),
         ('"min":-2.0', '"min":NaN', "'x'.*no finite"),
         ('"min":-2.0', '"min":6', "'x'.*above"),

@@ -255,7 +255,13 @@ def test_an_attention_mask_still_masks(fill, calibrated_with_mask):
     profile = profile_of(graph, [(x, padded if calibrated_with_mask else mask) for x in inputs])
     quantized = quantize(graph, profile)
     assert error(graph, quantized, [(x, padded) for x in inputs]) < 0.04
-    assert set(float_ops(quantized)) == {"nn.add", "nn.layer_norm", "nn.mul", "nn.softmax"}
+    assert set(float_ops(quantized)) == {
+        "nn.add",
+        "nn.gelu",
+        "nn.layer_norm",
+        "nn.mul",
+        "nn.softmax",
+    }
 
 
 def test_scores_joined_to_coordinates_keep_their_resolution():
@@ -353,8 +359,12 @@ def with_one_fragile_layer():
 def test_an_error_bound_raises_only_the_fragile_layer(fallback):
     graph, profile = profiled(with_one_fragile_layer)
     batches = seen(graph)
-    assert error(graph, quantize(graph, profile), batches) > 0.3
-    quantized = quantize(graph, profile, max_error=0.05, batches=iter(batches), fallback=fallback)
+    assert error(graph, quantize(graph, profile), batches) < 0.03
+    with pytest.warns(qnn.ptq.QuantizationWarning, match="too coarse for the input of 'c'"):
+        assert error(graph, quantize(graph, profile, equalize=False), batches) > 0.3
+    quantized = quantize(
+        graph, profile, equalize=False, max_error=0.05, batches=iter(batches), fallback=fallback
+    )
     assert error(graph, quantized, batches) <= 0.05
     types = {v.name: v.dtype.name for v in quantized.values() if v.name.endswith(".w")}
     raised = fallback.replace("float", "float32")

@@ -2,9 +2,11 @@
 
 import math
 
+from qnn.ptq.accuracy.causes import Cause
 from qnn.ptq.accuracy.comparison import Comparison, Difference
 
 COLUMNS = ("op", "type", "SNR", "drop", "clipped", "max error")
+CAUSE_COLUMNS = ("layer", "op", "share", "cure")
 
 
 def decibels(value: float | None) -> str:
@@ -22,6 +24,10 @@ def cells(each: Difference) -> tuple[str, ...]:
         f"{each.clipped:.3%}",
         f"{each.max_error:.3g}",
     )
+
+
+def cause_cells(cause: Cause) -> tuple[str, ...]:
+    return cause.name, cause.kind, f"{cause.share:.0%}", cause.cure
 
 
 def summary(found: Comparison) -> list[tuple[str, str]]:

@@ -6,13 +6,14 @@ from pathlib import Path
 from qnn.cli.report import charts, formats
 from qnn.cli.report.markup import Markup, tag
 from qnn.ptq.accuracy.comparison import Comparison, Difference
+from qnn.ptq.source.naming import short_name
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
     "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
-_RANKED_AT_FIRST = 15
+_RANKED_AT_FIRST, _CAUSES = 15, 8
 
 
 def render(found: Comparison, first: str, second: str) -> str:
@@ -30,6 +31,7 @@ def render(found: Comparison, first: str, second: str) -> str:
         "body",
         tag("h1", title),
         tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in facts)),
+        *(_causes(found) if found.causes else ()),
         tag("h2", "Error along the network"),
         tag(
             "p",
@@ -53,13 +55,23 @@ def render(found: Comparison, first: str, second: str) -> str:
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _table(rows: list[Markup]) -> Markup:
-    header = tag("tr", *(tag("th", name) for name in ("tensor", *formats.COLUMNS)))
+def _causes(found: Comparison) -> list[Markup]:
+    cells = map(formats.cause_cells, found.causes[:_CAUSES])
+    rows = [tag("tr", *(tag("td", cell) for cell in row)) for row in cells]
+    return [
+        tag("h2", "Layers that add the most noise"),
+        tag("p", "Each one's share of all that layers add, and the option that would remove it."),
+        _table(rows, formats.CAUSE_COLUMNS),
+    ]
+
+
+def _table(rows: list[Markup], columns: tuple[str, ...] = ("tensor", *formats.COLUMNS)) -> Markup:
+    header = tag("tr", *(tag("th", name) for name in columns))
     return tag("div", tag("table", header, *rows), class_="scrolls")
 
 
 def _row(each: Difference, index: int) -> Markup:
-    link = tag("a", each.name, href=f"#t{index}")
+    link = tag("a", short_name(each.name), href=f"#t{index}", title=each.name)
     return tag("tr", *(tag("td", cell) for cell in (link, *formats.cells(each))))
 
 
@@ -67,7 +79,7 @@ def _card(each: Difference, index: int) -> Markup:
     kind, dtype, snr, _, clipped, _ = formats.cells(each)
     caption = tag(
         "figcaption",
-        tag("b", each.name, title=each.name),
+        tag("b", short_name(each.name), title=each.name),
         f"{kind}, {dtype}, SNR {snr}, {clipped} clipped",
     )
     return tag("figure", caption, charts.histogram_chart(each), id=f"t{index}")

@@ -37,7 +37,12 @@ class Reader:
             for value, entry in zip(held, body["states"], strict=True)
         ]
         outputs = [_at(values, index) for index in body["outputs"]]
-        return Graph(inputs, outputs, states, definitions=values)
+        halves, unrounded = (_typed(body.get(key, {}), dict) for key in ("half_ports", "unrounded"))
+        if any(name not in ("float16", "bfloat16") for name in halves.values()):
+            raise GraphError(f"half_ports is {halves}; expected float16 or bfloat16")
+        return Graph(inputs, outputs, states, definitions=values).noting(
+            half_ports=halves, unrounded={k: _at(self._qtypes, at) for k, at in unrounded.items()}
+        )
 
     def _value(self, entry: dict[str, Any]) -> Value:
         element = entry["type"]

@@ -47,6 +47,8 @@ class Writer:
         constants = {value: value.data for value in graph.values() if value.data is not None}
         results = [value for node in graph.nodes for value in node.outputs]
         ids = {value: index for index, value in enumerate([*graph.sources, *constants, *results])}
+        unrounded = {name: self._qtype_index(t) for name, t in graph.notes.unrounded.items()}
+        notes = {"half_ports": dict(graph.notes.half_ports), "unrounded": unrounded}
         return {
             "inputs": [self._value(value) for value in graph.inputs],
             "states": [
@@ -60,6 +62,7 @@ class Writer:
             ],
             "nodes": [self._node(node, ids) for node in graph.nodes],
             "outputs": [ids[value] for value in graph.outputs],
+            **{key: entries for key, entries in notes.items() if entries},
         }
 
     def _value(self, value: Value) -> dict[str, Any]:

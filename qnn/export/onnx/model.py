@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -47,7 +47,31 @@ def export_onnx(graph: Graph, form: str = "qdq", exact: bool = True) -> bytes:
         messages.append("ONNX has no state; it becomes extra inputs and outputs, to be fed back")
     for message in messages:
         warnings.warn(message, stacklevel=3)
+    _narrow_ports(model.graph, graph.notes.half_ports)
     return bytes(model.SerializeToString())
+
+
+def _narrow_ports(graph: onnx.GraphProto, halves: Mapping[str, str]) -> None:
+    """Give these float32 inputs and outputs their 16-bit types, behind casts."""
+    names = Names({name for node in _all_nodes(graph.node) for name in (*node.input, *node.output)})
+    inner: dict[str, str] = {}
+    before, after = list[NodeProto](), list[NodeProto]()
+    for ports, casts in ((graph.input, before), (graph.output, after)):
+        for port in ports:
+            declared = port.type.tensor_type
+            if port.name not in halves or declared.elem_type != TensorProto.FLOAT:
+                continue
+            declared.elem_type = TensorProto.DataType.Value(halves[port.name].upper())
+            if port.name not in inner:
+                wide = inner[port.name] = names.fresh(f"{port.name}_float32")
+                ends = (port.name, wide) if casts is before else (wide, port.name)
+                to = TensorProto.FLOAT if casts is before else declared.elem_type
+                casts.append(helper.make_node("Cast", ends[:1], ends[1:], f"{wide}/cast", to=to))
+    if inner:
+        _rename(graph.node, inner)
+        nodes = [*before, *graph.node, *after]
+        graph.ClearField("node")
+        graph.node.extend(nodes)
 
 
 def _has_16_bits(graph: Graph) -> bool:
@@ -144,6 +168,10 @@ def _name_results(scope: Scope, tensors: dict[str, str]) -> None:
             renamed[name] = wanted
         elif name != wanted:
             scope.nodes.append(helper.make_node("Identity", [name], [wanted], wanted))
-    for node in _all_nodes(scope.nodes):
+    _rename(scope.nodes, renamed)
+
+
+def _rename(nodes: Iterable[NodeProto], renamed: Mapping[str, str]) -> None:
+    for node in _all_nodes(nodes):
         node.input[:] = [renamed.get(name, name) for name in node.input]
         node.output[:] = [renamed.get(name, name) for name in node.output]

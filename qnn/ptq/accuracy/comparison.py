@@ -12,12 +12,15 @@ from qnn.errors import InputError, QnnError
 from qnn.ir import Graph, QType, Shape, Value, retype
 from qnn.ir.graph import require_graph
 from qnn.ptq import engines
+from qnn.ptq.accuracy.causes import Cause, find_causes
 from qnn.ptq.accuracy.pairing import Pair, pair_outputs, pair_tensors
 from qnn.ptq.batches import Batch, calls
 from qnn.ptq.profiler.histogram import Histogram
 
 #: Where both graphs hold the same number beyond this, it is a mask and would drown the signal.
 _MASKED = 1e8
+#: Equalization only widens channels, so a fit far under 1 is of noise.
+_LEAST_GAIN = 0.5
 
 
 @attrs.frozen
@@ -56,6 +59,8 @@ class Comparison:
     agreement: float | None
     #: The top-1 accuracy of each graph, given labels.
     accuracy: tuple[float, float] | None
+    #: The layers that add noise, from the worst down.
+    causes: tuple[Cause, ...] = attrs.field(default=(), repr=False)
 
     @property
     def first_difference(self) -> str | None:
@@ -115,6 +120,11 @@ def compare(
         tuple(errors.values()),
         tuple(errors[pair.first] for pair in outputs),
         *_top1(np.concatenate(answers, axis=1) if answers else None, classes),
+        find_causes(
+            first,
+            {value: each.relative_error**2 for value, each in errors.items()},
+            {value: each.clipped for value, each in errors.items()},
+        ),
     )
 
 
@@ -192,11 +202,15 @@ class _Tally:
     sums: Array = attrs.Factory(lambda: np.zeros(7))
     max_error: float = 0.0
     histogram: Histogram = attrs.Factory(lambda: Histogram.of([]))
+    #: By channel, for an equalized tensor: the count, and the sums of a, b, a * a and a * b.
+    moments: Array | float = 0.0
 
     def add(self, one: Array, other: Array) -> None:
         if one.shape != other.shape:
             raise InputError(f"{self.pair.name!r} has the shapes {one.shape} and {other.shape}")
         a, b = _real(one, self.pair.first), _real(other, self.pair.second)
+        gain, shift = self._fitted(a, b) if self.pair.equalized else (np.ones(()), np.zeros(()))
+        a = a * gain + shift if self.pair.equalized else a
         self.histogram = self.histogram.merge(Histogram.of(a))
         clipped = 0
         if qtype := self.pair.second.qtype:
@@ -206,6 +220,8 @@ class _Tally:
                 a = np.clip(a, low, high)
             else:
                 clipped = int(np.count_nonzero((a < low - step) | (a > high + step)))
+        if self.pair.equalized:
+            a, b = (a - shift) / gain, (b - shift) / gain
         a, b = a.astype(float).ravel(), b.astype(float).ravel()
         if not (ordinary := np.abs(a) < _MASKED).all():
             same = ~ordinary & ((a == b) | (np.isnan(a) & np.isnan(b)))
@@ -214,6 +230,21 @@ class _Tally:
             gap = a - b
             self.sums += (a @ a, b @ b, a @ b, gap @ gap, clipped, np.count_nonzero(gap), a.size)
         self.max_error = max(self.max_error, float(np.abs(gap).max(initial=0)))
+
+    def _fitted(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """The gain and the shift by channel that best turn a into b, over all calls so far."""
+        a, b = (np.nan_to_num(x, posinf=0, neginf=0).reshape(-1, x.shape[-1]) for x in (a, b))
+        if self.pair.shielded and (qtype := self.pair.second.qtype):
+            inside = (b > qtype.real_range[0]) & (b < qtype.real_range[1])
+        else:
+            inside = np.ones(a.shape, bool)
+        terms = (np.ones_like(a), a, b, a * a, a * b)
+        self.moments = self.moments + np.stack([x.sum(0, float, where=inside) for x in terms])
+        count, mean_a, mean_b, square, product = self.moments / np.maximum(self.moments[0], 1)
+        spread = square - mean_a**2
+        gain = (product - mean_a * mean_b) / np.where(spread > 0, spread, np.inf)
+        gain = np.where(np.abs(gain) > _LEAST_GAIN, gain, 1.0)
+        return gain, (mean_b - gain * mean_a) * count
 
     def result(self) -> Difference:
         signal, energy, product, noise, clipped, differing, count = self.sums.tolist()

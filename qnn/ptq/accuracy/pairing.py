@@ -12,7 +12,7 @@ from qnn.op.compat.onnxruntime.activation import Squash
 from qnn.op.forms import is_activation_function
 from qnn.op.quantized import table
 from qnn.op.quantized.quantization import Dequantize, Quantize
-from qnn.ptq.source.naming import REARRANGING, kind_of
+from qnn.ptq.source.naming import EQUALIZED, REARRANGING, kind_of
 
 #: What ONNX's tools append to the name of a tensor when they quantize it.
 _SUFFIX = re.compile(r"_(quantized|(Quantize|Dequantize)Linear(_Input|_Output)?)$")
@@ -29,6 +29,8 @@ class Pair:
     second: Value
     #: Only ops that saturate anyway read it, so what its range cuts off shows after them.
     shielded: bool
+    #: The second graph holds it with each channel scaled and shifted.
+    equalized: bool = False
 
     @property
     def qtype(self) -> QType | None:
@@ -62,14 +64,15 @@ def pair_tensors(first: Graph, second: Graph) -> list[Pair]:
                 theirs[activated] = theirs.pop(name)
     pairs: dict[Value, Pair] = {}
     for name, one in ours.items():
-        other = theirs.get(name)
+        equalized = name + EQUALIZED in theirs and name + EQUALIZED not in ours
+        other = theirs.get(name + EQUALIZED * equalized)
         if other is None or not _alike(one, other) or not _is_real(one) or not _is_real(other):
             continue
         if one.node and isinstance(one.node.op, REARRANGING) and one.node.inputs[0] in pairs:
             continue
         lossy = one.qtype is None and other.qtype is not None
         shielded = lossy and (_is_shielded(one, readers) or _is_shielded(other, users))
-        pairs[one] = Pair(name, _kind(one), one, other, shielded)
+        pairs[one] = Pair(name, _kind(one), one, other, shielded, equalized)
     pairs |= {pair.first: pair for pair in pair_outputs(first, second)}
     return sorted(pairs.values(), key=lambda pair: pair.first.serial)
 

@@ -7,8 +7,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 
-import attrs
-
 from qnn.errors import QnnError
 from qnn.ptq import engines
 from qnn.ptq.batches import Call
@@ -68,8 +66,7 @@ def profile_on(
 def _tasks(calls: Iterable[Call]) -> Iterator[list[Call]]:
     task: list[Call] = []
     for call in calls:
-        # The caller may fill the same buffer with its next batch.
-        task.append(attrs.evolve(call, arrays=tuple(array.copy() for array in call.arrays)))
+        task.append(call.copy())
         size = sum(array.nbytes for each in task for array in each.arrays)
         if sum(each.samples for each in task) >= _TASK_SAMPLES or size >= _TASK_BYTES:
             yield task

@@ -38,7 +38,7 @@ class Histogram:
 
     @classmethod
     def of(cls, values: ArrayLike) -> Histogram:
-        """Count `values`, which hold no NaN."""
+        """Count `values`. NaN counts as an infinity."""
         with np.errstate(over="ignore"):
             flat = np.asarray(values, np.float32).ravel(order="K")
         tally = np.zeros(2 * _SIGN, np.int64)

@@ -27,7 +27,7 @@ Tap: TypeAlias = tuple[str, bool]
 
 @attrs.frozen(eq=False)
 class Observer:
-    #: Its outputs are the tensors that `taps` names.
+    #: Its outputs are the tensors that `taps` names, then those of the model.
     graph: Graph
     taps: tuple[Tap, ...]
     checksums: dict[str, int]
@@ -39,8 +39,9 @@ class Observer:
         parts, memo, taps = _Tapper(known_kinds(graph).difference(whole), sums).split(graph)
         if not taps:
             raise InputError("the model has no float32 tensor to profile")
-        outputs = [retype(value, None) for value in taps.values()]
-        states = [attrs.evolve(state, update=state.value) for state in parts.states]
+        own = (memo.get(x, x) for x in parts.outputs)
+        outputs = [retype(x, None) for x in (*taps.values(), *own)]
+        states = [attrs.evolve(s, update=memo.get(s.update, s.update)) for s in parts.states]
         tapped = Graph(parts.inputs, outputs, states, definitions=list(memo.values()))
         return cls(tapped, tuple(taps), sums)
 
@@ -58,11 +59,13 @@ class Observer:
         except QnnError as error:
             raise type(error)(f"batch {call.batch}: {error}") from None
         tensors, channels = {}, {}
-        for (key, by_channel), array in zip(self.taps, arrays, strict=True):
+        tapped = list(zip(self.taps, arrays, strict=False))
+        if any(np.isnan(x).any() for x in arrays[len(tapped) :]):
+            first = next((key for (key, _), x in tapped if np.isnan(x).any()), "an output")
+            raise InputError(f"batch {call.batch}: the tensor {first!r} holds NaN")
+        for (key, by_channel), array in tapped:
             if not by_channel:
                 tensors[key] = Histogram.of(array)
-                if tensors[key].infinities and np.isnan(array).any():
-                    raise InputError(f"batch {call.batch}: the tensor {key!r} holds NaN")
             elif array.size:
                 channels[key] = Channels.of(array)
         return Profile(tensors, channels, self.checksums, call.samples)

@@ -12,7 +12,7 @@ from qnn.ptq.profiler.channels import Channels
 from qnn.ptq.profiler.histogram import BINS, Histogram
 
 FORMAT = "qnn-profile"
-VERSION = 1
+VERSION = 2
 
 Entry = TypeVar("Entry")
 
@@ -59,7 +59,8 @@ def _histogram_json(histogram: Histogram) -> dict[str, object]:
 
 def _channels_json(channels: Channels) -> dict[str, object]:
     low, high = channels.low.tolist(), channels.high.tolist()
-    return {"count": channels.count, "min": low, "max": high, "sums": channels.sums}
+    totals = {"sums": channels.sums, "squares": channels.squares}
+    return {"count": channels.count, "min": low, "max": high, **totals}
 
 
 def decode(data: bytes) -> tuple[dict[str, Histogram], dict[str, Channels], dict[str, int], int]:
@@ -70,8 +71,8 @@ def decode(data: bytes) -> tuple[dict[str, Histogram], dict[str, Channels], dict
         raise ModelError(f"it is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ModelError(f'it lacks "format": "{FORMAT}"')
-    if (version := _whole(document, "version")) != VERSION:
-        raise ModelError(f"it has version {version}; this qnn reads version {VERSION}")
+    if not 1 <= (version := _whole(document, "version")) <= VERSION:
+        raise ModelError(f"it has version {version}; this qnn reads versions 1 to {VERSION}")
     checksums = _field(document, "checksums", dict)
     return (
         _section(document, "tensors", _histogram),
@@ -109,7 +110,9 @@ def _channels(stored: Any) -> Channels:
     count, sums = _whole(stored, "count"), _wholes(stored, "sums", -(2**256), 2**256)
     _require(count > 0 and len(low) == len(high) == len(sums) > 0, "some channels are missing")
     _require((low <= high).all(), '"min" is above "max"')
-    return Channels(count, low, high, tuple(sums))
+    squares = _wholes(stored, "squares", 0, 2**400) if "squares" in stored else []
+    _require(len(squares) in (0, len(sums)), "some squares are missing")
+    return Channels(count, low, high, tuple(sums), tuple(squares))
 
 
 def _require(condition: object, problem: str) -> None:

@@ -19,15 +19,20 @@ from qnn.ptq.quantizer.calibration import Range
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.schema import Schema
 from qnn.ptq.quantizer.settings import Settings
+from qnn.ptq.quantizer.unrounded import head
 from qnn.ptq.source.decomposition import Recurrence
 from qnn.ptq.source.layers import is_embedding, is_grouped, is_layer
 from qnn.ptq.source.naming import is_activation
+
+#: 16 bits have steps to spare for values beyond those that the profile saw.
+_HEADROOM = 2
 
 
 class ActivationTypes:
     def __init__(self, parts: Parts, placed: Mapping[Node, DType], settings: Settings) -> None:
         self._parts, self._placed, self._settings = parts, placed, settings
         self._results = set(parts.graph.results)
+        self._head = {x for node in head(parts) if is_layer(node) for x in node.inputs}
         self._families: dict[Value, list[Value]] = {}
         self._types: dict[tuple[Value, DType | None], QType] = {}
         for one, other in self._ties():
@@ -105,9 +110,13 @@ class ActivationTypes:
 
     def _range(self, value: Value, reader: Op | None, schema: Schema) -> Range:
         # Among scores, the rare large ones are the answer.
-        scores = value in self._results or isinstance(reader, nn.Softmax)
+        scores = value in self._results or value in self._head or isinstance(reader, nn.Softmax)
         method = calibration.CALIBRATIONS["minmax" if scores else self._settings.calibration]
         low, high = method(self._parts.histogram(value), schema)
+        if _is_bounded(value):
+            low, high = (-1.0 * (low < 0), 1.0) if value in self._head else (low, high)
+        elif schema.dtype.itemsize > 1:
+            low, high = low * _HEADROOM, high * _HEADROOM
         if reader and is_activation_function(reader):
             return _without_flat_ends(reader, low, high, schema)
         return low, high
@@ -130,6 +139,10 @@ class ActivationTypes:
         )
         each = width // groups
         return schema.activation(low.repeat(each), high.repeat(each), result.rank - 1)
+
+
+def _is_bounded(value: Value) -> bool:
+    return value.node is not None and isinstance(value.node.op, nn.Sigmoid | nn.Tanh | nn.Softmax)
 
 
 def _without_flat_ends(function: Op, low: float, high: float, schema: Schema) -> Range:

@@ -22,7 +22,7 @@ from qnn.op.quantized.linear import NARROW
 from qnn.op.quantized.quantization import Quantize, Requantize, dequantize
 from qnn.op.runtimes import rounding_of
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer import weights
+from qnn.ptq.quantizer import unrounded, weights
 from qnn.ptq.quantizer.activations import ActivationTypes
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.placement import place
@@ -39,13 +39,24 @@ _AFTER_CONVERSION = (MERGE_RESCALES, Pass("quantized", is_open=True))
 
 
 class Converter:
-    def __init__(self, prepared: Graph, profile: Profile, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        prepared: Graph,
+        profile: Profile,
+        settings: Settings,
+        rounder: weights.Rounder | None = None,
+    ) -> None:
+        self.settings, self.prepared = settings, prepared
+        self._rounder = rounder or weights.Rounder()
         self.rounding = rounding_of(settings.arithmetic)
         self.parts = Parts(prepared, profile, settings)
         self.placed = place(self.parts, settings)
         self.types = ActivationTypes(self.parts, self.placed, settings)
         self._results = set(self.parts.graph.results)
+        tail = unrounded.after_the_layers(self.parts) if settings.float_outputs else set()
+        #: What reaches an output through no further layer.
+        self._final = {x for node in tail if node not in self.placed for x in node.inputs}
+        self._final.update(self.parts.graph.outputs if settings.float_outputs else ())
         self._converted: dict[tuple[Value, QType], Value] = {}
 
     def convert(self) -> Graph:
@@ -125,6 +136,7 @@ class Converter:
         if self.settings.integers_only:
             return self.types.of(result, self.placed[node])
         read = result in self._results or any(x in self.placed for x in self.parts.users[result])
+        read &= result not in self._final
         wide = self.placed[node].itemsize > 1
         return self.types.of(result) if read or wide or self.parts.is_component(node) else None
 
@@ -152,7 +164,9 @@ class Converter:
         return self._apply(node, given, out)
 
     def _by_channel(self, node: Node) -> bool:
-        stacked = isinstance(node.op, nn.MatMul) and node.inputs[1].rank > 2
+        stacked = isinstance(node.op, nn.MatMul) and (
+            node.inputs[1].rank > 2 or node.inputs[1].data is None
+        )
         lacks_kernel = self.settings.integers_only and (stacked or is_embedding(node))
         return self.settings.per_channel and not lacks_kernel
 
@@ -165,10 +179,21 @@ class Converter:
         )
 
     def layer(self, node: Node, operands: Sequence[Value], out: QType | None) -> Value:
-        dtype = self.placed[node]
-        x, w, bias = self._operand(node, 0, operands[0], dtype), operands[1], operands[2:]
+        dtype, (x, w, *bias) = self.placed[node], operands
+        if isinstance(node.op, nn.MatMul) and x.data is not None and w.data is None:
+            # Only the right of a product takes a scale for each channel, so it is transposed.
+            data, left = _swapped(self._operand(node, 1, w, dtype)), const(x.data.mT, name=x.name)
+            return _swapped(self._with_weights(node, data, left, [], out))
+        x = self._operand(node, 0, x, dtype)
         if w.data is None:
             return self._apply(node, [x, self._operand(node, 1, w, dtype), *bias], out)
+        return self._with_weights(node, x, w, bias, out)
+
+    def _with_weights(
+        self, node: Node, x: Value, w: Value, bias: list[Value], out: QType | None
+    ) -> Value:
+        assert w.data is not None
+        floats = w.data
         axis = w.rank - 1 if isinstance(node.op, nn.MatMul) else 0
         exact = bias[0].data if bias else None
         w = weights.quantized_weights(
@@ -178,6 +203,7 @@ class Converter:
             axis if self._by_channel(node) else None,
             0.0 if exact is None else weights.least_scales(exact, qtype_of(x)),
         )
+        w = self._rounder.improved(self.parts.keys[node.outputs[0]], floats, w)
         if (exact is not None or not bias) and (error := self._mean_error(node, w)) is not None:
             exact = -error if exact is None else exact - error
         if exact is not None:
@@ -211,3 +237,7 @@ class Converter:
         replay(body.nodes, memo, self.rule)
         outputs = [self.integers(memo[old], self.types.of(old)) for old in body.outputs]
         return list(op.over(Graph(inner, outputs)).apply(*outer))
+
+
+def _swapped(x: Value) -> Value:
+    return prim.Transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2))(x)

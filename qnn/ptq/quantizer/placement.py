@@ -13,6 +13,7 @@ from qnn.dtypes import FLOAT32, INT16, DType
 from qnn.ir import Node, Value
 from qnn.op import nn, prim
 from qnn.op.nn.base import Binary
+from qnn.ptq.quantizer import unrounded
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.decomposition import Recurrence
@@ -25,19 +26,25 @@ _MOST_IMBALANCE = 16
 _WIDEST_SCORES = 1000
 
 
-def place(parts: Parts, settings: Settings) -> dict[Node, DType]:
-    """The nodes that compute on integers, each with its precision."""
-    allowed = [node for node in parts.nodes if _is_allowed(node, parts, settings)]
+def place(parts: Parts, settings: Settings, spare: bool = True) -> dict[Node, DType]:
+    """The nodes that compute on integers, each with its precision.
+
+    Unless `spare`, that includes those which `unrounded` finds.
+    """
+    layers = [node for node in parts.nodes if is_layer(node)]
+    spared = _spared(parts, settings) if spare and layers else set()
+    allowed = [n for n in parts.nodes if n not in spared and _is_allowed(n, parts, settings)]
     certain = {node for node in allowed if _is_certain(node, parts, settings)}
     if settings.integers_only:
         formed = (node for node in allowed if node in certain or settings.role(node.op))
         masking = _masking(parts)
         return {node: _precision(node, parts, settings) for node in formed if node not in masking}
-    layers = [node for node in parts.nodes if is_layer(node)]
     after, before = _downstream(layers, parts), _upstream(layers, parts)
 
     # Forwards: a cheap op can be integer if each operand is at hand as integers.
     at_hand = {*parts.graph.sources, *(x for node in certain for x in node.inputs)}
+    made = (node for node in spared if settings.role(node.op) == "cheap")
+    at_hand.update(x for node in made for x in node.outputs)
     possible = []
     for node in allowed:
         cheap = settings.role(node.op) in ("cheap", "shared")
@@ -54,6 +61,22 @@ def place(parts: Parts, settings: Settings) -> dict[Node, DType]:
             placed[node] = _precision(node, parts, settings)
             wanted.update(node.inputs)
     return dict(reversed(placed.items()))
+
+
+def _spared(parts: Parts, settings: Settings) -> set[Node]:
+    if settings.integers_only:
+        return set()
+    found = unrounded.chains(parts) | unrounded.before_a_logarithm(parts)
+    found |= unrounded.long_attention(parts)
+    if settings.float_outputs:
+        found |= unrounded.after_the_layers(parts)
+    return {
+        node
+        for node in found
+        if not (parts.is_component(node) or is_embedding(node) or isinstance(node.op, Recurrence))
+        and (is_layer(node) or settings.role(node.op) != "costly")
+        and parts.owners[node] not in settings.in_int16
+    }
 
 
 def _is_allowed(node: Node, parts: Parts, settings: Settings) -> bool:

@@ -2,23 +2,35 @@
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+
+import attrs
 
 from qnn.errors import InputError
 from qnn.ir import Graph
 from qnn.op import nn
 from qnn.op.runtimes import TFLITE
-from qnn.ptq.batches import Batch
+from qnn.ptq import doubts, hessians
+from qnn.ptq.batches import Batch, Call, calls
 from qnn.ptq.profiler.profiles import Profile
+from qnn.ptq.quantizer import equalization, noise, search
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.conversion import Converter
+from qnn.ptq.quantizer.factors import with_source_names
 from qnn.ptq.quantizer.ports import PORTS, with_integer_ports
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS, Schema
-from qnn.ptq.quantizer.search import FALLBACKS, within_bound
 from qnn.ptq.quantizer.settings import ARITHMETICS, Settings, choice, selected
+from qnn.ptq.quantizer.weights import Rounder
 from qnn.ptq.source.layers import checksums
 from qnn.ptq.source.naming import as_kinds, as_names, kind_of, tensor_keys
 from qnn.ptq.source.preparation import prepare
+
+#: A layer whose own noise is estimated to leave fewer dB is raised, and so are at most this share.
+_TOO_COARSE, _MOST_RAISED = 24.0, 0.15
+#: One that cannot be raised draws a warning under this many.
+_RUINOUS = 17.0
+#: The result is tried on about this many of the samples.
+_TRIAL_SAMPLES = 8
 
 
 def quantize(
@@ -38,19 +50,22 @@ def quantize(
     fallback: str = "float",
     io: str = "float",
     arithmetic: str = "onnxruntime",
+    equalize: bool = True,
+    progress: bool = True,
 ) -> Graph:
     """Return a graph that computes on integers. Its float inputs and outputs take the dtype `io`.
 
     `arithmetic` says whose ops and rounding it is made of; a `.tflite` file needs "tflite".
     `keep_float` and `keep_int16` list op kinds and node names. The kinds in `lower` are quantized
-    component by component. Given `max_error` and `batches`, the most sensitive layers move to the
-    `fallback`, "float" or "int16", until each output's relative RMS error on them is within it.
+    component by component. With `equalize`, channels are rescaled to suit one scale, and the few
+    layers that stay too coarse move to the `fallback`, "float" or "int16". Given `batches`, weights
+    are rounded so as to keep each layer's output close. Given `max_error` too, the most sensitive
+    layers move to the fallback until each output's relative RMS error on them is within it.
     """
     prepared, invented = prepare(graph)
     if not isinstance(profile, Profile):
         raise InputError(f"profile is a {type(profile).__name__}; expected a qnn.ptq.Profile")
     keep_float = as_names("keep_float", keep_float)
-    ports = PORTS[choice("io", io, PORTS)]
     for_tflite = choice("arithmetic", arithmetic, ARITHMETICS) == TFLITE
     if for_tflite and schema == "symmetric_with_uint8":
         raise InputError(f"schema is {schema!r}, but TFLite's layers take no uint8 beside int8")
@@ -64,29 +79,87 @@ def quantize(
         calibration=choice("calibration", calibration, CALIBRATIONS),
         per_channel=bool(per_channel),
         bias_correction=bool(bias_correction),
+        equalize=bool(equalize),
+        float_outputs=choice("io", io, PORTS) == "float" and not for_tflite,
         lower=as_kinds("lower", lower, graph)
         | (_without_operator(prepared, profile) if for_tflite else set()),
         float_kinds={name.lower() for name in keep_float},
         in_float=selected("keep_float", keep_float, graph, prepared, invented),
         in_int16=selected("keep_int16", keep_int16, graph, prepared, invented),
     )
-    choice("fallback", fallback, FALLBACKS)
+    choice("fallback", fallback, search.FALLBACKS)
+    if max_error is not None and batches is None:
+        raise InputError("max_error and batches go together: the error is measured on the batches")
+    if max_error is not None and not (
+        isinstance(max_error, numbers.Real) and 0 < max_error < math.inf
+    ):
+        raise InputError(f"max_error is {max_error!r}; expected a positive number, such as 0.05")
     # A profile may leave out what bodies hold, which then stays in float.
     outer = {*tensor_keys(prepared).values(), *profile.checksums}
     profile.require_weights({key: crc for key, crc in checksums(prepared).items() if key in outer})
     for key in tensor_keys(prepared).values():
         profile.histogram(key)
-    if max_error is None and batches is None:
-        result = Converter(prepared, profile, settings).convert()
-    elif max_error is None or batches is None:
-        raise InputError("max_error and batches go together: the error is measured on the batches")
-    elif not isinstance(max_error, numbers.Real) or not 0 < max_error < math.inf:
-        raise InputError(f"max_error is {max_error!r}; expected a positive number, such as 0.05")
+    doubts.check_data(prepared, profile)
+    data = None if batches is None else calls(prepared, batches, "rounding" * progress)
+    result = _quantized(prepared, profile, settings, data, max_error, fallback, progress)
+    if for_tflite and not keep_float:
+        doubts.check_integers_only(result)
+    if io != "float" or (for_tflite and result.states):
+        result = with_integer_ports(result, prepared, profile, settings, PORTS[io])
+    return result.noting(half_ports=graph.notes.half_ports)
+
+
+def _quantized(
+    prepared: Graph,
+    profile: Profile,
+    settings: Settings,
+    data: Iterator[Call] | None,
+    max_error: float | None,
+    fallback: str,
+    progress: bool,
+) -> Graph:
+    source, trial = equalization.equalize(prepared, profile, settings), list[Call]()
+    most = _TRIAL_SAMPLES if max_error is None else math.inf
+    found = {} if data is None else hessians.collect(source.graph, _keeping(data, trial, most))
+    rounder = Rounder(found, settings.bias_correction, progress)
+
+    def converter(chosen: Settings) -> Converter:
+        return Converter(source.graph, source.profile, chosen, rounder)
+
+    if max_error is not None:
+        result = search.within_bound(converter, settings, float(max_error), trial, fallback)
     else:
-        result = within_bound(prepared, profile, settings, float(max_error), batches, fallback)
-    if io == "float" and not (for_tflite and result.states):
-        return result
-    return with_integer_ports(result, prepared, profile, settings, ports)
+        settings, coarse = _raising(settings, source.noises, fallback)
+        result = converter(settings).convert()
+        if not trial:
+            doubts.check_coarse(coarse)
+        elif (error := search.error_on(prepared, result, trial)) > doubts.POOR_ERROR:
+            doubts.check_error(error, search.by_sensitivity(converter(settings), trial[:1])[:3])
+    rounder.close()
+    return with_source_names(result, source.rescaled, prepared, profile, settings)
+
+
+def _keeping(data: Iterator[Call], kept: list[Call], samples: float) -> Iterator[Call]:
+    """Pass the calls on, and copy the first into `kept`."""
+    for call in data:
+        if samples > 0:
+            kept.append(call.copy())
+            samples -= call.samples
+        yield call
+
+
+def _raising(
+    settings: Settings, noises: Mapping[str, float], fallback: str
+) -> tuple[Settings, dict[str, float]]:
+    """Raise the coarsest layers. Also return the dB of those that are left, if they are ruinous."""
+    levels = {key: noise.decibels(noises[key]) for key in sorted(noises, key=lambda k: -noises[k])}
+    may_raise = settings.equalize and not settings.integers_only
+    worst = list(levels)[: int(_MOST_RAISED * len(levels)) * may_raise]
+    raised = {key for key in worst if levels[key] < _TOO_COARSE}
+    left = {key: level for key, level in levels.items() if level < _RUINOUS and key not in raised}
+    if fallback == "int16":
+        return attrs.evolve(settings, in_int16=settings.in_int16 | raised), left
+    return attrs.evolve(settings, in_float=settings.in_float | raised), left
 
 
 def _without_operator(prepared: Graph, profile: Profile) -> set[str]:

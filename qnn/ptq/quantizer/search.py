@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
@@ -14,8 +14,7 @@ from qnn.ir.rewrite import rebuild, replay
 from qnn.op.builder import Builder
 from qnn.op.quantized.quantization import dequantize
 from qnn.ptq import engines
-from qnn.ptq.batches import Batch, Call, calls
-from qnn.ptq.profiler.profiles import Profile
+from qnn.ptq.batches import Call
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.layers import checksums, is_embedding, is_layer
@@ -27,19 +26,15 @@ _RANKING_SAMPLES = 16
 
 
 def within_bound(
-    prepared: Graph,
-    profile: Profile,
+    converter: Callable[[Settings], Converter],
     settings: Settings,
     bound: float,
-    batches: Iterable[Batch],
+    data: Sequence[Call],
     fallback: str,
 ) -> Graph:
     """Raise the shortest run of the most sensitive ops that meets the bound."""
-    data = [
-        attrs.evolve(call, arrays=tuple(array.copy() for array in call.arrays))
-        for call in calls(prepared, batches)
-    ]
-    expected = _outputs(prepared, data)
+    first = converter(settings)
+    expected = _outputs(first.prepared, data)
 
     def attempt(wide: Sequence[str], floats: Sequence[str]) -> Graph | None:
         changed = attrs.evolve(
@@ -47,14 +42,14 @@ def within_bound(
             in_int16=settings.in_int16.union(wide),
             in_float=settings.in_float.union(floats),
         )
-        graph = Converter(prepared, profile, changed).convert()
+        graph = converter(changed).convert()
         return graph if _error(expected, _outputs(graph, data)) <= bound else None
 
     if graph := attempt([], []):
         return graph
-    ranked = _by_sensitivity(Converter(prepared, profile, settings), data)
-    outer = set(tensor_keys(prepared).values())
-    ranked += [key for key in checksums(prepared) if key not in outer]  # the layers in bodies
+    ranked = by_sensitivity(first, data)
+    outer = set(tensor_keys(first.prepared).values())
+    ranked += [key for key in checksums(first.prepared) if key not in outer]  # the layers in bodies
     # Each plan raises one more op. Where all in int16 are not enough, float follows.
     counts = range(1, len(ranked) + 1)
     widens = fallback == "int16" and settings.schema.dtype != INT16
@@ -72,8 +67,15 @@ def within_bound(
     while low < len(plans) and not suffices(min(high, len(plans)) - 1):
         low, high = high, 2 * high
     if not found:
-        return prepared
+        return first.prepared
     return found[bisect.bisect_left(range(len(plans)), True, low, min(found), key=suffices)]
+
+
+def error_on(source: Graph, quantized: Graph, data: Sequence[Call]) -> float:
+    """The relative RMS error of the worst float output."""
+    floats = [at for at, value in enumerate(source.outputs) if value.dtype.kind == "f"]
+    sides = ([[row[at] for at in floats] for row in _outputs(g, data)] for g in (source, quantized))
+    return _error(*sides) if floats else 0.0
 
 
 def _outputs(graph: Graph, data: Sequence[Call]) -> list[Sequence[Array]]:
@@ -95,7 +97,7 @@ def _error(expected: Sequence[Sequence[Array]], actual: Sequence[Sequence[Array]
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def _by_sensitivity(converter: Converter, data: Sequence[Call]) -> list[str]:
+def by_sensitivity(converter: Converter, data: Sequence[Call]) -> list[str]:
     """The keys of the integer ops, by the error that each causes when it alone is quantized."""
     owners = converter.parts.owners
     units = {

@@ -10,7 +10,7 @@ from qnn.ir.graph import all_nodes
 from qnn.op.forms import Role, role_of
 from qnn.op.runtimes import ONNXRUNTIME, TFLITE
 from qnn.ptq.quantizer.schema import Schema
-from qnn.ptq.source.naming import REARRANGING, all_keys, as_names, kind_of, known_kinds
+from qnn.ptq.source.naming import REARRANGING, all_keys, as_names, kind_of, known_kinds, short_name
 
 ARITHMETICS = (ONNXRUNTIME, TFLITE)
 
@@ -22,6 +22,9 @@ class Settings:
     calibration: str
     per_channel: bool
     bias_correction: bool
+    equalize: bool
+    #: Whether the outputs are spared rounding, and the ops that would round one tensor twice.
+    float_outputs: bool
     #: The op kinds to quantize component by component.
     lower: Collection[str]
     #: The op kinds to leave in float, which applies to the components of lowered ops too.
@@ -73,6 +76,8 @@ def selected(
         alias: {key for name in (alias, *names) for key in meanings.get(name, ())}
         for alias, names in source.aliases.items()
     }
+    for name in list(meanings):
+        meanings.setdefault(short_name(name), set()).update(meanings[name])
     chosen: set[str] = set()
     for name in as_names(option, given):
         if not name or (name not in meanings and name.lower() not in kinds):

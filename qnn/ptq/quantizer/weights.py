@@ -7,6 +7,8 @@ from qnn.dtypes import INT32, Array
 from qnn.ir import Node, QType, Value, const, dims
 from qnn.op import nn
 from qnn.op.builder import qtype_of
+from qnn.ptq.batches import progress_bar
+from qnn.ptq.hessians import Hessian
 from qnn.ptq.quantizer.schema import Schema
 
 #: The steps of an int32 accumulator that a bias may take. The products need the rest.
@@ -24,6 +26,36 @@ def quantized_weights(
     most = dtypes.qmax(qtype.dtype)
     steps = np.rint(w / qtype.scales(w.ndim).astype(w.dtype)).clip(-most, most)
     return const(steps.astype(qtype.dtype), qtype, name=name)
+
+
+class Rounder:
+    """Rounds the weights of the layers whose Hessians it has, each once."""
+
+    def __init__(
+        self,
+        hessians: dict[str, Hessian] | None = None,
+        centered: bool = False,
+        progress: bool = False,
+    ) -> None:
+        self._hessians, self._centered = hessians or {}, centered
+        self._done: dict[str, Value] = {}
+        self._bar = progress_bar(
+            "weights" * (progress and bool(hessians)), len(self._hessians), "layer"
+        )
+
+    def improved(self, key: str, exact: Array, nearest: Value) -> Value:
+        qtype = qtype_of(nearest)
+        if key not in self._hessians or qtype.dtype.itemsize > 1:
+            return nearest
+        if key not in self._done or self._done[key].qtype != qtype:
+            scales, most = qtype.scales(exact.ndim), dtypes.qmax(qtype.dtype)
+            steps = self._hessians[key].round(exact, scales, most, self._centered)
+            self._bar.update(key not in self._done)
+            self._done[key] = const(steps, qtype, name=nearest.name)
+        return self._done[key]
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 def least_scales(bias: Array, x: QType) -> Array:

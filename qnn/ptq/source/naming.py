@@ -13,6 +13,17 @@ from qnn.op import prim
 
 #: The result of one of these holds the same numbers as its operand, so both are one tensor.
 REARRANGING = (prim.Reshape, prim.Transpose, prim.Identity)
+#: Ends the name of a tensor whose channels have been rescaled since the source.
+EQUALIZED = "/equalized"
+_SHORT = 48
+
+
+def short_name(name: str) -> str:
+    """A name that fits a line. TFLite's converter joins those of all the ops that it fused."""
+    name = name.partition(";")[0] or name
+    while len(name) > _SHORT and "/" in name[1:-1]:
+        name = name[name.index("/", 1) + 1 :]
+    return name
 
 
 def kind_of(op: Op | type[Op]) -> str:

@@ -163,9 +163,10 @@ def test_real_models_under_every_schema(corpus, name, precision):
     feed = random_feed(graph, rng, batch=2)
     profile = qnn.ptq.profile(graph, [feed], engine="interpreter")
     for schema in SCHEMAS:
-        assert_reproduced(
-            qnn.ptq.quantize(graph, profile, schema=schema, precision=precision), feed
-        )
+        # Integer ports keep the last softmax in integers, where the two runtimes agree to the bit.
+        quantized = qnn.ptq.quantize(graph, profile, schema=schema, precision=precision, io="int8")
+        (x,) = quantized.inputs
+        assert_reproduced(quantized, {x.name: x.qtype.from_real(feed[x.name])})
 
 
 @pytest.mark.parametrize("name", ["mlperf_kws_int8.tflite", "mlperf_ad01_int8.tflite"])

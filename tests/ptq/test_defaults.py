@@ -1,0 +1,158 @@
+"""What `quantize` does unasked: equalizing, sparing, raising, rounding and warning."""
+
+import numpy as np
+import pytest
+
+import qnn
+from qnn.op import nn
+from qnn.ptq import QuantizationWarning, compare, quantize, scaling_factors
+from qnn.ptq.source.naming import short_name
+from tests.support import float_networks as nets
+from tests.support.float_networks import data, error, float_ops, op_names, profile_of
+
+GAINS = np.float32(2.0 ** np.arange(-7, 1))
+
+
+def graph_of(function, *shape):
+    x = qnn.input("x", shape, "float32")
+    return qnn.Graph([x], [function(x)])
+
+
+def number(value):
+    return qnn.const(value, "float32")
+
+
+def uneven(between):
+    """Two layers, with channels 128-fold apart between them."""
+
+    def network(x):
+        first, second = (nets.weights(name, 8, 8).data for name in "ab")
+        x = nn.Dense()(x, qnn.const(first * GAINS[:, None], name="a.w")).named("a")
+        x = between(x).named("between")
+        return nn.Dense()(x, qnn.const(second / GAINS, name="b.w")).named("b")
+
+    return graph_of(network, 1, 64, 8)
+
+
+@pytest.mark.parametrize("arithmetic", ["onnxruntime", "tflite"])
+@pytest.mark.parametrize("op", [nn.Relu(), nn.Clip(0, 6), nn.LeakyRelu(0.1)], ids=str)
+def test_equalizing_through_a_relu_adds_no_op(op, arithmetic):
+    graph = uneven(op)
+    profile = profile_of(graph, data(graph, 64))
+    with pytest.warns(QuantizationWarning, match="too coarse"):
+        plain = quantize(graph, profile, arithmetic=arithmetic, equalize=False)
+    equalized = quantize(graph, profile, arithmetic=arithmetic)
+    assert error(graph, equalized) < min(0.04, error(graph, plain) / 4)
+    assert op_names(equalized) == op_names(plain)
+    assert scaling_factors(equalized).keys() == scaling_factors(plain).keys()
+    found = {each.name: each.snr for each in compare(graph, equalized, data(graph, 4)).tensors}
+    assert found["between"] > 30
+
+
+@pytest.mark.parametrize("op", [nn.Gelu(), nn.HardSwish(), nn.Tanh()], ids=str)
+def test_equalizing_after_any_other_function(op):
+    graph = uneven(op)
+    assert error(graph, quantize(graph, profile_of(graph, data(graph, 64)))) < 0.04
+
+
+def test_the_outliers_of_a_norm_move_into_the_weights():
+    def network(x):
+        x = nn.LayerNorm((-1,))(x, number(1 / GAINS), number(100 * (GAINS < 0.01))).named("norm")
+        return nn.Dense()(x, qnn.const(nets.weights("w", 8, 8).data * GAINS))
+
+    graph = graph_of(network, 1, 64, 8)
+    quantized = quantize(graph, profile_of(graph, data(graph, 64)))
+    assert float_ops(quantized) == ["nn.layer_norm"] and error(graph, quantized) < 0.02
+
+
+def test_scales_and_shifts_fold_into_the_next_layer():
+    def network(x):
+        x = nn.Relu()(nets.dense("a", x, 8))
+        return nets.dense("b", nn.Sub()(number(3), nn.Div()(x, number(GAINS))), 8)
+
+    graph = graph_of(network, 1, 64, 8)
+    quantized = quantize(graph, profile_of(graph, data(graph, 16)))
+    assert not float_ops(quantized) and error(graph, quantized) < 0.02
+
+
+def test_a_chain_is_rounded_once_however_it_is_spelled():
+    def spelled_out(x):
+        return nn.Div()(nn.Mul()(x, nn.Clip(0, 6)(nn.Add()(x, number(3)))), number(6))
+
+    errors = []
+    for chain in (nn.HardSwish(), spelled_out):
+        graph = graph_of(lambda x, f=chain: nets.dense("b", f(nets.dense("a", x, 8)), 8), 1, 64, 8)
+        quantized = quantize(graph, profile_of(graph), equalize=False)
+        assert sum(name.endswith((".quantize", ".requantize")) for name in op_names(quantized)) == 2
+        errors.append(error(graph, quantized))
+    assert errors[0] == pytest.approx(errors[1], rel=0.01)
+
+
+def test_an_output_is_not_rounded_and_keeps_its_scaling_factor(tmp_path):
+    graph = graph_of(lambda x: nn.Softmax()(nets.dense("logits", x, 4)).named("y"), 512, 8)
+    quantized = quantize(graph, profile_of(graph))
+    assert len(np.unique(qnn.interpret(quantized, *data(graph, 1)[0]))) > 1000
+    qnn.save(quantized, tmp_path / "q.qnn")
+    factors = scaling_factors(qnn.load(tmp_path / "q.qnn"))
+    assert (factors["logits"].dtype, factors["y"].scale) == ("int8", 1 / 256)
+
+
+def with_rare_huge_rows():
+    """Seven layers. No rescaling of channels helps "d", whose input has a few huge rows."""
+    rows = np.float32(np.where(np.arange(512) == 0, 300, 1))[:, None]
+
+    def network(x):
+        for name in "abcdefg":
+            x = nn.Mul()(x, number(rows)) if name == "d" else x
+            x = nets.dense(name, x, 8)
+            x = nn.Div()(x, number(rows)) if name == "d" else x
+        return x
+
+    return graph_of(network, 1, 512, 8)
+
+
+def test_a_layer_that_stays_coarse_is_raised_or_named():
+    graph = with_rare_huge_rows()
+    profile, batches = profile_of(graph, data(graph, 16)), data(graph, 16)
+    raised = quantize(graph, profile)
+    assert [n.name for n in raised.nodes if n.op.name == "nn.dense"] == ["d"]
+    assert error(graph, raised) < 0.06
+    with pytest.warns(QuantizationWarning, match="is poor.*most of it from 'd'.*keep_float"):
+        poor = quantize(graph, profile, equalize=False, batches=batches)
+    assert error(graph, poor) > 0.2
+
+
+def test_the_report_names_the_cause_and_its_cure():
+    graph = uneven(nn.Relu())
+    with pytest.warns(QuantizationWarning):
+        quantized = quantize(graph, profile_of(graph, data(graph, 16)), equalize=False)
+    worst = compare(graph, quantized, data(graph, 16)).causes[0]
+    assert (worst.name, worst.cure, worst.share > 0.9) == ("b", "--keep-float b", True)
+
+
+def test_keep_float_takes_a_short_name():
+    name = "model/" * 9 + "dense/Relu;model/dense/BiasAdd"
+    graph = graph_of(lambda x: nets.dense(name, x, 4), 16, 8)
+    assert len(short_name(name)) <= 48 and short_name(name).endswith("dense/Relu")
+    assert op_names(quantize(graph, profile_of(graph), keep_float=[short_name(name)])) == [
+        "nn.dense"
+    ]
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_batches_round_weights_against_the_output(groups):
+    """Neighbouring inputs are nearly equal, so one weight can make up for another."""
+    op = nn.Conv2d(padding=(1, 1, 1, 1), groups=groups)
+    graph = graph_of(lambda x: nets.layer("y", op, x, 16, 3, 3, 16 // groups), 1, 12, 12, 16)
+    random = np.random.default_rng(0)
+    batches = [np.full((1, 12, 12, 16), level, "f") for level in random.integers(-127, 128, 64)]
+    batches += [np.full((1, 12, 12, 16), level, "f") for level in (-128, 127)]
+    profile, fed = profile_of(graph, batches), [(x,) for x in batches]
+    errors = [error(graph, quantize(graph, profile, batches=b), fed) for b in (None, iter(batches))]
+    assert errors[1] < 0.7 * errors[0]
+
+
+def test_too_few_samples_draw_a_warning():
+    graph = graph_of(lambda x: nets.dense("y", x, 4), 1, 8)
+    with pytest.warns(QuantizationWarning, match=r"too few samples \(3\)"):
+        quantize(graph, profile_of(graph, data(graph, 3)))

@@ -1,0 +1,62 @@
+"""Small models on which plain quantization fails. INDEX.tsv gives what each must reach."""
+
+import csv
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import qnn
+from qnn.ir.graph import all_nodes
+from qnn.ptq.source.layers import is_layer
+
+FOLDER = Path(__file__).parents[1] / "cases/quantizing"
+with open(FOLDER / "INDEX.tsv") as index:
+    CASES = {row["name"]: row for row in csv.DictReader(index, delimiter="\t")}
+
+
+def arrays(name, role):
+    stored = np.load(FOLDER / f"{name}.npz")
+    return [stored[key] for key in sorted(stored) if key.startswith(role)]
+
+
+def samples(name, role):
+    return list(zip(*arrays(name, role), strict=True))
+
+
+def least_snr(name, run):
+    got = zip(*(run(inputs) for inputs in samples(name, "input")), strict=True)
+    pairs = zip(arrays(name, "output"), got, strict=True)
+    pairs = [(wanted.astype(float), np.array(found, float)) for wanted, found in pairs]
+    return min(10 * np.log10((a**2).sum() / ((a - b) ** 2).sum()) for a, b in pairs)
+
+
+@pytest.mark.parametrize("with_batches", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_defaults_reach_the_index(name, with_batches, tmp_path):
+    case, graph = CASES[name], qnn.load(FOLDER / f"{name}.onnx")
+    batches = samples(name, "calibration")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", qnn.ptq.QuantizationWarning)
+        quantized = qnn.ptq.quantize(
+            graph,
+            qnn.ptq.profile(graph, batches),
+            precision=case["precision"] or "int8",
+            batches=batches if with_batches else None,
+        )
+    doubts = [str(each.message) for each in caught]
+    if name == "state_zero_in_calibration":
+        assert len(doubts) == 1 and "'s' never varied" in doubts[0]
+        return
+    assert not doubts
+    assert sum(map(is_layer, all_nodes(quantized))) <= int(case["float_layers"])
+    model, names = qnn.compile(quantized), [x.name for x in graph.inputs]
+    ours = least_snr(name, lambda given: model.run(dict(zip(names, given, strict=True))).values())
+    qnn.save(quantized, tmp_path / "q.onnx")
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(tmp_path / "q.onnx", options)
+    theirs = least_snr(name, lambda given: session.run(None, dict(zip(names, given, strict=True))))
+    assert min(ours, theirs) >= float(case["least_db"])
