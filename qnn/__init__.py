@@ -1,5 +1,8 @@
 """A compiler for quantized neural networks: exact, fast and open."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from qnn import dtypes, op, ptq, rewrite, transform
 from qnn.api import cache
 from qnn.api import engines as _engines
@@ -29,6 +32,17 @@ from qnn.op.rounding import Rounding
 from qnn.resources import limits
 from qnn.rewrite import rule
 from qnn.target import Target, define_target, find_target
+
+if TYPE_CHECKING:
+    from qnn import llm as llm
+else:
+
+    def __getattr__(name: str) -> object:
+        """`qnn.llm` needs an extra, so it is imported when it is first used."""
+        if name != "llm":
+            raise AttributeError(f"module 'qnn' has no attribute {name!r}")
+        return importlib.import_module("qnn.llm")
+
 
 _engines.install()
 

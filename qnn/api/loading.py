@@ -26,6 +26,7 @@ REFERENCES = ("litert", "tflite-micro")
 #: The tags that can open a ModelProto: those of its fields, which protobuf allows in any order.
 _ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
 _LOOKALIKES = {
+    b"GGUF": "a language model, which qnn.llm.load and `qnn generate` take",
     b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
     b"<": "an HTML or XML page",
     b"{": "JSON",

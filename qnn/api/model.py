@@ -79,6 +79,17 @@ class Model:
         start = None if seed is None else arguments.as_seed(seed, self._interface.is_random)
         self._dispatcher.restore(None if start is None else start.tobytes())
 
+    def _prepare(self, *shapes: tuple[int, ...]) -> None:
+        """Compile for these input shapes now, so that the first call is as quick as any."""
+        self._dispatcher._compile(shapes)
+
+    def _fork(self) -> "Model":
+        """A model with the same code and weights, and a state of its own."""
+        other = object.__new__(Model)
+        other._options, other._interface = self._options, self._interface
+        other._dispatcher = Dispatcher(other, self._dispatcher.recipe, self.threads)
+        return other
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)])

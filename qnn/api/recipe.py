@@ -18,7 +18,7 @@ from qnn.api import pinning
 from qnn.api.loading import ModelFile
 from qnn.codegen import llvm
 from qnn.codegen.generate import generate_legal, make_legal
-from qnn.codegen.jit import cache
+from qnn.codegen.jit import cache, memory
 from qnn.codegen.jit.call import Binary
 from qnn.codegen.jit.weights import WeightStore
 from qnn.codegen.passes.foreign import imports_of
@@ -129,6 +129,7 @@ class Recipe:
         # The graph holds a second copy of the weights, and is quick to import again.
         self._graph = None
         files.release_pages()
+        memory.trim()
         return binary
 
     def _binary_key(self, what: object, digest: str | None = "") -> str | None:

@@ -56,26 +56,26 @@ def run(args: argparse.Namespace) -> None:
         "compile_ms": (compiled - loaded) * 1e3,
         "arena_bytes": model.arena_bytes,
         "constant_bytes": model.constant_bytes,
-        "peak_process_bytes": _peak_memory(),
+        "peak_process_bytes": peak_memory(),
     }
     if args.per_layer:
-        report |= _per_layer(graph, inputs, args)
+        report |= per_layer(graph, inputs, args)
     if args.json:
         output.show_json(report)
         return
     _show_summary(report)
     if args.per_layer:
-        _show_layers(report)
+        show_layers(report)
 
 
-def _peak_memory() -> int | None:
+def peak_memory() -> int | None:
     """From Linux's own count, since `getrusage` starts at the parent process's peak."""
     status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 if found else None
 
 
-def _per_layer(
+def per_layer(
     graph: qnn.Graph, inputs: Sequence[Array], args: argparse.Namespace
 ) -> dict[str, Any]:
     options = {"target": args.target, "threads": args.threads}
@@ -137,7 +137,7 @@ def _show_summary(report: dict[str, Any]) -> None:
     output.show(output.table(None, rows))
 
 
-def _show_layers(report: dict[str, Any]) -> None:
+def show_layers(report: dict[str, Any]) -> None:
     rows = [
         (
             output.shortened(each["name"]),

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from qnn import plugins
-from qnn.cli import bench, build, compare, demo, inspect, profile, quantize, run
+from qnn.cli import bench, build, compare, demo, generate, inspect, language, profile, quantize, run
 from qnn.cli.output import printable
 from qnn.errors import QnnError
 
-COMMANDS = (demo, run, bench, inspect, profile, quantize, compare, build)
+COMMANDS = (demo, run, bench, inspect, profile, quantize, compare, build, generate)
 
 _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 
@@ -26,7 +26,8 @@ def make_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
         module.configure(command)
         command.add_argument("--json", action="store_true", help="print the report as JSON")
-        command.set_defaults(command=module.run)
+        command.set_defaults(command=module.run, parser=command)
+        language.extend(name, command)
     return parser
 
 

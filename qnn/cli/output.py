@@ -21,9 +21,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
-def show(text: str = "") -> None:
+def show(text: str = "", end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end)
 
 
 def table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> str:

@@ -33,7 +33,7 @@ _PASSED_ON = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
-    source = parser.add_mutually_exclusive_group(required=True)
+    source = parser.add_mutually_exclusive_group()
     source.add_argument("--profile", metavar="P.json", help="a profile from `qnn profile`")
     source.add_argument("--data", nargs="+", metavar="DATA", help="data to profile on now")
     parser.add_argument(
@@ -71,6 +71,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not (args.profile or args.data):
+        args.parser.error("one of the arguments --profile --data is required")
     arithmetic = _arithmetic(args)
     for path in filter(None, (args.output, args.html)):
         files.require_folder_of(path)

@@ -9,6 +9,7 @@ from PIL import Image
 
 import qnn
 from qnn.cli.digits import load_digits
+from tests.support.language_models import write_model
 from tests.support.processes import ROOT
 from tests.support.small_graphs import random_input
 
@@ -40,3 +41,6 @@ def write_stand_ins():
     Path("photos").mkdir()
     for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (2, 30, 40, 3), "u1")):
         Image.fromarray(pixels).save(f"photos/{index}.jpg")
+
+    write_model("model.gguf", kind="F16", layers=1)
+    Path("text.txt").write_text("Once upon a time, in the 12th year. " * 9)

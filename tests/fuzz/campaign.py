@@ -25,9 +25,10 @@ from qnn.ir.flat import fingerprint
 from qnn.op import prim
 from qnn.transform import canonicalize
 from tests.fuzz.mutations import mutate
+from tests.support.language_models import write_model
 from tests.support.native import TARGETS
 
-KINDS = ("tflite", "onnx", "qnn", "profile")
+KINDS = ("tflite", "onnx", "qnn", "profile", "gguf")
 CASES = Path(__file__).parents[1] / "cases"
 #: This CPU's best for half of the files, and for the rest any target's portable twin.
 TARGET_CHOICES = ["native"] * len(TARGETS) + [target.twin() for target in TARGETS.values()]
@@ -45,6 +46,12 @@ def gather_seeds(kind, others=()):
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
             qnn.ptq.profile(digits.graph, [digits.calibration]).save(file.name)
             return [Path(file.name).read_bytes()]
+    if kind == "gguf":
+        with tempfile.TemporaryDirectory() as folder:
+            return [
+                write_model(Path(folder, name), name, stored, layers=1).read_bytes()
+                for name, stored in {"llama": "Q4_0", "qwen2": "Q5_1", "qwen3": "F16"}.items()
+            ]
     models = [*sorted(CASES.rglob("*.tflite")), *sorted(CASES.rglob("*.onnx")), *others]
     seeds = [path.read_bytes() for path in models if path.suffix == f".{kind}"]
     if kind == "onnx":
@@ -102,6 +109,8 @@ class Campaign:
     def outcome(self, data):
         try:
             with warnings.catch_warnings(action="ignore"):
+                if self.kind == "gguf":
+                    return exercise_language_model(data)
                 graph = with_usual_sizes(read(self.kind, data))
                 if (key := fingerprint(graph)) in self.seen:
                     return "repeated"
@@ -130,6 +139,14 @@ def read(kind, data):
         profile = qnn.ptq.Profile.load(file.name)
     calibration = Random(data).choice(["minmax", "percentile", "kl", "mse"])
     return qnn.ptq.quantize(load_digits().graph, profile.merge(profile), calibration=calibration)
+
+
+def exercise_language_model(data):
+    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
+        Path(file.name).write_bytes(data)
+        model = qnn.llm.load(file.name, Random(data).choice(TARGET_CHOICES), threads=1, context=8)
+        list(model.generate("in é", max_tokens=2, seed=0))
+    return "ran"
 
 
 def exercise(graph, target):

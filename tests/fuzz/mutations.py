@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import math
+import re
 import struct
 import zipfile
 
@@ -141,7 +142,24 @@ def _other_scalar(field, old, words, random):
     return random.choice(range(20) if field.type != field.TYPE_INT32 else [*range(20), *INTEGERS])
 
 
+def damage_gguf(data, random):
+    """Change a word after a name: a type, a count, a size or an offset. Or else a weight's."""
+    names = [found.end() for found in re.finditer(rb"[a-z]+\.[a-z_.\d]{4,}", data)]
+    at = random.choice(names) + 4 * random.randrange(8)
+    if random.random() < 0.1:
+        at = 4 * random.randrange(len(data) // 4)
+    word = random.choice(
+        [
+            struct.pack("<i", random.choice([*INTEGERS, *range(40)])),
+            struct.pack("<q", random.choice(WIDE_INTEGERS)),
+            struct.pack("<f", random.choice(FLOATS)),
+        ]
+    )
+    return data[:at] + word + data[at + len(word) :]
+
+
 STRUCTURED = {
+    "gguf": damage_gguf,
     "tflite": damage_flatbuffer,
     "onnx": damage_protobuf,
     "qnn": damage_archive,

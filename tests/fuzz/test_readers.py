@@ -12,7 +12,7 @@ FINDINGS = sorted(Path(__file__).with_name("findings").iterdir())
 def test_damaged_files_run_or_are_refused(kind):
     campaign = Campaign(kind, gather_seeds(kind))
     outcomes = collections.defaultdict(list)
-    for number, outcome in campaign.run(range(20 if kind == "profile" else 100)):
+    for number, outcome in campaign.run(range({"profile": 20, "gguf": 16}.get(kind, 100))):
         outcomes[outcome].append(number)
     assert outcomes.keys() - {"repeated"} == {"ran", "refused"}, outcomes
 

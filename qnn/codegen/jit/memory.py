@@ -1,6 +1,7 @@
 """Page-aligned memory for constants, arenas and state."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 from typing import BinaryIO
@@ -29,10 +30,11 @@ def allocate(size: int) -> Array:
 
 
 def copy_of(data: Array) -> Array:
+    if data.strides == (0,) and not data[:1].any():
+        # Pages that are never written take no memory, and small ones keep a sparse use small.
+        return np.frombuffer(_map(max(data.size, 1)), np.uint8)[: data.size]
     block = allocate(data.size)
-    # Pages of zeros that are never written take no memory.
-    if data.strides != (0,) or data[:1].any():
-        block[:] = data
+    block[:] = data
     return block
 
 
@@ -42,6 +44,12 @@ def map_file(file: BinaryIO, size: int) -> Array:
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+def trim() -> None:
+    """Give back what compiling has freed. glibc would keep tens of megabytes of it."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def address_of(array: Array) -> int:

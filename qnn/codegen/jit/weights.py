@@ -107,6 +107,7 @@ class WeightStore:
         # Straight to the disk, so that the source and all of its packed form are never both held.
         expected = sum(dims.static(each.size for each in weights))
         stored = self._name and cache.write(name, offsets, _pieces(weights, offsets), expected)
+        memory.trim()
         if stored and (block := self.block(name)):
             return block
         arrays, size = {}, 0
