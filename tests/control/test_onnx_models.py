@@ -8,6 +8,7 @@ import pytest
 
 import qnn
 from qnn.transform.specialization import specialize
+from tests.support.c_programs import PLATFORMS
 from tests.support.onnx_text import kinds, load, model, normal
 from tests.support.ort_quantized import session
 
@@ -241,3 +242,19 @@ def test_silero_vad_at_both_rates(corpus):
             )
             np.testing.assert_allclose(got, wanted, atol=1e-5)
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["nested", "a branch in a loop", "branches of different sizes", "stacks to a bound"]
+)
+def test_as_a_c_program(name, tmp_path):
+    (source, calls), platform = MODELS[name], PLATFORMS["host"]
+    if platform.missing():
+        pytest.skip(platform.missing())
+    program = platform.link(qnn.build(load(source), tmp_path, bounds={"n": 4}))
+    oracle = by_onnx_runtime(source)
+
+    def run(*inputs):
+        return tuple(platform.outputs(program, inputs, oracle(*inputs), [len(inputs[0])]))
+
+    assert_same(run, source, calls)

@@ -47,7 +47,13 @@ class Case:
         """Raise unless the compiled model gives ONNX Runtime's results for every feed."""
         compiled = qnn.compile(qnn.load(self.model.SerializeToString()), threads=1)
         for feed, expected in self._answers():
-            got = compiled.run(feed)
+            try:
+                got = compiled.run(feed)
+            except qnn.InputError as error:
+                # ONNX Runtime pools with some windows that are larger than the image.
+                if "the window spans" in str(error) and all(feed is not x for x in self.feeds):
+                    continue
+                raise
             for output, theirs in zip(self.model.graph.output, expected, strict=True):
                 options = {"strict": True, "err_msg": output.name}
                 if self.family in ("float", "control") and theirs.dtype.kind == "f":
@@ -55,7 +61,8 @@ class Case:
                     np.testing.assert_allclose(got[output.name], theirs, 0, bound, **options)
                 else:
                     np.testing.assert_array_equal(got[output.name], theirs, **options)
-        return compiled
+        reasons = (compiled._dispatcher.recipe._pinned or {}).values()
+        assert all("an image's height" in reason for reason in reasons), reasons
 
     def _answers(self):
         """Each feed with ONNX Runtime's results, then feeds of other sizes that it takes too."""
