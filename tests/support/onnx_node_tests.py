@@ -112,7 +112,6 @@ def check(case, compiled):
         arrays = {n: np.asarray(x) for n, x in given if isinstance(x, np.ndarray | np.generic)}
         graph = _load(case.model, arrays)
         feed = [arrays[value.name].astype(value.dtype) for value in graph.inputs]
-        compiled = compiled and not graph.defined_sizes
         results = qnn.compile(graph, threads=1)(*feed) if compiled else qnn.interpret(graph, *feed)
         results = results if isinstance(results, tuple) else (results,)
         for got, expected in zip(results, map(_as_array, outputs), strict=True):

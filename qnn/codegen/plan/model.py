@@ -1,6 +1,6 @@
 """The plan of a whole model: its calls in order, on buffers that have their places."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -11,15 +11,15 @@ from qnn.codegen.plan import memory, typical
 from qnn.codegen.plan.aliasing import without_copies
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.outlining import Status
-from qnn.codegen.plan.schedule import Scheduler
+from qnn.codegen.plan.schedule import Scheduler, counts_steps
 from qnn.codegen.plan.selection import Choose, select
 from qnn.codegen.plan.task import Control, SizeGuard, flatten
 from qnn.codegen.plan.transaction import Mark, marked
 from qnn.codegen.plan.views import OVERREAD, Buffer, Space, View, aligned
 from qnn.codegen.target import Isa
 from qnn.dtypes import BOOL, Array
-from qnn.ir import Graph, Size, dims
-from qnn.ir.graph import all_nodes
+from qnn.ir import Dim, Graph, Size, dims
+from qnn.ir.graph import all_nodes, bodies
 from qnn.op import prim
 
 
@@ -83,6 +83,25 @@ def _plan(graph: Graph, isa: Isa, kernels: Sequence[type[KernelPlan]], choose: C
     return ModelPlan(isa, steps, status, io, initial, spans, tensor_bytes, sizes)
 
 
+def _defined(graph: Graph) -> Iterator[tuple[str, Size | None]]:
+    """Each size that the code gives a value, with its bound, which uses only earlier ones."""
+    for node in graph.nodes:
+        op = node.op
+        if isinstance(op, prim.Scan):
+            yield from ((name, None) for name in op.growing)
+            if op.steps and counts_steps(graph, op):
+                yield op.steps, op.length
+        for body in bodies(op):
+            yield from _defined(body)
+        if isinstance(op, prim.DefineSize):
+            yield op.size, op.most
+        elif isinstance(op, prim.If):
+            for shape, x, y in zip(op.shapes, op.then.outputs, op.otherwise.outputs, strict=True):
+                for size, one, other in zip(shape, x.shape, y.shape, strict=True):
+                    if isinstance(size, Dim) and size.name is not None and size.name in op.varying:
+                        yield size.name, dims.maximum(one, other)
+
+
 def _open_sizes(
     graph: Graph,
     steps: Sequence[Call | Control[Call]],
@@ -90,12 +109,7 @@ def _open_sizes(
     areas: tuple[tuple[Size, ...], ...],
 ) -> OpenSizes | None:
     nodes = list(all_nodes(graph))
-    defined: dict[str, Size | None] = {name: None for node in nodes for name in node.op.defines}
-    for op in (node.op for node in nodes):
-        if isinstance(op, prim.DefineSize):
-            defined[op.size] = op.most
-        elif isinstance(op, prim.Scan) and op.steps:
-            defined[op.steps] = op.length
+    defined = dict(_defined(graph))
     given = given_names(graph)
     if not (given or defined):
         return None

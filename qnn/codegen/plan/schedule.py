@@ -40,6 +40,12 @@ def _new(value: Value) -> View:
     return View.dense(value.shape, value.dtype)
 
 
+def counts_steps(graph: Graph, op: prim.Scan) -> bool:
+    """Whether anything needs the number of steps that a loop of this graph has taken."""
+    stacks = len(op.body.outputs) > op.carries
+    return stacks or any(op.steps in sizes_used(node) for node in graph.nodes)
+
+
 class Scheduler:
     """Schedules one graph, one branch or one loop's body."""
 
@@ -292,7 +298,7 @@ class Scheduler:
         self.views.update(zip(node.outputs, (*carries, *stacks), strict=True))
         self._resize(op.growing, operands[: op.carries], carries)
         counting: list[Task | Control[Task]] = []
-        if op.steps and (stacks or any(op.steps in sizes_used(x) for x in self.graph.nodes)):
+        if op.steps and counts_steps(self.graph, op):
             self.steps.append(Define({op.steps: 0}, self._no_room()))
             counting.append(Define({op.steps: Dim.named(op.steps) + 1}, self._no_room()))
         if counter.length == 0:

@@ -38,7 +38,9 @@ def _either(call: OnnxNode, convert: Callable[[bool], list[Bound]], may_fork: bo
         if forms[-1] != forms[0]:
             if may_fork:
                 raise Fork(lambda rest: _either(call, lambda arm: rest(convert(arm)), False))
-            raise control.Unlike("its branches give different ranks, or numbers of tensors")
+            raise control.Unlike(
+                "its branches give different ranks, and its condition is known only at run time"
+            )
         return [each.plain for x in results for each in ([x] if isinstance(x, Laid) else x)]
 
     known, condition = truth(call, call.value(0)), reshaped(call.value(0), ())
