@@ -84,7 +84,7 @@ class Attention(KernelPlan):
 def _tiles(isa: Isa, rows: dims.Size) -> Tiles:
     registers = isa.target.registers
     if isinstance(rows, int) and rows <= _FEW_ROWS:
-        wide = max(min((registers - 4) // rows, _MOST_VECTORS), 1)
+        wide = max(min((registers - 1) // rows - 1, _MOST_VECTORS), 1)
         return Tiles(rows, max(16 // isa.lanes, 2), wide, packs=False)
     vectors = 4 if registers >= 32 and isa.lanes <= 4 else 2
     most = max(min((registers - 2) // vectors - 1, _MOST_ROWS), 1)

@@ -1,6 +1,6 @@
 """Attention's two products, for one tile of rows and one block of keys."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
@@ -88,17 +88,17 @@ class Products:
                 with fn.loop(trips, totals) as loop:
                     at = fn.add(fn.times(loop.index, terms), start)
                     if tiles.packs:
-                        packed = self._packed_key(first, at)
-                        for term in range(terms):
-                            row = self._floats(packed.plus(4 * self.panel * term), vectors)
-                            loop.values = self._step(loop.values, queries, at, term, row)
+                        places = (
+                            self._packed_key(first, at).plus(4 * self.panel * term)
+                            for term in range(terms)
+                        )
+                        by_term = (self._floats(place, vectors) for place in places)
                     else:
                         self._prefetch_values(first, loop.index)
-                        for vector in range(vectors):
-                            own = loop.values[vector::vectors]
-                            for term, x in enumerate(self._columns(rows, vector, at, terms)):
-                                own = self._step(own, queries, at, term, [x])
-                            loop.values[vector::vectors] = own
+                        columns = [self._columns(rows, each, at, terms) for each in range(vectors)]
+                        by_term = (list(row) for row in zip(*columns, strict=True))
+                    for term, row in enumerate(by_term):
+                        loop.values = self._step(loop.values, queries, at, term, row)
                 totals = loop.values
             for index, total in enumerate(totals):
                 row_start = scores.at(fn, index // vectors, first)
@@ -125,15 +125,25 @@ class Products:
                 fn.store(place, self.math.multiply_add(self._floats(place, 1)[0], decay, total))
 
     def _step(
-        self, totals: list[Vec], left: Matrix, at: Index, shift: int, row: Sequence[Vec]
+        self, totals: list[Vec], left: Matrix, at: Index, shift: int, row: Iterable[Vec]
     ) -> list[Vec]:
-        """Add the outer product of a column of `left` and `row`."""
-        fn, new = self.fn, []
-        for index in range(self.tiles.rows):
-            place = left.at(fn, index, at).plus(4 * shift)
-            factor = fn.load_splat(place, FLOAT32, self.lanes, fixed=False)
-            own = totals[index * len(row) :]
-            new += [self.math.multiply_add(factor, x, t) for x, t in zip(row, own, strict=False)]
+        """Add the outer product of a column of `left` and `row`.
+
+        Either side is loaded as it is iterated over. Only the shorter one stays in registers.
+        """
+        fn, rows, new = self.fn, self.tiles.rows, list(totals)
+        vectors = len(totals) // rows
+        places = (left.at(fn, index, at).plus(4 * shift) for index in range(rows))
+        column = enumerate(fn.load_splat(each, FLOAT32, self.lanes, fixed=False) for each in places)
+        if rows < vectors:
+            kept = list(column)
+            pairs = ((y, x) for x in enumerate(row) for y in kept)
+        else:
+            kept = list(enumerate(row))
+            pairs = ((y, x) for y in column for x in kept)
+        for (down, factor), (across, x) in pairs:
+            index = down * vectors + across
+            new[index] = self.math.multiply_add(factor, x, totals[index])
         return new
 
     def _floats(self, place: Pointer, count: int) -> list[Vec]:
@@ -211,15 +221,15 @@ class Products:
         panel = self.fn.advance(self._packed_values, column, 4 * KEYS)
         return self.fn.advance(panel, key, 4 * self.lanes * self.tiles.value_vectors)
 
-    def _stored_values(self, key: Index, column: Index, width: int) -> list[Vec]:
+    def _stored_values(self, key: Index, column: Index, width: int) -> Iterator[Vec]:
         fn, size, lanes = self.fn, self.values.dtype.itemsize, self.lanes
         row = fn.advance(fn.advance(self._values, key, self._value_stride), column, size)
-        return [
-            self._widened(access.load(fn, self._exact_values, row.plus(at * size), count, lanes))
-            for at, count in access.row_points(width, lanes)
-        ]
+        for at, count in access.row_points(width, lanes):
+            yield self._widened(
+                access.load(fn, self._exact_values, row.plus(at * size), count, lanes)
+            )
 
-    def _value_row(self, key: Index, step: int, column: Index, width: int) -> list[Vec]:
+    def _value_row(self, key: Index, step: int, column: Index, width: int) -> Iterable[Vec]:
         if self.tiles.packs:
             place = self._packed_value(key, column)
             pitch = 4 * self.lanes * self.tiles.value_vectors
