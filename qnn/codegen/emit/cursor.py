@@ -13,7 +13,7 @@ from qnn.codegen.emit.frame import Frame
 from qnn.codegen.llvm.text import Index, Pointer, Vec, like, splat
 from qnn.codegen.passes.ops import ScaleTrunc
 from qnn.codegen.plan.epilogue import Epilogue, Indexed, Narrowing, Pooled, Read, Scalar, Table
-from qnn.codegen.plan.views import View
+from qnn.codegen.plan.views import View, ceil_div
 from qnn.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
 from qnn.ir import Node, Size, Value, dims
 from qnn.op import prim
@@ -24,6 +24,8 @@ from qnn.transform.simplification import producer
 Known = Mapping[Value, Sequence[Vec]]
 
 _BUNDLE = 4
+#: An epilogue this costly is a long chain of latencies, which only more vectors at once hide.
+_LONG, _LONG_BUNDLE = 24, 10
 _MAX_UNROLLED_TAPS = 9
 
 
@@ -62,6 +64,8 @@ class Cursor:
         base = self.frame.pointer(view, self._indices)
         narrowing = self.epilogue.narrowing
         size = _BUNDLE if narrowing is None else 4 // view.dtype.itemsize
+        if narrowing is None and self.epilogue.cost > _LONG:
+            size = ceil_div(len(points), ceil_div(len(points), _LONG_BUNDLE))
         interleaved = not view.has_dense_rows and view.strides[-1] == len(points)
         size = len(points) if interleaved and (narrowing is None or len(points) > size) else size
         for first in range(0, len(points), size):

@@ -8,6 +8,7 @@ from qnn.codegen.kernel.counting import Iota, Sizes
 from qnn.codegen.kernel.depthwise import Depthwise
 from qnn.codegen.kernel.elementwise import Elementwise
 from qnn.codegen.kernel.external import External
+from qnn.codegen.kernel.extremes import Extremes
 from qnn.codegen.kernel.gemm import Gemm
 from qnn.codegen.kernel.matrix_unit import MatrixUnitGemm
 from qnn.codegen.kernel.row import Rows
@@ -24,6 +25,7 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     BlockedRows,
     Attention,
     Rows,
+    Extremes,
     Elementwise,
     Border,
     Scatter,

@@ -400,6 +400,13 @@ class Function:
             level = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
         return level[0]
 
+    def fold(self, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """Combine a power of two of lanes into one, by halves."""
+        while x.lanes > 1:
+            half = x.lanes // 2
+            x = combine(self.shuffle(x, range(half)), self.shuffle(x, range(half, x.lanes)))
+        return x
+
     def binary(self, opcode: str, x: Vec, y: Vec | float) -> Vec:
         right = y if isinstance(y, Vec) else like(x, y)
         return Vec(self.pure(f"{opcode} {x}, {right.ref}"), x.dtype, x.lanes)

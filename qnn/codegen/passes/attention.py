@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from qnn.dtypes import BOOL, FLOAT32, INT32, Array
-from qnn.ir import Tensor, Value, const, dims
+from qnn.ir import Node, Tensor, Value, const, dims
 from qnn.op import nn, prim
 from qnn.op.builder import Builder, Declined
 from qnn.op.lowering import lowering
@@ -48,6 +48,12 @@ def keep_whole(
     if not dims.is_static((group, q.shape[-1], v.shape[-1])) or 0 in (*q.shape, *v.shape):
         return b.decline("a head's size or the size of a group is open, or an operand is empty")
     return Attend(op)(q, k, v, *masks)
+
+
+def joins_heads(node: Node) -> bool:
+    """Whether this reshape would cost a copy, unless its heads are written in its own order."""
+    turned = producer(node.inputs[0], prim.Transpose) if isinstance(node.op, prim.Reshape) else None
+    return bool(turned and producer(turned.inputs[0], Attend))
 
 
 def with_plain_operands(op: Attend, q: Value, k: Value, v: Value, *masks: Value) -> Value:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from qnn.codegen.passes.attention import Attend
+from qnn.codegen.passes.attention import Attend, joins_heads
 from qnn.codegen.passes.ops import Require
 from qnn.codegen.passes.ranges import Ranges
 from qnn.codegen.plan.epilogue import Epilogue
@@ -34,6 +34,8 @@ from qnn.ir.graph import sizes_used
 from qnn.op import prim
 
 _UNFIT_BRANCH = "the branch that was taken does not fit the sizes"
+
+_WRITE_ANYWHERE = (prim.Pad, prim.Concat, prim.If, prim.Scatter, Attend)
 
 
 def _new(value: Value) -> View:
@@ -80,6 +82,8 @@ class Scheduler:
             if isinstance(node.op, prim.Pad | prim.Concat):
                 for part, view in self._parts(node):
                     self._offer(part, view)
+            elif joins_heads(node):
+                self._offer(node.inputs[0], _new(node.inputs[0]))
         for node in self.graph.nodes:
             self.name = node.name or self.name
             self._schedule(node)
@@ -151,9 +155,7 @@ class Scheduler:
         """Suggest that `value` be computed in `view`, passing the suggestion back through views."""
         while view is not None and value.node is not None and value not in self.destinations:
             op, group = value.node.op, self.groups.get(value)
-            if group is not None or isinstance(
-                op, prim.Pad | prim.Concat | prim.If | prim.Scatter | Attend
-            ):
+            if group is not None or isinstance(op, _WRITE_ANYWHERE):
                 any_order = group is not None and group.anchor is None and not group.reduces_rows
                 if (any_order or view.has_dense_rows) and self._is_placed(view, value.node):
                     self.destinations[value] = view

@@ -189,7 +189,7 @@ class _Item:
         with fn.loop(groups, [fn.shuffle(old, [0] * LANES)]) as loop:
             x = self._load(self.scores, own, LANES, fn.times(loop.index, LANES))
             loop.values = [fn.maximum(loop.values[0], x)]
-        peak = self.math.across(loop.values[0], fn.maximum)
+        peak = fn.fold(loop.values[0], fn.maximum)
         base = fn.select(fn.compare("oeq", peak, -math.inf), like(peak, 0), peak)
         fn.store(self.peaks.at(fn, row), peak)
         fn.store(self.bases.at(fn, own), base)
@@ -210,9 +210,7 @@ class _Item:
 
     def _finish(self, row: Index) -> None:
         fn, lanes, output = self.fn, self.frame.isa.lanes, self.operands.output
-        total = self.math.across(
-            self._load(self.totals, row, LANES), functools.partial(fn.binary, "fadd")
-        )
+        total = fn.fold(self._load(self.totals, row, LANES), functools.partial(fn.binary, "fadd"))
         if self.layer.guard == "none":
             dropped = fn.compare("eq", fn.spread_index(self.operands.keys.shape[-2], INT64, 1), 0)
         else:

@@ -1,7 +1,6 @@
 """The arithmetic of attention's softmax, on vectors whose width is the same on every target."""
 
 import math
-from collections.abc import Callable
 
 import attrs
 
@@ -58,10 +57,3 @@ class Softmax:
             series = self.multiply_add(series, square, like(x, coefficient))
         tanh = fn.select(fn.compare("olt", t, 0.2), fn.binary("fmul", series, t), tanh)
         return fn.intrinsic("copysign", fn.binary("fmul", tanh, cap), x)
-
-    def across(self, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
-        """Combine all lanes into one, by halves."""
-        while x.lanes > 1:
-            half = x.lanes // 2
-            x = combine(self.fn.shuffle(x, range(half)), self.fn.shuffle(x, range(half, x.lanes)))
-        return x

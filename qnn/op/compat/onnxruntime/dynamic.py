@@ -95,8 +95,13 @@ class DynamicQuantize(Op):
 @lowering(DynamicQuantize)
 def measure_range(b: Builder, op: DynamicQuantize, x: Value) -> tuple[Value, Value, Value]:
     flat = b.reshape(x, (dims.product(x.shape),))
-    low = b.reshape(b.min(b.reduce("min", flat, [0]), 0), ())
-    high = b.reshape(b.max(b.reduce("max", flat, [0]), 0), ())
+    return quantize_between(b, x, flat, flat)
+
+
+def quantize_between(b: Builder, x: Value, lows: Value, highs: Value) -> tuple[Value, Value, Value]:
+    """Over the range that holds zero, a row of `lows` and one of `highs`."""
+    low = b.reshape(b.min(b.reduce("min", lows, [-1]), 0), ())
+    high = b.reshape(b.max(b.reduce("max", highs, [-1]), 0), ())
     scale = b.select(b.eq(low, high), 1, (high - low) / 255)
     zero_point = QuantizeWith()(-low, scale, b.const(0, UINT8))
     return QuantizeWith()(x, scale, zero_point), scale, zero_point
