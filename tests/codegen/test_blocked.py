@@ -11,6 +11,7 @@ from qnn.op.quantized.blocked import look_up, product
 from qnn.op.support.blocks import LazyBlocks
 from qnn.testing import assert_native_equals_interpreter
 from tests.support.blocked import ENCODINGS, FLOATS, random_blocks, real_weights, weight_bytes
+from tests.support.c_programs import PLATFORMS
 
 #: One of each kind of dot step.
 TWINS = ("avx512vnni", "neondot", "neon")
@@ -126,3 +127,28 @@ def test_tied_weights_are_packed_once_and_read_in_slabs():
     assert max(asked) < 4096 and sum(asked) <= 4097
     with pytest.raises(qnn.QnnError, match="out of range for 4096"):
         model(np.int32([5, 4096]))
+
+
+@pytest.mark.parametrize(
+    "name", ["host", "neon", "neondot", "armv7-neon", "rvv", "simd128", "cortex-m4f"]
+)
+def test_a_built_object_gives_the_same_bits(name, tmp_path):
+    platform, rng = PLATFORMS[name], np.random.default_rng(8)
+    if missing := platform.missing():
+        pytest.skip(missing)
+    x, indices = qnn.input("x", (4, 256), "float32"), qnn.input("indices", (1,), "int32")
+    q4, q5, q8, half = (
+        random_blocks(rng, kind, 9, 256) for kind in ("q4_0", "q5_k", "q8_0", "float16")
+    )
+    row = look_up(q4, indices)
+    outputs = [
+        product(x, q4, 32),
+        product(row, q5, 32),
+        product(row, q8, 32),
+        product(row, half, None),
+    ]
+    graph, inputs = qnn.Graph([x, indices], outputs), [rows_of(rng, 4, 256), np.int32([7])]
+    built = qnn.build(graph, tmp_path, target=platform.target, triple=platform.triple)
+    expected = qnn.interpret(graph, *inputs)
+    found = platform.outputs(platform.link(built), inputs, expected)
+    assert [each.tobytes() for each in found] == [each.tobytes() for each in expected]

@@ -132,4 +132,24 @@ def attention():
     return qnn.Graph([q, cache, mask], [stored, layer(q, stored, cache, mask, lengths)])
 
 
-GRAPHS = (movement, reductions, gathers, products, convolutions, images, loops, counted, attention)
+def blocked():
+    """Packed weights, under an open batch and an open number of rows."""
+    ids, rng = qnn.input("ids", (K, N), "uint8"), np.random.default_rng(0)
+    qtype = qnn.QType("int4", rng.normal(size=(256, 2)), axis=1, block=16)
+    w = qnn.const(rng.integers(-8, 8, (256, 20)), qtype)
+    rows = qnn.op.blocked_gather(w, ids)
+    return qnn.Graph([ids], [rows, qnn.op.blocked_dense(rows, w)])
+
+
+GRAPHS = (
+    blocked,
+    movement,
+    reductions,
+    gathers,
+    products,
+    convolutions,
+    images,
+    loops,
+    counted,
+    attention,
+)
