@@ -188,6 +188,9 @@ def measure(path, args):
     for batches in (None, calibration)[: 1 + args.batches]:
         quantized = qnn.ptq.quantize(graph, profile, batches=batches)
         row += [f"{task.score(answers(quantized, evaluation), original):.4g}"]
+    if args.dynamic:
+        ours = answers(qnn.ptq.quantize_dynamic(graph), evaluation)
+        row += [f"{task.score(ours, original):.4g}"]
     with tempfile.TemporaryDirectory() as folder:
         only = {"op_types_to_quantize": ["MatMul", "Gemm", "Conv"]}
         peers = {
@@ -204,7 +207,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA_FOLDER")
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
-    extras = ("batches", "onnxruntime", "nncf")
+    extras = ("batches", "dynamic", "onnxruntime", "nncf")
     for name in extras:
         parser.add_argument(f"--{name}", action="store_true")
     args = parser.parse_args(argv)

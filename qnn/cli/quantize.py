@@ -14,9 +14,11 @@ from qnn import files
 from qnn.cli import arguments, compare, output, profile
 from qnn.cli.data import DataOptions, Dataset, add_data_options
 from qnn.cli.inspect import arithmetic_of
+from qnn.ir import Node
 from qnn.ir.graph import all_nodes
 from qnn.op.runtimes import ONNXRUNTIME, TFLITE
 from qnn.ptq import doubts
+from qnn.ptq.dynamic import BITS
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.ports import PORTS
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
@@ -63,6 +65,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="move layers to the fallback until each output's relative RMS error is within E",
     )
     add("--fallback", choices=FALLBACKS, default="float", help="default: %(default)s")
+    add = parser.add_argument_group("dynamic quantization, which needs no data").add_argument
+    add("--dynamic", action="store_true", help="quantize activations as the model runs")
+    add("--bits", type=int, choices=BITS, default=8, help="of a weight; default: %(default)s")
+    add("--block", type=int, metavar="N", help="weights that share a scale; default: a channel's")
     add = parser.add_argument_group("an .onnx output").add_argument
     add("--form", choices=("qdq", "qoperator"), default="qdq", help="default: %(default)s")
     add("--exact", help="store int8 and int16 so that ONNX Runtime gives qnn's results", **switch)
@@ -71,27 +77,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (args.profile or args.data):
-        args.parser.error("one of the arguments --profile --data is required")
+    _check_usage(args)
     arithmetic = _arithmetic(args)
     for path in filter(None, (args.output, args.html)):
         files.require_folder_of(path)
     graph, options = arguments.load_model(args), DataOptions.of(args)
     trial = _trial(graph, options, args)
     labels = compare.labels_for(graph, trial, args) if trial else None
-    if args.profile:
-        recorded = qnn.ptq.Profile.load(args.profile)
-    else:
-        recorded = profile.record(graph, Dataset(graph, args.data, options), args)
-    chosen = {name: getattr(args, name) for name in _PASSED_ON}
-    batches = trial if args.max_error else None
-    if args.data and args.round_on_data and not args.max_error:
-        batches = _first(graph, args.data, options, _ROUNDING_SAMPLES)
-    quantized = qnn.ptq.quantize(
-        graph, recorded, arithmetic=arithmetic, max_error=args.max_error, batches=batches, **chosen
-    )
+    quantized, how = _quantized(graph, options, trial, arithmetic, args)
     found = qnn.ptq.compare(graph, quantized, trial, labels) if trial else None
-    if found and args.eval and not args.max_error:
+    if found and args.eval and not (args.max_error or args.dynamic):
         error = max(each.relative_error for each in found.outputs)
         doubts.check_error(error, [cause.name for cause in found.causes[:3]])
     qnn.save(quantized, args.output, form=args.form, exact=args.exact)
@@ -104,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
         figures = compare.as_json(found) if found else {}
         output.show_json(report | {"measured_on": measured_on} | figures)
         return
-    output.show(f"Saved {args.output}, calibrated on {recorded.samples} samples.")
+    output.show(f"Saved {args.output}, {how}.")
     output.show(f"Layers: {output.counts_text(layers)}. In float: {output.counts_text(floats)}.")
     if found is None:
         output.show("Accuracy was not measured; --eval DATA does that.")
@@ -112,6 +107,43 @@ def run(args: argparse.Namespace) -> None:
     which = "evaluation samples" if args.eval else "calibration samples (--eval takes others)"
     output.show(f"\nAgainst the float model, on {found.samples} {which}:")
     compare.show(found, _WORST_LAYERS)
+
+
+def _check_usage(args: argparse.Namespace) -> None:
+    if not (args.profile or args.data or args.dynamic):
+        args.parser.error("one of the arguments --profile --data --dynamic is required")
+    static = (*_PASSED_ON, "profile", "max_error", "arithmetic")
+    for name in static if args.dynamic else ("bits", "block"):
+        if (getattr(args, name) or None) != (args.parser.get_default(name) or None):
+            relation = "does not go with" if args.dynamic else "needs"
+            args.parser.error(f"--{name.replace('_', '-')} {relation} --dynamic")
+
+
+def _quantized(
+    graph: qnn.Graph,
+    options: DataOptions,
+    trial: Dataset | None,
+    arithmetic: str,
+    args: argparse.Namespace,
+) -> tuple[qnn.Graph, str]:
+    """The result, and a few words on how it was made."""
+    batches = trial if args.max_error else None
+    if args.data and args.round_on_data and not args.max_error:
+        batches = _first(graph, args.data, options, _ROUNDING_SAMPLES)
+    if args.dynamic:
+        if arithmetic == TFLITE:
+            raise qnn.InputError(f"--dynamic writes .qnn or .onnx, and not {args.output}")
+        quantized = qnn.ptq.quantize_dynamic(graph, args.bits, args.block, batches)
+        return quantized, "with activations that are quantized as it runs"
+    if args.profile:
+        recorded = qnn.ptq.Profile.load(args.profile)
+    else:
+        recorded = profile.record(graph, Dataset(graph, args.data, options), args)
+    chosen = {name: getattr(args, name) for name in _PASSED_ON}
+    quantized = qnn.ptq.quantize(
+        graph, recorded, arithmetic=arithmetic, max_error=args.max_error, batches=batches, **chosen
+    )
+    return quantized, f"calibrated on {recorded.samples} samples"
 
 
 def _arithmetic(args: argparse.Namespace) -> str:
@@ -144,8 +176,18 @@ def _census(graph: qnn.Graph) -> tuple[dict[str, int], dict[str, int]]:
     """The layers by the dtype of their weights, and the float ops by name."""
     products = ("conv2d", "conv2d_transpose", "dense", "matmul", "batch_matmul")
     nodes = list(all_nodes(graph))
-    layers = (node for node in nodes if node.op.name.partition(".")[2] in products)
+    layers = [node for node in nodes if _kind(node) in products]
+    floats = (node for node in nodes if arithmetic_of(node) == "float" and not _is_dynamic(node))
+    weights = (node.inputs[1] for node in layers)
     return (
-        collections.Counter(node.inputs[1].dtype.name for node in layers),
-        collections.Counter(node.op.name for node in nodes if arithmetic_of(node) == "float"),
+        collections.Counter((w.qtype or w.dtype).name for w in weights),
+        collections.Counter(node.op.name for node in floats),
     )
+
+
+def _kind(node: Node) -> str:
+    return node.op.name.partition(".")[2].removeprefix("hybrid_").removeprefix("blocked_")
+
+
+def _is_dynamic(node: Node) -> bool:
+    return node.op.name.startswith(("qnn.hybrid_", "qnn.blocked_"))

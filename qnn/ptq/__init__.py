@@ -2,6 +2,7 @@
 
 from qnn.ptq.accuracy.comparison import Comparison, compare
 from qnn.ptq.doubts import QuantizationWarning
+from qnn.ptq.dynamic import quantize_dynamic
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.profiler.profiling import profile
 from qnn.ptq.quantizer.factors import scaling_factors
@@ -15,6 +16,7 @@ __all__ = [
     "compare",
     "profile",
     "quantize",
+    "quantize_dynamic",
     "scaling_factors",
     "to_float",
 ]

@@ -91,9 +91,20 @@ def test_a_refusal_leaves_no_file(command, line, message):
     assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "float.qnn"]
 
 
-def test_quantize_wants_one_source():
+@pytest.mark.parametrize("options", ["", "--data data.npz --bits 4", "--dynamic --io int8"])
+def test_quantize_wants_one_source_and_options_that_go_with_it(options):
     with pytest.raises(SystemExit, match="2"):
-        main(["quantize", "float.qnn", "-o", "q.qnn"])
+        main(["quantize", "float.qnn", "-o", "q.qnn", *options.split()])
+
+
+def test_dynamic_quantization_needs_no_data(command):
+    assert "int8 x2" in command("quantize float.qnn --dynamic -o q.qnn")
+    assert nets.error(nets.mlp(), qnn.load("q.qnn")) < 0.02
+    options = "--dynamic --bits 4 --block 32 --data data.npz --json"
+    report = command(f"quantize float.qnn {options} -o q.onnx")
+    assert report["layers_by_type"] == {"int4": 2} and report["outputs"][0]["snr_db"] > 15
+    assert "MatMulNBits" in [node.op_type for node in onnx.load("q.onnx").graph.node]
+    assert ".qnn or .onnx" in command("quantize float.qnn --dynamic -o q.tflite", 1)
 
 
 def test_inspect_says_why_a_rescale_stays(command):
