@@ -79,6 +79,12 @@ def capacity() -> int:
     return int(text)
 
 
+def _room(largest: int) -> int:
+    """Unless the user has chosen the capacity, it stretches for one large model's weights."""
+    stretches = not os.environ.get("QNN_CACHE_BYTES") and largest > _DEFAULT_BYTES // 2
+    return capacity() + largest * stretches
+
+
 def size() -> int:
     """The bytes that the cache holds."""
     return sum(status.st_size for _, status in _entries())
@@ -130,7 +136,7 @@ def write(key: str, record: object, constants: Array | Iterable[Array] = (), siz
     path = _path_of(key)
     if isinstance(constants, np.ndarray):
         size, constants = constants.nbytes, [constants]
-    if path is None or size > (room := capacity()):
+    if path is None or size > (room := _room(size)):
         return False
     with contextlib.suppress(OSError, ModelError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -184,8 +190,9 @@ def _entries() -> list[tuple[Path, os.stat_result]]:
 
 
 def _trim() -> None:
-    room = capacity()
-    for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
+    entries = _entries()
+    room = _room(max((status.st_size for _, status in entries), default=0))
+    for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime_ns):
         if path.suffix == ".partial":
             unwanted = status.st_mtime < time.time() - _ABANDONED_SECONDS
         else:

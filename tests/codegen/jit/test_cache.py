@@ -43,6 +43,14 @@ def test_the_entry_that_was_used_longest_ago_goes_first(cache_folder, monkeypatc
     assert 2000 < qnn.cache.size() <= 2500
 
 
+def test_the_default_capacity_stretches_for_one_large_entry(monkeypatch):
+    monkeypatch.setattr(cache, "_DEFAULT_BYTES", 2500)
+    cache.write(KEY, None, CONSTANTS)
+    assert cache.write(OTHER, None, np.zeros(9000, np.uint8)) and cache.read(KEY)
+    assert cache.write(THIRD, None, np.zeros(8000, np.uint8))
+    assert cache.read(THIRD) and not cache.read(OTHER)
+
+
 def test_only_its_own_files_are_removed(cache_folder):
     cache.write(KEY, None)
     abandoned = cache_folder / f".{OTHER}.entry.0a1b.partial"
