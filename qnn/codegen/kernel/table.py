@@ -10,6 +10,7 @@ from qnn.codegen.kernel.elementwise import Elementwise
 from qnn.codegen.kernel.external import External
 from qnn.codegen.kernel.extremes import Extremes
 from qnn.codegen.kernel.gemm import Gemm
+from qnn.codegen.kernel.guarded.product import GuardedGemm
 from qnn.codegen.kernel.matrix_unit import MatrixUnitGemm
 from qnn.codegen.kernel.row import Rows
 from qnn.codegen.kernel.scatter import Scatter
@@ -18,6 +19,7 @@ from qnn.codegen.plan.call import KernelPlan
 
 KERNELS: tuple[type[KernelPlan], ...] = (
     Gemm,
+    GuardedGemm,
     MatrixUnitGemm,
     Winograd,
     Depthwise,

@@ -9,14 +9,18 @@ import math
 import numpy as np
 
 from qnn.codegen.kernel import excess, gemm_cost, matrix_unit, winograd_cost
+from qnn.codegen.kernel.guarded import cost as guarded_cost
+from qnn.codegen.kernel.guarded.product import is_signed
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.target import Isa
 from qnn.dtypes import INT8, Array, DType
-from qnn.ir import Shape
+from qnn.ir import Shape, Value
 from qnn.op import prim
 
 
-def keeps_bytes(op: prim.Conv | prim.MatMul, x: DType, w: Array, result: Shape, isa: Isa) -> bool:
+def keeps_bytes(
+    op: prim.Conv | prim.MatMul, x: DType, center: Value | None, w: Array, result: Shape, isa: Isa
+) -> bool:
     runs = _runs(op, w)
     if (
         isinstance(op, prim.Conv)
@@ -32,6 +36,9 @@ def keeps_bytes(op: prim.Conv | prim.MatMul, x: DType, w: Array, result: Shape, 
     wide = shape.tiles(isa, isa.word_step, few * shape.taps * shape.run / 2 / pixels)[0].cycles
     wide += pixels * channels / isa.lanes / isa.ports
     wide = gemm_cost.with_cold_weights(isa, wide, w.size * (2 - few))
+    layouts = guarded_cost.layouts(isa, shape, is_signed(center.data)) if center else ()
+    if any(gemm_cost.with_cold_weights(isa, each.cycles, w.size) <= wide for each in layouts):
+        return True
     rates = excess.rates(runs, isa.matrix_steps, isa.lanes)
     tiles = [shape.tiles(isa, step, 0, rate)[0] for step, rate in rates]
     if isa.matrix_unit and w.dtype == INT8:

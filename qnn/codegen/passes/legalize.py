@@ -13,6 +13,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.passes.attention import Attend, with_plain_operands
+from qnn.codegen.passes.ops import Centered
 from qnn.codegen.passes.ranges import Bounds, sum_bounds
 from qnn.codegen.passes.scatters import with_checked_indices
 from qnn.codegen.passes.signs import flip
@@ -28,8 +29,10 @@ from qnn.transform.simplification import shared_const
 _b = Builder()
 
 #: Whether 8-bit x is better left so than widened to 16 bits. It takes the op, the dtype that x
-#: would have, the weights less their zero point, and the result's shape.
-KeepsBytes = Callable[[prim.Conv | prim.MatMul, DType, Array, Shape, Isa], bool]
+#: would have, its centre if it has one, the weights less their zero point, and the result's shape.
+KeepsBytes = Callable[[prim.Conv | prim.MatMul, DType, Value | None, Array, Shape, Isa], bool]
+#: With fewer channels, x is an image or a signal, whose values fill their range.
+_FEATURE_CHANNELS = 8
 
 
 def legalize(graph: Graph, isa: Isa, keeps_bytes: KeepsBytes) -> Graph:
@@ -142,7 +145,7 @@ class _Product:
         if x.dtype == UINT16:
             x, x_zero = (_b.bitcast(value ^ 0x8000, INT16) for value in (x, x_zero))
         if self.op.dtype == INT32:
-            return self._in_32_bits(x, x_zero, weights)
+            return self._in_32_bits(x, x_zero, weights, clustered=x.dtype.itemsize == 1)
         low, high = dtypes.int_range(x.dtype)
         known = x_zero.data
         zeros = (low, high) if known is None else (int(known.min()), int(known.max()))
@@ -175,7 +178,10 @@ class _Product:
             columns = np.moveaxis(weights, -2, 0).reshape(weights.shape[-2], -1)
         return sum_bounds(columns, Bounds(np.array(low, float), np.array(high, float))).fit(INT32)
 
-    def _in_32_bits(self, x: Value, x_zero: Value, weights: Array) -> Value:
+    def _in_32_bits(
+        self, x: Value, x_zero: Value, weights: Array, clustered: bool = False
+    ) -> Value:
+        """`clustered` says that x is an activation, and so mostly near its zero point."""
         isa, op = self.isa, self.op
         narrow = weights.astype(INT8 if _fits(weights, INT8) else INT16, copy=False)
         stored = (x, x_zero)
@@ -186,14 +192,25 @@ class _Product:
             return self._corrected(*stored, narrow if by_bytes else weights.astype(INT16))
         if x.dtype.itemsize == 1:
             shape = self._plain(*stored, shared_const(narrow), INT32).shape
-            if self.keeps_bytes(op, stored[0].dtype, narrow, shape, isa):
-                return self._corrected(*stored, narrow)
+            center = self._center(*stored) if clustered and narrow.dtype == INT8 else None
+            if self.keeps_bytes(op, stored[0].dtype, center, narrow, shape, isa):
+                return self._corrected(*stored, narrow, center)
         x, x_zero = (_b.cast(value, INT16) for value in stored)
         return self._corrected(x, x_zero, weights.astype(INT16, copy=False))
 
-    def _corrected(self, x: Value, x_zero: Value, weights: Array) -> Value:
+    def _center(self, x: Value, x_zero: Value) -> Value | None:
+        """The zero point as a hint, where the target has a use for one."""
+        if self.isa.saturating_step is None or getattr(self.op, "groups", 1) > 1:
+            return None
+        if dims.product(x_zero.shape) != 1 or dims.bounds(x.shape[-1])[0] < _FEATURE_CHANNELS:
+            return None
+        return _b.reshape(x_zero, ())
+
+    def _corrected(
+        self, x: Value, x_zero: Value, weights: Array, center: Value | None = None
+    ) -> Value:
         """Sum x * w, then take off x_zero times the sum of the weights."""
-        total = self._plain(x, x_zero, shared_const(weights), INT32)
+        total = self._plain(x, x_zero, shared_const(weights), INT32, center)
         if x_zero.data is not None and not x_zero.data.any():
             return total
         if isinstance(self.op, prim.Conv):
@@ -202,11 +219,16 @@ class _Product:
             sums = weights.sum(-2, dtype=INT32, keepdims=True)
         return total - _b.cast(x_zero, INT32) * const(sums)
 
-    def _plain(self, x: Value, fill: Value, w: Value, dtype: DType) -> Value:
+    def _plain(
+        self, x: Value, fill: Value, w: Value, dtype: DType, center: Value | None = None
+    ) -> Value:
         op = self.op
+        if isinstance(op, prim.Conv):
+            x = _b.pad(x, window.pad_widths(op.padding), fill)
+        if center is not None:
+            x = Centered()(x, center)
         if isinstance(op, prim.MatMul):
             return _b.matmul(x, w, dtype=dtype)
-        x = _b.pad(x, window.pad_widths(op.padding), fill)
         return _b.conv(
             x, w, strides=op.strides, dilation=op.dilation, groups=op.groups, dtype=dtype
         )

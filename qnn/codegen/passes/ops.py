@@ -112,6 +112,19 @@ class DotPair(_Int32):
 
 
 @attrs.frozen
+class Centered(prim.Primitive):
+    """x itself. It tells the product that reads it which scalar most of x is expected near."""
+
+    name = "cpu.centered"
+
+    def infer(self, x: Tensor, center: Tensor) -> Tensor:
+        return x
+
+    def evaluate(self, x: Array, center: Array) -> Array:
+        return x
+
+
+@attrs.frozen
 class Require(prim.Primitive):
     """x itself. Each condition is checked as soon as its sizes are known, before any work."""
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qnn import dtypes
-from qnn.codegen.passes.ops import Flip
+from qnn.codegen.passes.ops import Centered, Flip
 from qnn.dtypes import Array, DType
 from qnn.ir import Node, Value, dims
 from qnn.op import prim
@@ -113,6 +113,8 @@ class Ranges:
         op, dtype = node.op, node.outputs[0].dtype
         if dtype.kind == "b" or dtype == dtypes.FLOAT16:
             return None
+        if isinstance(op, Centered):
+            return self[node.inputs[0]]
         if isinstance(op, prim.Lut):
             return self[node.inputs[1]].overall()
         if isinstance(op, prim.Elementwise):

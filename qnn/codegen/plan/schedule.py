@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from qnn.codegen.passes.attention import Attend, joins_heads
-from qnn.codegen.passes.ops import Require
+from qnn.codegen.passes.ops import Centered, Require
 from qnn.codegen.passes.ranges import Ranges
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.fusion import FUSABLE, fuse
@@ -32,6 +32,7 @@ from qnn.ir import Dim, Graph, Node, Shape, Size, Value, dims
 from qnn.ir.dims import Condition
 from qnn.ir.graph import sizes_used
 from qnn.op import prim
+from qnn.transform.simplification import producer
 
 _UNFIT_BRANCH = "the branch that was taken does not fit the sizes"
 
@@ -195,7 +196,10 @@ class Scheduler:
         if result in self.groups:
             group, output = self.groups[result], self._destination(result)
             epilogue = build_epilogue(group, output, self._view, self.ranges, self.isa, self.status)
-            self._add(group.anchor, [result], epilogue)
+            hint = group.anchor and producer(group.anchor.inputs[0], Centered)
+            self._add(
+                group.anchor, [result], epilogue, [self._view(hint.inputs[1])] if hint else []
+            )
         elif isinstance(op, prim.Scan):
             self._scan(node, op)
         elif isinstance(op, prim.If):
@@ -207,7 +211,7 @@ class Scheduler:
             self.steps.append(
                 Define({op.size: None}, self._no_room(), True, op.most, status, condition=view)
             )
-        elif isinstance(op, Require):
+        elif isinstance(op, Require | Centered):
             self.views[result] = self._view(node.inputs[0])
         elif isinstance(op, prim.Check):
             status = self.status.number(f"{node.label}: {op.complaint}")

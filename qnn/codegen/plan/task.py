@@ -13,6 +13,7 @@ from qnn.codegen.plan.views import Buffer, Counter, View
 from qnn.codegen.target import Isa
 from qnn.ir import Op, Size
 from qnn.ir.dims import Condition
+from qnn.op import prim
 
 Step = TypeVar("Step")
 
@@ -29,6 +30,12 @@ class Task:
     results: tuple[View, ...]
     #: None for a lone node.
     epilogue: Epilogue | None
+
+    @property
+    def center(self) -> View | None:
+        """The scalar that most of a product's x is expected near. It follows the op's operands."""
+        is_product = isinstance(self.op, prim.Conv | prim.MatMul)
+        return self.operands[4] if is_product and len(self.operands) > 4 else None
 
     @property
     def is_static(self) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Pointer, Vec, like, splat
 from qnn.codegen.target.amx import MatrixUnit
-from qnn.codegen.target.steps import DotStep, portable_dot
+from qnn.codegen.target.steps import ChainStep, DotStep, portable_dot
 from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
 from qnn.errors import TargetError
 from qnn.target import Target, define_target
@@ -91,6 +91,12 @@ class Isa:
     def stored_bytes(self) -> DType | None:
         """The 8-bit dtype that the dot steps take x in, if there are any."""
         return self.matrix_steps[0].x if self.matrix_steps else None
+
+    @property
+    def saturating_step(self) -> ChainStep | None:
+        """The 8-bit step, if it adds pairs of products in 16 bits, which may not hold them."""
+        step = self.matrix_steps[0] if self.matrix_steps else None
+        return step if isinstance(step, ChainStep) and step.x == UINT8 else None
 
     def step_for(self, weights: DType) -> DotStep:
         """The plain step that multiplies by legalized weights of this dtype."""

@@ -40,7 +40,8 @@ class X86(FloatUnit):
 
     def _chain(self, span: int) -> ChainStep:
         def halves(fn: Function, x: Vec, w: Vec) -> Vec:
-            return fn.call(self._name("pmadd.ub.sw", "pmaddubs.w"), INT16, 2 * self.lanes, x, w)
+            name = "avx2.pmadd.ub.sw" if x.lanes == 32 else "avx512.pmaddubs.w.512"
+            return fn.call(f"llvm.x86.{name}", INT16, x.lanes // 2, x, w)
 
         def flush(fn: Function, total: Vec, partial: Vec) -> Vec:
             return self._pmaddwd(fn, total, partial, like(partial, 1))

@@ -1,0 +1,57 @@
+"""The layouts that a guarded product may take, and their estimated cycles."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qnn.codegen.kernel.gemm_cost import Shape
+from qnn.codegen.kernel.guarded.routines import Routines
+from qnn.codegen.kernel.guarded.weights import STEPS, TERMS
+from qnn.codegen.plan.views import ceil_div
+from qnn.codegen.target import Isa
+
+#: The vectors in a block, and the blocks in a panel.
+_PANELS = ((2, 1), (2, 2), (2, 3), (2, 4), (3, 1), (3, 2))
+_MAX_TILE_PIXELS = 6
+_MAX_STRIP_PIXELS = 96
+#: The instructions to guard one record, unsigned and signed, if some need a second try.
+_GUARD = (24, 32)
+#: What shorter spans and the list are expected to add.
+_FAILURES = 1.04
+_PER_PIXEL, _PER_BLOCK, _PER_RECORD = 3, 14, 40
+
+
+class Layout(NamedTuple):
+    cycles: float
+    routines: Routines
+    #: In a panel, whose filters go through the epilogue together.
+    blocks: int
+    #: The most pixels in a strip, whose records are guarded once and then meet every panel.
+    capacity: int
+
+
+def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[Layout]:
+    """`tail` is the instructions that each vector of totals takes in the epilogue."""
+    if (step := isa.saturating_step) is None:
+        return
+    count, records = shape.height * shape.width, shape.taps * ceil_div(shape.run, TERMS)
+    needed = ceil_div(shape.filters, isa.lanes)
+    for vectors, blocks in _PANELS:
+        if vectors * (blocks - 1) >= needed:
+            continue
+        pixels = min((isa.target.registers - vectors - 2) // vectors, _MAX_TILE_PIXELS)
+        routines = Routines(step, signed, pixels, vectors, isa.lanes)
+        fit = isa.target.l2_bytes // 3 // (records * routines.record_bytes)
+        capacity = max(min(fit, _MAX_STRIP_PIXELS) // pixels, 2) * pixels
+        strips, (tiles, rest) = ceil_div(count, capacity), divmod(count, pixels)
+        block = tiles * _tile(isa, pixels, vectors) + rest * _tile(isa, 1, vectors)
+        sums = records * blocks * (block * _FAILURES + strips * _PER_BLOCK)
+        width = vectors * blocks
+        finish = (width * (tail + 1) + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
+        guard = records * (count * _GUARD[signed] / isa.ports + strips * _PER_RECORD)
+        cycles = guard + ceil_div(needed, width) * (sums + count * finish)
+        yield Layout(cycles, routines, blocks, capacity)
+
+
+def _tile(isa: Isa, pixels: int, vectors: int) -> float:
+    arithmetic = pixels * vectors * (2 * STEPS + 1)
+    return (arithmetic + isa.load_cost * STEPS * (pixels + vectors)) / isa.ports

@@ -1,0 +1,71 @@
+"""The packed weights of a guarded product, and the limits that they set to its activations.
+
+A *record* is 32 neighbouring terms: eight dot steps, each of which adds two products to both
+16-bit halves of a lane. By Cauchy and Schwarz, a half's sum over a *span* of steps fits 16 bits if
+the squared norms of its activations and of its weights multiply to 32767² at most.
+"""
+
+import numpy as np
+
+from qnn.codegen.emit.tiling import Tiling
+from qnn.codegen.plan.views import ceil_div
+from qnn.dtypes import INT8, INT32, UINT8, UINT16, Array
+
+STEPS, DEPTH = 8, 4
+TERMS = STEPS * DEPTH
+#: The steps that may be summed before widening, fastest first.
+SPANS = (8, 4, 2)
+#: Each record has a limit for each span, and a mask of the terms that exist.
+LIMIT_BYTES = (len(SPANS) + 1) * TERMS
+#: Up to this squared norm, two activations add up to 256 at most, and `vpmaddubsw` is exact.
+_MOST_SQUARED = 2**15
+
+
+def in_records(w: Array) -> Array:
+    """Turn (..., run, filters) into (record, step, filter, depth). Zeros fill each run up."""
+    run, filters = w.shape[-2:]
+    runs = w.reshape(-1, run, filters)
+    runs = np.pad(runs, [(0, 0), (0, -run % TERMS), (0, 0)]) if run % TERMS else runs
+    steps = runs.reshape(-1, STEPS, DEPTH, filters)
+    records = np.empty((len(steps), STEPS, filters, DEPTH), INT8)
+    for term in range(DEPTH):
+        records[..., term] = steps[:, :, term]
+    return records
+
+
+def panels(records: Array, tiling: Tiling[int], width: int, biased: bool) -> Array:
+    """Shaped (panel, record, block, step, filter of the block, depth). `biased` adds 128."""
+    words, blocks = records.view(INT32)[..., 0], ceil_div(tiling.tile, width)
+    packed = np.zeros((tiling.count, len(words), blocks, STEPS, width), INT32)
+    for panel, start in enumerate(tiling.starts()):
+        for block in range(blocks):
+            part = words[..., start : start + tiling.tile][..., block * width : (block + 1) * width]
+            packed[panel, :, block, :, : part.shape[-1]] = part
+    as_bytes = packed.view(UINT8)
+    if biased:
+        as_bytes ^= 128
+    return as_bytes
+
+
+def limits(records: Array, run: int) -> Array:
+    """For each record and span, the most that half the squared norm of x may be in each half."""
+    found = np.empty((len(records), len(SPANS) + 1, STEPS, 2), UINT16)
+    for first in range(0, len(records), 8):  # which stay in cache
+        pairs = records[first : first + 8].view(np.int16)
+        low, high = (pairs << 8) >> 8, pairs >> 8
+        squares = (low * low + high * high).view(UINT16).astype(INT32)
+        for level, span in reversed(list(enumerate(SPANS))):
+            squares = squares[:, ::2] + squares[:, 1::2]
+            largest = np.stack([squares[..., half].max(-1) for half in (0, 1)], -1)
+            allowed = np.minimum(32767**2 // np.maximum(largest, 1), _MOST_SQUARED) // 2
+            found[first : first + 8, level] = allowed.repeat(span, 1)
+    exists = np.arange(ceil_div(run, TERMS) * TERMS) < run
+    masks = np.where(exists, 255, 0).astype(UINT8).view(UINT16)
+    found[:, -1] = np.resize(masks, (len(records), STEPS, 2))
+    return found
+
+
+def sums(records: Array) -> Array:
+    """Of each filter's weights."""
+    by_term = records.reshape(len(records) * STEPS, -1).sum(0, dtype=INT32)
+    return np.asarray(by_term.reshape(-1, DEPTH).sum(1, dtype=INT32))
