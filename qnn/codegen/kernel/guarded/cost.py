@@ -13,8 +13,8 @@ from qnn.codegen.target import Isa
 _PANELS = ((2, 1), (2, 2), (2, 3), (2, 4), (3, 1), (3, 2))
 _MAX_TILE_PIXELS = 6
 _MAX_STRIP_PIXELS = 96
-#: The instructions to guard one record, unsigned and signed, if some need a second try.
-_GUARD = (24, 32)
+#: The instructions to guard one record: a third of this at best, and half as many again at worst.
+_GUARD = 48
 #: What shorter spans and the list are expected to add.
 _FAILURES = 1.04
 _PER_PIXEL, _PER_BLOCK, _PER_RECORD = 3, 14, 40
@@ -47,7 +47,7 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
         sums = records * blocks * (block * _FAILURES + strips * _PER_BLOCK)
         width = vectors * blocks
         finish = (width * (tail + 1) + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
-        guard = records * (count * _GUARD[signed] / isa.ports + strips * _PER_RECORD)
+        guard = records * (count * _GUARD / isa.ports + strips * _PER_RECORD)
         cycles = guard + ceil_div(needed, width) * (sums + count * finish)
         yield Layout(cycles, routines, blocks, capacity)
 
