@@ -13,17 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import qnn
+from benchmarks.inputs import END, START, tokens_of
 from tests.support.onnx_export import FORMS, SCHEMAS
 from tests.support.ort_quantized import session
-
-START, END = 101, 102
-
-
-def tokens_of(tokenizer, text):
-    from tokenizers import Tokenizer
-
-    lines = Tokenizer.from_file(str(tokenizer)).compile().encode_batch(text.read_text().split("\n"))
-    return [token for line in lines for token in line.ids if token not in (0, START, END)]
 
 
 class Inputs:

@@ -1,9 +1,11 @@
 """Time qnn beside LiteRT/XNNPACK, ONNX Runtime and OpenVINO.
 
     python -m benchmarks.speed MODEL... [--threads N] [--json OUT.json] [--chart OUT.svg]
+    python -m benchmarks.speed FOLDER... --suite ten --photos IMAGE --text TOKENIZER.json TEXT
 
-A model's ratio is the fastest peer's time over qnn's. "differ" counts the output values that are
-not the reference's, on one random input. Loads are timed in a new process, after the imports.
+A model's ratio is the fastest peer's time over qnn's. It is taken on real data where there is
+some for the model, and on random and worst-case inputs beside it. "differ" counts the output values
+that are not the reference's. Loads are timed in a new process, after the imports.
 """
 
 import argparse
@@ -13,10 +15,11 @@ import tempfile
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 import qnn
-from benchmarks import chart, engines, method
+from benchmarks import chart, engines, inputs, method, suites
 from qnn.cli.arguments import named_shape, positive
 from qnn.cli.output import table
 
@@ -47,8 +50,11 @@ def differences(outputs, reference):
     }
 
 
-def measure(job, names, rounds, check):
-    """Load, check and time each engine. One that refuses the model is reported and left out."""
+def measure(job, feeds, names, rounds, check):
+    """Load, check and time each engine. One that refuses the model is reported and left out.
+
+    `feeds` holds each kind of input. The first is the job's own, and the others get fewer rounds.
+    """
     report, calls, firsts = {name: {} for name in names}, {}, {}
     for name in names:
         try:
@@ -64,6 +70,15 @@ def measure(job, names, rounds, check):
         report[name]["ms"] = float(np.median(times[name]))
         if "qnn" in calls and name != "qnn":
             report[name]["ratio"] = method.ratio(times, name, "qnn")
+    for kind, arrays in list(feeds.items())[1:] if "qnn" in calls else ():
+        for name, array in arrays.items():
+            job.feeds[name][...] = array  # which every engine reads at each call
+        times = method.alternate(calls, max(rounds // 3, 1), job.threads)
+        ratios = [method.ratio(times, name, "qnn") for name in calls if name != "qnn"]
+        report["qnn"][kind] = {
+            "ms": float(np.median(times["qnn"])),
+            "ratio": min(ratios, default=None),
+        }
     return report
 
 
@@ -86,16 +101,23 @@ def benchmark(path, args):
     shapes = dict(args.shape or ())
     options = {"threads": args.threads, "target": args.target}
     job = engines.make_job(path, batch=args.batch, length=args.length, shapes=shapes, **options)
+    real = inputs.Sources(args.photos, args.text).real(job.feeds)
+    kinds = {"real": real, "random": job.feeds, "worst": inputs.worst(job.feeds)}
+    feeds = {kind: kinds[kind] for kind in args.inputs if kinds[kind]} or {"random": job.feeds}
+    job = attrs.evolve(
+        job, feeds={name: x.copy() for name, x in next(iter(feeds.values())).items()}
+    )
     names = [name for name in engines.engines_for(job) if name in ("qnn", *args.peers)]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["QNN_CACHE_DIR"] = cache
-        report = method.in_new_process(measure, job, names, args.rounds, not args.quick)
+        report = method.in_new_process(measure, job, feeds, names, args.rounds, not args.quick)
         if "ms" in report["qnn"] and not args.quick:
             report["qnn"]["cached_load_ms"] = method.in_new_process(cached_load, job)
     ratios = [each["ratio"] for each in report.values() if "ratio" in each]
     return {
         "model": path.stem,
         "shapes": job.shapes,
+        "input": next(iter(feeds)),
         "ratio": min(ratios, default=None),
         "engines": report,
     }
@@ -112,6 +134,24 @@ def rows(result):
         if found.get("differ"):
             differ += f", by up to {found['largest_difference']:.3g}"
         yield [name, f"{found['ms']:.4f}", ratio, f"{found['load_ms']:.0f}", cached, differ]
+
+
+def ratio_on(result, kind):
+    if result.get("input") == kind:
+        return result["ratio"]
+    return result["engines"]["qnn"].get(kind, {}).get("ratio")
+
+
+def summary_rows(report):
+    def shown(number):
+        return f"{number:.2f}" if number else "-"
+
+    for result in report["models"]:
+        ratios = [result["ratio"], *(ratio_on(result, kind) for kind in inputs.KINDS)]
+        yield [result["model"], *map(shown, ratios)]
+    for key, value in report["summary"].items():
+        if value:
+            yield [key.replace("_", " "), f"{value:.3g}", *[""] * len(inputs.KINDS)]
 
 
 def summarize(results):
@@ -139,6 +179,10 @@ def parse_arguments(argv):
     )
     add, peers = parser.add_argument, [name for name in engines.ENGINES if name != "qnn"]
     add("models", nargs="+", type=Path, metavar="MODEL", help=".tflite or .onnx files")
+    add("--suite", choices=suites.SUITES, help="take this suite's models from the given folders")
+    add("--photos", type=Path, metavar="IMAGE", help="an image file, or an .npz of JPEG files")
+    add("--text", nargs=2, type=Path, metavar=("TOKENIZER.json", "TEXT"), help="for BERT models")
+    add("--inputs", nargs="+", choices=inputs.KINDS, default=inputs.KINDS, help="the first counts")
     add("--threads", type=positive, default=1, help="for every engine (default: 1)")
     add("--target", default="native", help="qnn's target")
     add("--batch", type=positive, help="the first axis of every input (default: the file's, or 1)")
@@ -157,7 +201,7 @@ def main(argv=None):
     target = qnn.targets()[0] if args.target == "native" else args.target
     report = {"cpu": method.cpu_name(), "target": target, "threads": args.threads, "models": []}
     print(f"{report['cpu']}, target {target}, threads {args.threads}")
-    for path in args.models:
+    for path in suites.find(args.suite, args.models) if args.suite else args.models:
         try:
             result = benchmark(path, args)
         except (qnn.QnnError, BrokenProcessPool) as error:
@@ -165,10 +209,8 @@ def main(argv=None):
         report["models"].append(result)
         header = [f"{path.stem:40}", "ms", "ratio", "load ms", "cached", "differ"]
         print(f"\n{table(header, rows(result))}", flush=True)
-    report["summary"] = summary = summarize(report["models"])
-    lines = [(r["model"], f"{r['ratio']:.2f}" if r["ratio"] else "-") for r in report["models"]]
-    lines += [(key.replace("_", " "), f"{value:.3g}") for key, value in summary.items() if value]
-    print(f"\n{table(['model', 'ratio'], lines)}")
+    report["summary"] = summarize(report["models"])
+    print(f"\n{table(['model', 'ratio', *inputs.KINDS], summary_rows(report))}")
     if args.json:
         args.json.write_text(json.dumps(report, indent=1) + "\n")
     if args.chart:
