@@ -36,7 +36,7 @@ def weight_keys(model):
 
 def test_layers_that_differ_only_in_data_have_one_plan_emitted_once(monkeypatch):
     case = Case()
-    outputs = [dense(case, case.input((8, 12), "int8")) for _ in range(3)]
+    outputs = [dense(case, case.input((1, 64), "int8")) for _ in range(3)]
     products = [c.plan for c in planned(case, outputs).calls if isinstance(c.plan, Gemm)]
     assert len(products) == 3 and len(set(products)) == 1
     with pytest.raises(attrs.exceptions.FrozenInstanceError):

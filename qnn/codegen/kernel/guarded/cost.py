@@ -15,9 +15,8 @@ _MAX_TILE_PIXELS = 6
 _MAX_STRIP_PIXELS = 96
 #: The instructions to guard one record: a third of this at best, and half as many again at worst.
 _GUARD = 48
-#: What shorter spans and the list are expected to add.
-_FAILURES = 1.04
-_PER_PIXEL, _PER_BLOCK, _PER_RECORD = 3, 14, 40
+#: Cycles of overhead.
+_PER_PIXEL, _PER_TILE, _PER_BLOCK, _PER_RECORD = 3, 4, 14, 40
 
 
 class Layout(NamedTuple):
@@ -44,7 +43,7 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
         capacity = max(min(fit, _MAX_STRIP_PIXELS) // pixels, 2) * pixels
         strips, (tiles, rest) = ceil_div(count, capacity), divmod(count, pixels)
         block = tiles * _tile(isa, pixels, vectors) + rest * _tile(isa, 1, vectors)
-        sums = records * blocks * (block * _FAILURES + strips * _PER_BLOCK)
+        sums = records * blocks * (block + strips * _PER_BLOCK)
         width = vectors * blocks
         finish = (width * (tail + 1) + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
         guard = records * (count * _GUARD / isa.ports + strips * _PER_RECORD)
@@ -54,4 +53,4 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
 
 def _tile(isa: Isa, pixels: int, vectors: int) -> float:
     arithmetic = pixels * vectors * (2 * STEPS + 1)
-    return (arithmetic + isa.load_cost * STEPS * (pixels + vectors)) / isa.ports
+    return (arithmetic + isa.load_cost * STEPS * (pixels + vectors)) / isa.ports + _PER_TILE
