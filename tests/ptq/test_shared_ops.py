@@ -1,5 +1,6 @@
 """Quantizing and exporting models with the ops that the importers share."""
 
+import attrs
 import numpy as np
 import onnx
 import pytest
@@ -14,6 +15,7 @@ CASES = {
     "gather": "c = Conv(x, w) g = GatherND(c, picks) y = Conv(g, w)",
     "sort": "c = Conv(x, w) t, i = TopK(c, four) s = CumSum(t, axis) y = Conv(s, w)",
     "scatter": "c = Conv(x, w) s = ScatterND(c, picks, x) y = Conv(s, w)",
+    "mask": "c = Conv(x, w) n = NonZero(mask) t = Transpose(n) g = GatherND(c, t) y = Conv(g, w)",
     "regions": "c = Conv(x, w) r = RoiAlign<output_width=2>(c, boxes, images) y = Conv(r, w)",
 }
 CONSTANTS = {
@@ -42,3 +44,14 @@ def test_the_layers_around_an_op_are_quantized_and_exported(name, tmp_path):
     oracle = session(onnx.load(tmp_path / "model.onnx"))
     (exported,) = oracle.run(None, dict(zip(("x", "mask", "boxes"), calls[0], strict=True)))
     np.testing.assert_allclose(exported, got, atol=0.02 * np.abs(wanted).max())
+
+
+def test_a_profile_may_lack_a_tensor_that_is_only_moved():
+    graph = load(
+        model("float[1, 4, 5, 6] x", "c = Concat<axis=2>(x, x) y = Conv(c, w)", **CONSTANTS)
+    )
+    x = normal(1, 4, 5, 6)
+    whole = qnn.ptq.profile(graph, [x])
+    lacking = attrs.evolve(whole, tensors={k: v for k, v in whole.tensors.items() if k != "c"})
+    results = [qnn.interpret(qnn.ptq.quantize(graph, each), x) for each in (whole, lacking)]
+    np.testing.assert_array_equal(*results)

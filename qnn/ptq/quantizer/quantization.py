@@ -9,9 +9,11 @@ import attrs
 from qnn.errors import InputError
 from qnn.ir import Graph
 from qnn.op import nn
+from qnn.op.prim.movement import Movement
 from qnn.op.runtimes import TFLITE
 from qnn.ptq import doubts, hessians
 from qnn.ptq.batches import Batch, Call, calls
+from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import equalization, noise, search
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
@@ -97,6 +99,7 @@ def quantize(
     # A profile may leave out what bodies hold, which then stays in float.
     outer = {*tensor_keys(prepared).values(), *profile.checksums}
     profile.require_weights({key: crc for key, crc in checksums(prepared).items() if key in outer})
+    profile = _with_moved_tensors(profile, prepared)
     for key in tensor_keys(prepared).values():
         profile.histogram(key)
     doubts.check_data(prepared, profile)
@@ -107,6 +110,24 @@ def quantize(
     if io != "float" or (for_tflite and result.states):
         result = with_integer_ports(result, prepared, profile, settings, PORTS[io])
     return result.noting(half_ports=graph.notes.half_ports)
+
+
+def _with_moved_tensors(profile: Profile, prepared: Graph) -> Profile:
+    """Give a tensor that the profile lacks the values that it is moved from.
+
+    The steps within one of a file's operators may have had other names when it was made.
+    """
+    keys, tensors = tensor_keys(prepared), dict(profile.tensors)
+    for node in prepared.nodes:
+        key = keys.get(node.outputs[0])
+        if key and key not in tensors and isinstance(node.op, Movement | nn.UpdateCache):
+            sources = [x for x in node.inputs if x.dtype == node.outputs[0].dtype]
+            if all(x.data is not None or keys[x] in tensors for x in sources):
+                first, *rest = (
+                    tensors[keys[x]] if x.data is None else Histogram.of(x.data) for x in sources
+                )
+                tensors[key] = first.merge(*rest) if rest else first
+    return attrs.evolve(profile, tensors=tensors)
 
 
 def _quantized(

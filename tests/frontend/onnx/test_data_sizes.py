@@ -115,10 +115,11 @@ def case(name):
     return model(inputs, body, outputs, **CONSTANTS), calls
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_agrees_with_onnx_runtime(name):
+def test_agrees_with_onnx_runtime(name, compiled):
     source, calls = case(name)
-    assert_agrees(source, *calls, compiled=False)
+    assert_agrees(source, *calls, compiled=compiled)
 
 
 @pytest.mark.parametrize(
@@ -132,5 +133,8 @@ def test_agrees_with_onnx_runtime(name):
     ],
 )
 def test_an_operand_that_does_not_fit_is_refused(name, call, complaint):
+    graph = load(case(name)[0])
     with pytest.raises(qnn.InputError, match=complaint):
-        qnn.interpret(load(case(name)[0]), *call)
+        qnn.interpret(graph, *call)
+    with pytest.raises(qnn.InputError):
+        qnn.compile(graph)(*call)

@@ -19,10 +19,7 @@ def test_a_case_gives_its_stored_results(path):
     graph, arrays = qnn.load(path), np.load(path.with_suffix(".npz"))
     inputs = [arrays[f"input_{at}"] for at in range(len(graph.inputs))]
     expected = [arrays[f"output_{at}"] for at in range(len(graph.outputs))]
-    for got in (
-        qnn.interpret(graph, *inputs),
-        *(qnn.compile(graph)(*inputs) for _ in range(not graph.defined_sizes)),
-    ):
+    for got in (qnn.interpret(graph, *inputs), qnn.compile(graph)(*inputs)):
         if path.stem in ROUNDED:
             np.testing.assert_allclose(got, *expected, atol=1e-6, strict=True)
         else:
