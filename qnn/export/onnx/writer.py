@@ -78,6 +78,8 @@ class Job:
     stays_signed: bool = False
     #: The int8 weights that a layer has read, and the uint8 copy that later layers read.
     weights: dict[Value, Value | None] = attrs.Factory(dict)
+    #: The bytes of constants as uint8, by their place, so that each is stored once.
+    planes: dict[tuple[Value, int], Value] = attrs.Factory(dict)
 
     def note(self, caveat: str, node: Node) -> None:
         self.caveats.setdefault(caveat, []).append(node.label)

@@ -66,7 +66,8 @@ def _bytes(w: Writer, x: Value, zero: Value) -> Iterator[tuple[Value, Value, int
         flip = 128 if at == x.dtype.itemsize - 1 and x.dtype.kind == "i" else 0
         if each.data is not None:
             data = (each.data >> 8 * at).astype(UINT8) ^ np.uint8(flip)
-            return const(data, name=x.name if each is x else "")
+            made = const(data, name=x.name if each is x else "")
+            return w.job.planes.setdefault((x, at), made) if each is x else made
         if w.shifts(each):
             return w.unsigned(each)
         low = b.cast(b.raw(each) >> 8 * at if at else each, UINT8)
@@ -83,6 +84,10 @@ def matmul(w: Writer, op: Op, node: Node) -> Answer:
         return nn.MatMul()(_centered(x, x_zero, dtype), _centered(weights, w_zero, dtype))
     simple_zeros = x_zero.rank == 0 and w_zero.rank <= (weights.rank == 2)
     widest = max(x.dtype.itemsize, weights.dtype.itemsize)
+    if widest == 1 and x_zero.rank and weights.data is not None and _is_zero(w_zero):
+        # ONNX Runtime takes one zero point for x, so each row's is applied to the weights' sums.
+        sums = const(weights.data.sum(-2, dtype, keepdims=True))
+        return op(x, weights, const(0, x.dtype), w_zero) - b.cast(x_zero, dtype) * sums
     if widest > 1 or not simple_zeros:
         # float64 is much faster, and holds sums of 16-bit products exactly, but does not wrap.
         wide = FLOAT64 if widest <= (2 if dtype == INT64 else 1) else INT64
