@@ -20,6 +20,7 @@ def scalars(*numbers):
 
 CASES = [
     (nn.NonZero(), [np.float32(rng.choice([0, -0.0, 2, np.nan], 200))]),
+    (nn.NonZero(), [np.arange(70) > 2]),
     (nn.Unique(), [np.float32(rng.choice([0, -0.0, 2, -1, 7.5], (70, 1)))]),
     (nn.Unique(sorted=False), [rng.integers(-1, 2, (20, 3))]),
     (nn.NonMaxSuppression(50), [BOXES, SCORES, *scalars(0.3, 0.2)]),

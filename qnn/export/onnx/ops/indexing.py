@@ -1,6 +1,6 @@
 """Ops whose lowerings are loops, where ONNX has one operator."""
 
-from qnn.dtypes import INT32, INT64
+from qnn.dtypes import BOOL, INT32, INT64
 from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.writer import Held, Writer, plain
 from qnn.ir import Node
@@ -60,3 +60,13 @@ def scatter_entries(w: Writer, op: prim.Scatter, node: Node) -> Answer:
     reduction = _REDUCTIONS.get(op.combine, op.combine)
     name = w.add("ScatterElements", *inputs, name=node.name, axis=axis, reduction=reduction)
     return Held(name, plain(x.rank))
+
+
+@emits(nn.NonZero)
+def non_zero(w: Writer, op: nn.NonZero, node: Node) -> Answer:
+    (x,), add = node.inputs, w.add
+    found = add("Squeeze", add("NonZero", add.cast(w.get(x), x.dtype, BOOL)), add.sizes([0]))
+    widths = add(
+        "Concat", add.sizes([0]), add("Sub", add.sizes(x.shape), add("Shape", found)), axis=0
+    )
+    return [Held(add("Pad", found, widths), (0,)), Held(add("Size", found), ())]

@@ -41,13 +41,28 @@ class NonZero(Op):
 
 
 @lowering(NonZero)
-def store_at_running_count(b: Builder, op: NonZero, x: Value) -> list[Value]:
+def take_bits_of_words(b: Builder, op: NonZero, x: Value) -> list[Value]:
+    """Each step stores the next position of every 32 elements, so a sparse list takes few."""
     (size,), found = x.shape, x if x.dtype == BOOL else b.ne(x, 0)
-    before = Cumulative(0, exclusive=True)(b.cast(found, INT32))
-    # The others all go to one spare place.
-    places = b.select(found, before, b.size(size, INT32))
-    positions = b.slice(_placed(b, size + 1, places, b.iota(size)), 0, 0, size)
-    return [b.cast(positions, INT64), _count(b, found)]
+    count = (size + 31) // 32
+    flags = b.cast(b.reshape(b.pad(found, [(0, 32 * count - size)], False), (count, 32)), INT32)
+    words, totals = (
+        b.reshape(b.reduce("sum", v, [1]), (count,)) for v in (flags << b.iota(32), flags)
+    )
+
+    def step(carries: list[Value], *_: list[Value]) -> tuple[list[Value], list[Value]]:
+        _going, words, slots, positions = carries
+        lowest, is_left = words & -words, b.ne(words, 0)
+        # Words that are used up all write to one spare place.
+        places = b.select(is_left, slots, b.size(size, INT32))
+        positions = b.scatter(positions, places, b.iota(count) * 32 + 31 - b.clz(lowest), 0)
+        going = b.gt(b.reduce("max", b.cast(b.ne(words, lowest), INT32), [0]), 0)
+        return [b.reshape(going, ()), words ^ lowest, slots + 1, positions], []
+
+    room = b.broadcast(b.const(0, INT32), (size + 1,))
+    carries = [b.const(True, BOOL), words, Cumulative(0, exclusive=True)(totals), room]
+    (*_, positions), _ = b.scan(step, carries, length=32, conditional=True)
+    return [b.cast(b.slice(positions, 0, 0, size), INT64), _count(b, totals)]
 
 
 @define_op("nn.unique")
