@@ -62,15 +62,19 @@ def load_model(args: argparse.Namespace) -> qnn.Graph:
     return qnn.load(args.model, shapes=shapes, reference=args.reference)
 
 
-def with_usual_sizes(graph: qnn.Graph) -> qnn.Graph:
-    """Close any open dimension, for a command that has no data: a batch is 1, any other 128."""
+def usual_sizes(graph: qnn.Graph) -> dict[str, int]:
+    """For a command that has no data: a batch is 1, and any other open dimension 128."""
     sizes: dict[str, int] = {}
     for value in graph.inputs:
         for axis, size in enumerate(value.shape):
             if isinstance(size, Dim) and size.name:
                 sizes.setdefault(size.name, 128 if axis else 1)
+    return sizes
+
+
+def with_usual_sizes(graph: qnn.Graph) -> qnn.Graph:
     try:
-        return specialize(graph, sizes)
+        return specialize(graph, usual_sizes(graph))
     except qnn.InputError as error:
         raise qnn.InputError(f"{error}; choose the sizes with --shape") from None
 

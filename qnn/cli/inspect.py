@@ -45,10 +45,11 @@ def run(args: argparse.Namespace) -> None:
 def _support(graph: Graph, target: str) -> dict[str, Any]:
     """Every primitive compiles, so a graph is supported if each of its ops can be lowered."""
     try:
-        stages.lower(graph, target)
+        pinned = stages.pinned_sizes(graph, target)
     except qnn.UnsupportedError as error:
         return {"supported": False, "reason": str(error)}
-    return {"supported": True, "reason": None}
+    open_sizes = {name: pinned.get(name) for name in arguments.usual_sizes(graph)}
+    return {"supported": True, "reason": None, "open_sizes": open_sizes}
 
 
 def _contents(graph: Graph) -> dict[str, Any]:
@@ -117,6 +118,9 @@ def _show(graph: Graph, report: dict[str, Any]) -> None:
     output.show(f"In float: {output.counts_text(dict(floats.most_common()))}")
     for rescale in report["rescales"]:
         output.show(f"Free-standing rescale {rescale['name']!r}: {rescale['reason']}")
+    for name, why in report.get("open_sizes", {}).items():
+        how = f"compiled for each value, since {why}" if why else "a run-time argument"
+        output.show(f"Open size {name!r}: {how}")
     output.show(f"Constants: {output.size_text(report['constant_bytes'])}")
     output.show("Supported: yes" if report["supported"] else f"Supported: no. {report['reason']}")
 

@@ -12,7 +12,7 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -36,14 +36,16 @@ class _Nested:
     """Parts are shared, so these compare by a digest, which takes no walk through them."""
 
     digest: str
+    #: How many parts it has if those that are shared are written out.
+    weight: int
     _text: str
 
-    def _identify(self, function: str, operands: Iterable[Real]) -> None:
+    def _identify(self, function: str, operands: Sequence[Real]) -> None:
         parts = [(str(x), _identity(x)) for x in operands]
         digest = hashlib.sha256(repr((function, parts)).encode()).hexdigest()[:32]
         text = f"{function}({', '.join(text for text, _ in parts)})"
         text = text if len(text) <= _MAX_TEXT else f"{function}(#{digest[:12]})"
-        self.__dict__.update(digest=digest, _text=text)
+        self.__dict__.update(digest=digest, _text=text, weight=1 + sum(map(weight, operands)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Nested) and self.digest == other.digest
@@ -53,6 +55,12 @@ class _Nested:
 
     def __repr__(self) -> str:
         return self._text
+
+
+def weight(part: Real | Factor) -> int:
+    if isinstance(part, Dim):
+        return sum(weight(factor) for factors, _ in part.terms for factor in factors)
+    return part.weight if isinstance(part, _Nested) else 1
 
 
 def _identity(part: Real | Factor) -> object:
@@ -157,16 +165,21 @@ class Dim:
         return other - (other // self) * self
 
     def __repr__(self) -> str:
-        def text(factors: Factors, coefficient: int) -> str:
-            shown = [] if coefficient == 1 and factors else [coefficient]
-            return "*".join(map(str, [*shown, *factors]))
-
-        return " + ".join(text(*term) for term in self.terms).replace("+ -", "- ")
+        return _text(self)
 
 
 Size: TypeAlias = int | Dim
 Shape: TypeAlias = tuple[Size, ...]
 Real: TypeAlias = float | Size | Formula
+
+
+@_remembered
+def _text(size: Dim) -> str:
+    def text(factors: Factors, coefficient: int) -> str:
+        shown = [] if coefficient == 1 and factors else [coefficient]
+        return "*".join(map(str, [*shown, *factors]))
+
+    return " + ".join(text(*term) for term in size.terms).replace("+ -", "- ")
 
 
 def _terms(size: Size) -> tuple[tuple[Factors, int], ...]:
@@ -348,6 +361,7 @@ def truncated(real: Real) -> Size:
     return real
 
 
+@_remembered
 def minimum(left: Size, right: Size) -> Size:
     low, high = bounds(left - right)
     return left if high <= 0 else right if low >= 0 else _call("min", left, right)
@@ -362,6 +376,7 @@ def _contenders(size: Size) -> set[Size]:
     return {size}
 
 
+@_remembered
 def maximum(left: Size, right: Size) -> Size:
     # Broadcasting a size again, against one that went into it, changes nothing.
     ours, theirs = _contenders(left), _contenders(right)

@@ -55,7 +55,13 @@ def with_sizes(op: Op, sizes: Mapping[str, Size] | Substitution) -> Op:
         return tuple(map(changed, attr)) if type(attr) is tuple else attr
 
     fields = [field for field in attrs.fields(type(op)) if field.init]  # type: ignore[arg-type]
-    return attrs.evolve(op, **{f.alias: changed(getattr(op, f.name)) for f in fields})  # type: ignore[misc]
+    old = {field.alias: getattr(op, field.name) for field in fields}
+    new = {name: changed(attr) for name, attr in old.items() if _is_open(attr)}
+    return attrs.evolve(op, **new) if new else op  # type: ignore[misc]
+
+
+def _is_open(attr: object) -> bool:
+    return any(map(_is_open, attr)) if type(attr) is tuple else isinstance(attr, Dim | Formula)
 
 
 def replay(nodes: Iterable[Node], memo: dict[Value, Value], rule: Rule | None = None) -> None:

@@ -12,7 +12,7 @@ from qnn.dtypes import INT64
 from qnn.ir import Dim, Graph, Node, Op, Shape, Size, Tensor, Value, dims
 from qnn.ir.dims import Condition
 from qnn.ir.graph import all_nodes, bodies
-from qnn.ir.rewrite import map_bodies, replay, with_sizes
+from qnn.ir.rewrite import map_bodies, rebuild, replay, with_sizes
 from qnn.op import nn, prim
 from qnn.op.builder import Builder
 from qnn.rewrite.driver import Options, Pass
@@ -35,10 +35,17 @@ def given_names(graph: Graph) -> list[str]:
     return list(dict.fromkeys(name for size in sizes for name in sorted(dims.names(size))))
 
 
+def _is_plain(operands: Sequence[Value], op: Op) -> bool:
+    """Whether the operands of an elementwise op are scalars, or of one shape."""
+    return not isinstance(op, prim.Lut) and len({x.shape for x in operands if x.rank}) < 2
+
+
 def _conditions(graph: Graph) -> dict[Condition, str]:
     """What the type rules of the graph's own nodes let pass, and what to say if it is not so."""
     found: dict[Condition, str] = {}
     for node in graph.nodes:
+        if isinstance(node.op, prim.Elementwise) and _is_plain(node.inputs, node.op):
+            continue
         shapes = [value.shape for value in (*node.inputs, *node.outputs)]
         with dims.collecting() as conditions:
             # The scheduler checks what goes into a body and what comes out, where it happens.
@@ -91,10 +98,11 @@ class _Conformer:
         op = node.op
         if isinstance(op, Require):
             return operands
-        if isinstance(op, prim.Reshape):
-            op = prim.Reshape(node.outputs[0].shape)  # without -1
+        if isinstance(op, prim.Reshape) and -1 in op.shape:
+            op = prim.Reshape(node.outputs[0].shape)
         op = map_bodies(with_sizes(op, self.simplify), lambda body: self._body(node, body))
-        return op.apply(*self._joined(op, operands))
+        joined = self._joined(op, operands)
+        return rebuild(node, joined) if op is node.op else op.apply(*joined)
 
     def _body(self, node: Node, body: Graph) -> Graph:
         # What holds of a size once it is defined says nothing of the time before.
@@ -110,7 +118,7 @@ class _Conformer:
         if isinstance(op, prim.DefineSize):
             return [_b.cast(operands[0], INT64)]
         if isinstance(op, prim.Elementwise) and not isinstance(op, prim.Lut):
-            return self._broadcast(operands, 0)
+            return operands if _is_plain(operands, op) else self._broadcast(operands, 0)
         if isinstance(op, prim.MatMul):
             x, w = self._broadcast(operands[:2], 2)
             terms = _agreed([x.shape[-1], w.shape[-2]])

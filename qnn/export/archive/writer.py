@@ -15,6 +15,9 @@ from qnn.op.support.blocks import narrowest
 
 _ALIGNMENT = 8
 
+#: The format shares no parts of an expression, so its length can double with each layer.
+_MAX_PARTS = 100_000
+
 
 class Writer:
     def __init__(self) -> None:
@@ -151,6 +154,10 @@ def _fits(integers: Array, qtype: QType) -> bool:
 def _size(size: Size) -> Any:
     if not isinstance(size, Dim):
         return size
+    if dims.weight(size) > _MAX_PARTS:
+        raise UnsupportedError(
+            "an open size is too long to write; pin it with load(..., shapes=...)"
+        )
     return {"dim": [[coefficient, *map(_factor, factors)] for factors, coefficient in size.terms]}
 
 
