@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 import qnn
-from qnn.cli.timing import random_input
+from qnn.api.step_clock import random_input
 from qnn.ir import dims
 
 # Without this module OpenVINO falls back on a stub, so it sends no telemetry.
@@ -28,6 +28,7 @@ class Job:
     resized: bool = False
     threads: int = 1
     target: str = "native"
+    tune: bool = False
 
     @property
     def is_tflite(self):
@@ -56,7 +57,7 @@ def make_job(path, *, batch=None, length=128, shapes=None, **options):
 
 def qnn_engine(job):
     source = qnn.load(job.path, shapes=job.shapes) if job.resized else job.path
-    model = qnn.compile(source, target=job.target, threads=job.threads)
+    model = qnn.compile(source, target=job.target, threads=job.threads, tune=job.tune)
     arrays = list(job.feeds.values())
     if not all(dims.is_static(value.shape) for value in model.inputs):
         model(*arrays)  # which is when open dimensions are compiled

@@ -68,6 +68,12 @@ class Sources:
         return np.ascontiguousarray(x.transpose(2, 0, 1) if planar else x, like.dtype)
 
 
+def add_sources(parser):
+    add = parser.add_argument
+    add("--photos", type=Path, metavar="IMAGE", help="an image file, or an .npz of JPEG files")
+    add("--text", nargs=2, type=Path, metavar=("TOKENIZER.json", "TEXT"), help="for BERT models")
+
+
 def worst(feeds):
     """Noise at the two ends of each input's range, which drives activations far from zero.
 

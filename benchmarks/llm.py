@@ -23,6 +23,7 @@ import numpy as np
 import qnn
 from benchmarks import method
 from qnn.cli.output import table
+from qnn.codegen.target import host
 from qnn.llm.sources import read_checkpoint
 from tests.support import language_models
 from tests.support.language_models import kl_divergence, log_softmax
@@ -133,7 +134,7 @@ def speed(args):
             share = np.median(generation[0]) * bytes_per_token(path) / reach[threads]
             rows.append([path.stem, threads, *cells, f"{share:.0%}", ""])
         rows[-1][-1] = f"{method.geometric_mean(ratios):.2f}"
-    print(f"{method.cpu_name()}; tokens a second of qnn / llama.cpp {llama_cpp.__version__}")
+    print(f"{host.cpu_name()}; tokens a second of qnn / llama.cpp {llama_cpp.__version__}")
     print(", ".join(f"{rate / 1e9:.1f} GB/s to {n} threads" for n, rate in reach.items()))
     header = ["model", "threads", "prompt", "generation", "at depth", "of bandwidth", "mean"]
     print(table(header, rows))

@@ -5,10 +5,8 @@ of those is reported. Comparing each one's best time instead can put equals 50% 
 """
 
 import multiprocessing
-import platform
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
@@ -50,11 +48,3 @@ def in_new_process(function, *arguments):
     """Run where nothing is warm, and where an engine that aborts takes nothing else with it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def cpu_name():
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

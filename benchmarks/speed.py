@@ -22,6 +22,7 @@ import qnn
 from benchmarks import chart, engines, inputs, method, suites
 from qnn.cli.arguments import named_shape, positive
 from qnn.cli.output import table
+from qnn.codegen.target import host
 
 
 def load(name, job):
@@ -99,7 +100,7 @@ def compare(job, outputs):
 
 def benchmark(path, args):
     shapes = dict(args.shape or ())
-    options = {"threads": args.threads, "target": args.target}
+    options = {"threads": args.threads, "target": args.target, "tune": args.tune}
     job = engines.make_job(path, batch=args.batch, length=args.length, shapes=shapes, **options)
     real = inputs.Sources(args.photos, args.text).real(job.feeds)
     kinds = {"real": real, "random": job.feeds, "worst": inputs.worst(job.feeds)}
@@ -180,11 +181,11 @@ def parse_arguments(argv):
     add, peers = parser.add_argument, [name for name in engines.ENGINES if name != "qnn"]
     add("models", nargs="+", type=Path, metavar="MODEL", help=".tflite or .onnx files")
     add("--suite", choices=suites.SUITES, help="take this suite's models from the given folders")
-    add("--photos", type=Path, metavar="IMAGE", help="an image file, or an .npz of JPEG files")
-    add("--text", nargs=2, type=Path, metavar=("TOKENIZER.json", "TEXT"), help="for BERT models")
+    inputs.add_sources(parser)
     add("--inputs", nargs="+", choices=inputs.KINDS, default=inputs.KINDS, help="the first counts")
     add("--threads", type=positive, default=1, help="for every engine (default: 1)")
     add("--target", default="native", help="qnn's target")
+    add("--tune", action="store_true", help="let qnn time its candidates")
     add("--batch", type=positive, help="the first axis of every input (default: the file's, or 1)")
     add("--length", type=positive, default=128, help="any other open axis (default: 128)")
     add("--shape", type=named_shape, action="append", metavar="NAME=N,N...", help="one input's")
@@ -199,7 +200,7 @@ def parse_arguments(argv):
 def main(argv=None):
     args = parse_arguments(argv)
     target = qnn.targets()[0] if args.target == "native" else args.target
-    report = {"cpu": method.cpu_name(), "target": target, "threads": args.threads, "models": []}
+    report = {"cpu": host.cpu_name(), "target": target, "threads": args.threads, "models": []}
     print(f"{report['cpu']}, target {target}, threads {args.threads}")
     for path in suites.find(args.suite, args.models) if args.suite else args.models:
         try:

@@ -13,9 +13,9 @@ import numpy as np
 
 import qnn
 from qnn.api.loading import REFERENCES
+from qnn.api.step_clock import random_input
 from qnn.cli.arguments import with_usual_sizes
 from qnn.cli.output import table
-from qnn.cli.timing import random_input
 from tests.support.c_programs import PLATFORMS
 
 USUAL = ("host", "aarch64-generic", "neon", "neondot", "i8mm")

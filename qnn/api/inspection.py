@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from qnn.api import pinning
 from qnn.api.arguments import as_arrays
-from qnn.api.recipe import compile_binary, program_for
+from qnn.api.recipe import program_for, timed_binary
+from qnn.api.step_clock import StepClock
 from qnn.codegen import llvm
-from qnn.codegen.jit import memory, runtime
-from qnn.codegen.jit.call import Binding, Executable
+from qnn.codegen.jit import runtime
 from qnn.codegen.program import StepInfo
 from qnn.codegen.target import host
 from qnn.ir import Graph, dims
@@ -44,6 +44,7 @@ def step_times(
     *,
     target: str | Target = "native",
     threads: int | None = None,
+    tune: bool = False,
     seconds: float = 0.5,
 ) -> list[StepTime]:
     """Run a graph for about `seconds`, and return the median time of each kernel call."""
@@ -51,25 +52,22 @@ def step_times(
     host.require_runnable(resolved)
     arrays = as_arrays(graph.inputs, inputs)
     sizes = bind_sizes(graph, [array.shape for array in arrays])
-    make = functools.partial(compile_binary, target=resolved, timed=True)
+    count = host.thread_count(threads)
+    tuned = count if tune else None
+    make = functools.partial(timed_binary, target=resolved, sizes=sizes, tuned_threads=tuned)
     binary = pinning.with_fewest_pinned(graph, sizes, pinning.image_sizes(graph), make)
     if binary.program.sizes and binary.program.sizes.complaint(sizes):
         binary = make(specialize(graph, sizes))
-    ticks = np.zeros(len(binary.program.steps), np.int64)
-    executable = Executable(binary, min(host.thread_count(threads), host.allowed_cores()))
-    state = memory.copy_of(binary.program.initial_state)
-    function = Binding(executable, sizes).function(state, ticks=ticks)
+    clock = StepClock(binary, sizes, count)
 
     samples: list[list[int]] = []
     first_tick, start = runtime.read_ticks(), time.perf_counter()
     while len(samples) < 3 or time.perf_counter() < start + seconds:
-        ticks[:] = 0
-        function(*arrays)
-        samples.append(ticks.tolist())
+        samples.append(clock.run(arrays).tolist())
     tick = (time.perf_counter() - start) / max(1, runtime.read_ticks() - first_tick)
     medians = np.median(samples, axis=0) * tick
     # What data defines is not known here, so the operations that depend on it count as none.
-    value_of = dims.Evaluation(dict.fromkeys(executable.ranges, 0) | sizes)
+    value_of = dims.Evaluation(dict.fromkeys(clock.executable.ranges, 0) | sizes)
     return [
         StepTime(step, max(value_of(step.operations), 0), seconds)
         for step, seconds, ran in zip(

@@ -27,13 +27,20 @@ class Model:
     __slots__ = ("__call__", "__weakref__", "_dispatcher", "_interface", "_options")
     __call__: Callable[..., Any]
 
-    def __init__(self, source: Graph | Unparsed, target: str | Target, threads: int | None) -> None:
+    def __init__(
+        self,
+        source: Graph | Unparsed,
+        target: str | Target,
+        threads: int | None,
+        tune: bool = False,
+    ) -> None:
         plugins.load()
         resolved = host.resolve(target)
         host.require_runnable(resolved)
         count = host.thread_count(threads)
-        self._options = (target, threads)
-        self._dispatcher = Dispatcher(self, Recipe(source, resolved), count)
+        self._options = (target, threads, tune)
+        recipe = Recipe(source, resolved, count if tune else None)
+        self._dispatcher = Dispatcher(self, recipe, count)
         self._interface = self._dispatcher.recipe.interface
 
     @property

@@ -4,6 +4,7 @@ An entry that is keyed on a model's source lists the topics that its compile met
 while no plug-in has a say in them. Otherwise the key is the graph that the plug-ins helped to make.
 """
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from weakref import WeakValueDictionary
 import attrs
 
 from qnn import files, plugins
-from qnn.api import pinning
+from qnn.api import pinning, tuning
 from qnn.api.loading import ModelFile
 from qnn.codegen import llvm
 from qnn.codegen.generate import generate_legal, make_legal
@@ -22,6 +23,7 @@ from qnn.codegen.jit import cache, memory
 from qnn.codegen.jit.call import Binary
 from qnn.codegen.jit.weights import WeightStore
 from qnn.codegen.passes.foreign import imports_of
+from qnn.codegen.plan.selection import Choose, cheapest
 from qnn.codegen.program import Program
 from qnn.codegen.target import host
 from qnn.dtypes import Array
@@ -67,10 +69,15 @@ class Unparsed(Protocol):
 
 
 class Recipe:
-    """A model and a target, and the packed weights that all its binaries share."""
+    """A model and a target, and the packed weights that all its binaries share.
+
+    With `tuned_threads`, kernels are chosen by their time on that many threads.
+    """
 
     @refusing_when_memory_ends()
-    def __init__(self, source: Graph | Unparsed, target: Target) -> None:
+    def __init__(
+        self, source: Graph | Unparsed, target: Target, tuned_threads: int | None = None
+    ) -> None:
         if isinstance(source, ModelFile) and source.may_name_other_files:
             source = source.parse()
         elif isinstance(source, Graph) and source.states:
@@ -79,6 +86,7 @@ class Recipe:
             source = Graph(source.inputs, source.outputs, states, definitions=source.definitions)
         self.source = source
         self.target = target
+        self._tuned_threads = tuned_threads
         self._graph: Graph | None = None
         #: What the graph holds, and what importing it met.
         self._topics: set[str] = set()
@@ -134,7 +142,8 @@ class Recipe:
 
     def _binary_key(self, what: object, digest: str | None = "") -> str | None:
         code_for = (self.target, host.machine_for(self.target))
-        return self._key(self._digest if digest == "" else digest, what, code_for)
+        tuned_for = self._tuned_threads and (self._tuned_threads, host.cpu_name())
+        return self._key(self._digest if digest == "" else digest, what, code_for, tuned_for)
 
     def _make(self, sizes: Mapping[str, int], pinned: dict[str, str]) -> Binary:
         graph, topics = self.graph(), set(self._topics)
@@ -143,13 +152,13 @@ class Recipe:
             with plugins.recording(topics):
                 legal = _legal(specialized, self.target)
             if self._digest is None or not plugins.have_a_say(topics):
-                return self._compile(legal, specialized)
+                return self._compile(legal, specialized, sizes)
             key = self._binary_key("legal", fingerprint(legal))
             if hit := self._cached_binary(key):
                 # The C functions are this process's own.
                 program = attrs.evolve(hit.program, imports=imports_of(legal))
                 return attrs.evolve(hit, program=program)
-            return _stored(key, self._compile(legal, specialized), set())
+            return _stored(key, self._compile(legal, specialized, sizes), set())
 
         binary = pinning.with_fewest_pinned(graph, sizes, pinned, compile_)
         if plugins.have_a_say(topics):
@@ -158,10 +167,11 @@ class Recipe:
             cache.write(key, (pinned, topics))
         return _stored(self._binary_key(_only(pinned, sizes)), binary, topics)
 
-    def _compile(self, legal: Graph, graph: Graph) -> Binary:
-        store = self._weights
+    def _compile(self, legal: Graph, graph: Graph, sizes: Mapping[str, int]) -> Binary:
+        store, threads = self._weights, self._tuned_threads
+        winners = _tuned(legal, graph, self.target, sizes, threads) if threads else None
         held = store.recall()
-        program = _checked(generate_legal(legal, self.target, False, store.choose, True))
+        program = _checked(generate_legal(legal, self.target, False, winners or store.choose, True))
         # LLVM lets go of the GIL, so the weights are packed meanwhile.
         with ThreadPoolExecutor(1) as beside:
             compiling = beside.submit(_binary, program, graph, self.target)
@@ -216,6 +226,25 @@ def program_for(graph: Graph, target: Target, *, timed: bool = False) -> Program
 
 def compile_binary(graph: Graph, target: Target, *, timed: bool = False) -> Binary:
     return _binary(program_for(graph, target, timed=timed), graph, target)
+
+
+@refusing_when_memory_ends()
+def timed_binary(
+    graph: Graph, target: Target, sizes: Mapping[str, int], tuned_threads: int | None
+) -> Binary:
+    legal = _legal(graph, target)
+    winners = _tuned(legal, graph, target, sizes, tuned_threads) if tuned_threads else None
+    return _timed(legal, graph, target, winners or cheapest)
+
+
+def _timed(legal: Graph, graph: Graph, target: Target, choose: Choose) -> Binary:
+    return _binary(_checked(generate_legal(legal, target, True, choose)), graph, target)
+
+
+def _tuned(
+    legal: Graph, graph: Graph, target: Target, sizes: Mapping[str, int], threads: int
+) -> Choose | None:
+    return tuning.tune(legal, sizes, threads, functools.partial(_timed, legal, graph, target))
 
 
 def _legal(graph: Graph, target: Target) -> Graph:

@@ -85,6 +85,12 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_tune(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tune", action="store_true", help="time each kernel's candidates, and cache the winners"
+    )
+
+
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=positive, metavar="N", help="the number of threads (default: all cores)"

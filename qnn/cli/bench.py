@@ -11,8 +11,9 @@ import numpy as np
 
 import qnn
 from qnn.api import inspection
+from qnn.api.step_clock import random_input
 from qnn.cli import arguments, output
-from qnn.cli.timing import call_times, random_input
+from qnn.cli.timing import call_times
 from qnn.dtypes import Array
 
 
@@ -20,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     arguments.add_target(parser)
     arguments.add_threads(parser)
+    arguments.add_tune(parser)
     parser.add_argument(
         "--per-layer", action="store_true", help="show each kernel's time, algorithm and rate"
     )
@@ -36,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     graph = arguments.with_usual_sizes(arguments.load_model(args))
     loaded = time.perf_counter()
-    model = qnn.compile(graph, target=args.target, threads=args.threads)
+    model = qnn.compile(graph, target=args.target, threads=args.threads, tune=args.tune)
     compiled = time.perf_counter()
     random = np.random.default_rng(0)
     inputs = [random_input(value, random) for value in graph.inputs]
@@ -78,7 +80,7 @@ def peak_memory() -> int | None:
 def per_layer(
     graph: qnn.Graph, inputs: Sequence[Array], args: argparse.Namespace
 ) -> dict[str, Any]:
-    options = {"target": args.target, "threads": args.threads}
+    options = {"target": args.target, "threads": args.threads, "tune": args.tune}
     steps = inspection.step_times(graph, inputs, seconds=args.seconds, **options)
     peaks = {dtype: _peak_rate(dtype, args) for dtype in ("int8", "float32")}
     quantized = any(value.dtype.itemsize <= 2 and value.rank > 1 for value in graph.values())

@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--interpret", action="store_true", help="run in NumPy, without compiling")
     arguments.add_target(parser)
     arguments.add_threads(parser)
+    arguments.add_tune(parser)
     add_data_options(parser, batch_size=None)
 
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     graph = arguments.load_model(args)
     batches = Dataset(graph, args.inputs, DataOptions.of(args))
     if not args.interpret:
-        model = qnn.compile(graph, target=args.target, threads=args.threads)
+        model = qnn.compile(graph, target=args.target, threads=args.threads, tune=args.tune)
         calls = [model(*batch) for batch in batches]
     elif graph.states and len(batches) > 1:
         raise qnn.InputError("--interpret keeps no state between calls; give it one sample")

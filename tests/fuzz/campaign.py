@@ -16,9 +16,9 @@ import attrs
 import numpy as np
 
 import qnn
+from qnn.api.step_clock import random_input
 from qnn.cli.arguments import with_usual_sizes
 from qnn.cli.digits import load_digits
-from qnn.cli.timing import random_input
 from qnn.export import archive
 from qnn.export.onnx import export_onnx
 from qnn.ir.flat import fingerprint

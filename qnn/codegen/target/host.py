@@ -4,6 +4,8 @@ import ctypes
 import functools
 import math
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -79,6 +81,12 @@ def _request_amx() -> bool:
         return True
     arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
     return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
+
+
+@functools.cache
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return found[1] if found else platform.processor() or platform.machine()
 
 
 def thread_count(threads: int | None) -> int:
