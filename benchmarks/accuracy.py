@@ -1,11 +1,11 @@
 """Quantize float classifiers with default options, beside ONNX Runtime's quantizer at its best.
 
-    python -m benchmarks.accuracy DATA_FOLDER MODEL... [--onnxruntime] [--variants]
+    python -m benchmarks.accuracy DATA_FOLDER MODEL... [--batches] [--onnxruntime] [--variants]
 
 `benchmarks.samples` says which models it can feed. ONNX Runtime gets per-channel weights, exact
 accumulators, and whichever of its calibrations scores best on the evaluation set. It is handed a
 TFLite model as qnn exports it in float. --variants makes every schema, precision and form of dense
-from one saved profile.
+from one saved profile. --batches also rounds the weights on the calibration data.
 """
 
 import argparse
@@ -82,7 +82,8 @@ def measure(path, args):
     graph = qnn.load(path)
     calibration, evaluation, labels = TASKS[path.stem].load(args.data, graph.inputs[0].shape)
     with tempfile.TemporaryDirectory() as folder:
-        qnn.ptq.profile(graph, calibration()).save(saved := Path(folder, "profile.json"))
+        saved = Path(folder, "profile.json")
+        qnn.ptq.profile(graph, calibration(), carry_state=False).save(saved)
         profile = qnn.ptq.Profile.load(saved)
     original = answers(graph, evaluation)
 
@@ -106,6 +107,7 @@ def measure(path, args):
         print(table([path.stem, "precision", "dense whole", "dense lowered"], rows) + "\n")
     ours = quantized()
     row = [path.stem, len(labels), scores(original)[0], *scores(ours)]
+    row += scores(quantized(batches=calibration())) if args.batches else ["-"] * 2
     if not args.onnxruntime or graph.states:
         return row + ["-"] * 4
     theirs = onnxruntime_answers(path, graph, calibration, evaluation)
@@ -120,11 +122,13 @@ def main(argv=None):
     parser.add_argument("data", type=Path, metavar="DATA_FOLDER")
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
     parser.add_argument("--onnxruntime", action="store_true")
+    parser.add_argument("--batches", action="store_true")
     parser.add_argument("--variants", action="store_true")
     args = parser.parse_args(argv)
     if unknown := [path.stem for path in args.models if path.stem not in TASKS]:
         parser.error(f"cannot feed {unknown[0]}; the models are {', '.join(TASKS)}")
-    header = ["model", "samples", "float", "qnn", "agree", "ORT", "agree", "its best", "noise"]
+    header = ["model", "samples", "float", "qnn", "agree", "batches", "agree"]
+    header += ["ORT", "agree", "its best", "noise"]
     print(table(header, [measure(path, args) for path in args.models]))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import statistics
 from collections.abc import Iterable, Iterator, Mapping
 
 import attrs
@@ -29,6 +30,8 @@ from qnn.ptq.source.preparation import prepare
 
 #: A layer whose own noise is estimated to leave fewer dB is raised, and so are at most this share.
 _TOO_COARSE, _MOST_RAISED = 24.0, 0.15
+#: Where all layers together leave fewer dB than the first, so is one that is the second under most.
+_NOISY_MODEL, _OUTLIER = 17.0, 2.5
 #: One that cannot be raised draws a warning under this many.
 _RUINOUS = 17.0
 #: The result is tried on about this many of the samples.
@@ -176,7 +179,10 @@ def _raising(
     levels = {key: noise.decibels(noises[key]) for key in sorted(noises, key=lambda k: -noises[k])}
     may_raise = settings.equalize and not settings.integers_only
     worst = list(levels)[: int(_MOST_RAISED * len(levels)) * may_raise]
-    raised = {key for key in worst if levels[key] < _TOO_COARSE}
+    least = _TOO_COARSE
+    if noise.decibels(sum(n for n in noises.values() if noise.decibels(n) >= least)) < _NOISY_MODEL:
+        least = max(least, statistics.median(levels.values()) - _OUTLIER)
+    raised = {key for key in worst if levels[key] < least}
     left = {key: level for key, level in levels.items() if level < _RUINOUS and key not in raised}
     if fallback == "int16":
         return attrs.evolve(settings, in_int16=settings.in_int16 | raised), left
