@@ -18,7 +18,7 @@ class QuantizationWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, QuantizationWarning, stacklevel=4)
+    warnings.warn(message, QuantizationWarning, stacklevel=2)
 
 
 def check_data(prepared: Graph, profile: Profile) -> None:

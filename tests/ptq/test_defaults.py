@@ -122,6 +122,24 @@ def test_a_layer_that_stays_coarse_is_raised_or_named():
     assert error(graph, poor) > 0.2
 
 
+def test_batches_find_a_layer_that_the_profile_cannot():
+    """The layer d takes the small differences of channels that are nearly equal."""
+
+    def network(x):
+        for name in "abc":
+            x = nets.dense(name, x, 8)
+        x = nn.Dense()(x, number(1 + np.eye(8) / 8)).named("alike")
+        x = nn.Dense()(x, number(8 * np.eye(8) - 1)).named("d")
+        return nets.dense("f", nets.dense("e", x, 8), 8)
+
+    graph = graph_of(network, 1, 64, 8)
+    batches = data(graph, 16)
+    profile = profile_of(graph, batches)
+    tried = quantize(graph, profile, batches=batches)
+    assert [n.name for n in tried.nodes if n.op.name == "nn.dense"] == ["d"]
+    assert error(graph, tried) < error(graph, quantize(graph, profile)) / 2
+
+
 def test_the_report_names_the_cause_and_its_cure():
     graph = uneven(nn.Relu())
     with pytest.warns(QuantizationWarning):

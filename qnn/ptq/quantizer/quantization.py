@@ -2,8 +2,7 @@
 
 import math
 import numbers
-import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 
@@ -16,7 +15,7 @@ from qnn.ptq import doubts, hessians
 from qnn.ptq.batches import Batch, Call, calls
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer import equalization, noise, search
+from qnn.ptq.quantizer import equalization, raising, search
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.factors import with_source_names
@@ -28,14 +27,10 @@ from qnn.ptq.source.layers import checksums
 from qnn.ptq.source.naming import as_kinds, as_names, kind_of, tensor_keys
 from qnn.ptq.source.preparation import prepare
 
-#: A layer whose own noise is estimated to leave fewer dB is raised, and so are at most this share.
-_TOO_COARSE, _MOST_RAISED = 24.0, 0.15
-#: Where all layers together leave fewer dB than the first, so is one that is the second under most.
-_NOISY_MODEL, _OUTLIER = 17.0, 2.5
-#: One that cannot be raised draws a warning under this many.
-_RUINOUS = 17.0
 #: The result is tried on about this many of the samples.
 _TRIAL_SAMPLES = 8
+#: Past this error, each op's share of it is measured, unless the model has more weights than that.
+_NOTABLE_ERROR, _MOST_WEIGHTS = 0.03, 2**24
 
 
 def quantize(
@@ -153,12 +148,14 @@ def _quantized(
     if max_error is not None:
         result = search.within_bound(converter, settings, float(max_error), trial, fallback)
     else:
-        settings, coarse = _raising(settings, source.noises, fallback)
-        result = converter(settings).convert()
-        if not trial:
+        room = raising.room(settings, len(source.noises))
+        chosen, coarse = raising.by_estimate(source.noises, room)
+        settings = raising.raised(settings, chosen, fallback)
+        if trial:
+            result = _tried(converter, settings, trial, room - len(chosen), fallback)
+        else:
+            result = converter(settings).convert()
             doubts.check_coarse(coarse)
-        elif (error := search.error_on(prepared, result, trial)) > doubts.POOR_ERROR:
-            doubts.check_error(error, search.by_sensitivity(converter(settings), trial[:1])[:3])
     rounder.close()
     return with_source_names(result, source.rescaled, prepared, profile, settings)
 
@@ -172,21 +169,26 @@ def _keeping(data: Iterator[Call], kept: list[Call], samples: float) -> Iterator
         yield call
 
 
-def _raising(
-    settings: Settings, noises: Mapping[str, float], fallback: str
-) -> tuple[Settings, dict[str, float]]:
-    """Raise the coarsest layers. Also return the dB of those that are left, if they are ruinous."""
-    levels = {key: noise.decibels(noises[key]) for key in sorted(noises, key=lambda k: -noises[k])}
-    may_raise = settings.equalize and not settings.integers_only
-    worst = list(levels)[: int(_MOST_RAISED * len(levels)) * may_raise]
-    least = _TOO_COARSE
-    if noise.decibels(sum(n for n in noises.values() if noise.decibels(n) >= least)) < _NOISY_MODEL:
-        least = max(least, statistics.median(levels.values()) - _OUTLIER)
-    raised = {key for key in worst if levels[key] < least}
-    left = {key: level for key, level in levels.items() if level < _RUINOUS and key not in raised}
-    if fallback == "int16":
-        return attrs.evolve(settings, in_int16=settings.in_int16 | raised), left
-    return attrs.evolve(settings, in_float=settings.in_float | raised), left
+def _tried(
+    converter: Callable[[Settings], Converter],
+    settings: Settings,
+    trial: Sequence[Call],
+    room: int,
+    fallback: str,
+) -> Graph:
+    """Convert, raise up to `room` layers that cause most of the error, and warn if it is poor."""
+    first = converter(settings)
+    result, source = first.convert(), first.prepared
+    error = search.error_on(source, result, trial)
+    small = sum(x.data.size for x in source.values() if x.data is not None) <= _MOST_WEIGHTS
+    if error <= (_NOTABLE_ERROR if room and small else doubts.POOR_ERROR):
+        return result
+    errors = search.sensitivities(first, trial if small else trial[:1])
+    if chosen := raising.by_measure(errors, room):
+        result = converter(raising.raised(settings, chosen, fallback)).convert()
+        error = search.error_on(source, result, trial)
+    doubts.check_error(error, [key for key in errors if key not in chosen][:3])
+    return result
 
 
 def _without_operator(prepared: Graph, profile: Profile) -> set[str]:

@@ -47,7 +47,7 @@ def within_bound(
 
     if graph := attempt([], []):
         return graph
-    ranked = by_sensitivity(first, data)
+    ranked = list(sensitivities(first, data))
     outer = set(tensor_keys(first.prepared).values())
     ranked += [key for key in checksums(first.prepared) if key not in outer]  # the layers in bodies
     # Each plan raises one more op. Where all in int16 are not enough, float follows.
@@ -97,8 +97,8 @@ def _error(expected: Sequence[Sequence[Array]], actual: Sequence[Sequence[Array]
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def by_sensitivity(converter: Converter, data: Sequence[Call]) -> list[str]:
-    """The keys of the integer ops, by the error that each causes when it alone is quantized."""
+def sensitivities(converter: Converter, data: Sequence[Call]) -> dict[str, float]:
+    """By its key, the error that each integer op causes when it alone is quantized, worst first."""
     owners = converter.parts.owners
     units = {
         node: owners[node]
@@ -108,7 +108,7 @@ def by_sensitivity(converter: Converter, data: Sequence[Call]) -> list[str]:
     }
     keys = list(dict.fromkeys(units.values()))
     if len(keys) < 2:
-        return keys
+        return dict.fromkeys(keys, 1.0)
     run = engines.runner(_switchable(converter, units, keys), "native")
     totals = itertools.accumulate(call.samples for call in data)
     some = data[: 1 + sum(total < _RANKING_SAMPLES for total in totals)]
@@ -118,7 +118,8 @@ def by_sensitivity(converter: Converter, data: Sequence[Call]) -> list[str]:
         return [run([*call.arrays, switches]) for call in some]
 
     clean = outputs(None)
-    return sorted(keys, key=lambda key: -_error(clean, outputs(key)))
+    errors = {key: _error(clean, outputs(key)) for key in keys}
+    return dict(sorted(errors.items(), key=lambda entry: -entry[1]))
 
 
 def _switchable(converter: Converter, units: dict[Node, str], keys: list[str]) -> Graph:
