@@ -10,6 +10,7 @@ python -m benchmarks.llm quality FLOAT.gguf QUANTIZED.gguf... --text TEXT
 import argparse
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,7 @@ from tests.support import language_models
 from tests.support.language_models import kl_divergence, log_softmax
 from tests.support.native import TARGETS
 
-PROMPT, DEPTH, GENERATED = 128, 1024, 16
+PROMPT, DEPTH, GENERATED = 128, 1024, 8
 WINDOW = 512
 START = """
 import json, sys, qnn
@@ -45,7 +46,7 @@ list(qnn.llm.load(sys.argv[1], context=512).generate("Once upon a time", max_tok
 
 
 class Peer:
-    """llama.cpp with the calls of a qnn session. Its attention is the quicker one for this CPU."""
+    """llama.cpp with the calls of a qnn session. `flash` picks its other attention kernel."""
 
     def __init__(self, path, threads, context, *, all_logits=False, flash=False):
         self.model = llama_cpp.Llama(
@@ -57,6 +58,15 @@ class Peer:
             flash_attn=flash,
             verbose=False,
         )
+
+    def resume(self, tokens, path):
+        """Read these tokens, or take their state from a file that an earlier call wrote."""
+        if path.exists():
+            self.model.load_state(pickle.loads(path.read_bytes()))
+            return
+        self.feed(tokens)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(self.model.save_state()))
 
     def rewind(self, length):
         self.model.n_tokens = length
@@ -109,20 +119,20 @@ def rates(sessions, kept, calls, rounds):
 def speed(args):
     rows, reach = [], {threads: bandwidth(threads) for threads in args.threads}
     for path in args.models:
-        ratios, deep = [], {}
+        ratios, deep = [], None
         for threads in sorted(args.threads, reverse=True):
             model = qnn.llm.load(path, threads=threads, context=DEPTH + WINDOW)
             peers = [Peer(path, threads, model.context, flash=each) for each in (False, True)]
             sessions, tokens = [model.session(), *peers], random_tokens(model, DEPTH)
             singles = [[token] for token in tokens[:GENERATED]]
-            sessions[0].feed(tokens)
+            # Reading so long a prompt would be most of the run, so each engine does it only once.
+            if deep is None:
+                sessions[0].feed(tokens)
+                deep = sessions[0]._decoder._dispatcher.snapshot()
+            sessions[0]._decoder._dispatcher.restore(deep)
+            sessions[0]._tokens = list(tokens)
             for index, peer in enumerate(peers):
-                # Reading so long a prompt is most of the run, so the peer does it only once.
-                if index in deep:
-                    peer.model.load_state(deep[index])
-                else:
-                    peer.feed(tokens)
-                    deep[index] = peer.model.save_state()
+                peer.resume(tokens, args.states / f"{path.stem}.{index}.state")
             at_depth = rates(sessions, DEPTH, singles, args.rounds)
             prompt = rates(sessions, 0, [tokens[:PROMPT]], max(args.rounds // 2, 1))
             generation = rates(sessions, 0, singles, args.rounds)
@@ -229,6 +239,7 @@ def main():
     parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--states", type=Path, default=Path("build/states"))
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "README.md")
     parser.add_argument("--tokens", type=int, default=2048, help="how much of the text to take")
     args = parser.parse_args()

@@ -9,6 +9,7 @@ import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
+import tokenizers
 
 import qnn
 from qnn.frontend.gguf.blocks import real_rows
@@ -232,3 +233,24 @@ def test_a_repository_is_fetched_file_by_file(tiny_file, tmp_path, monkeypatch):
     assert asked[-2:] == ["0.safetensors", "1.safetensors"]
     with pytest.raises(qnn.ModelError, match="owner/other: there is no such file .* 404"):
         qnn.llm.load("owner/other")
+
+
+def test_a_sentencepiece_folder_gives_the_ids_of_its_own_tokenizer(tiny_file, tmp_path):
+    merges = [["b", "c"], ["a", "b"], ["a", "a"], ["▁", "a"], ["▁a", "bc"]]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc"]
+    vocabulary = {text: at for at, text in enumerate([*tokens, *map("".join, merges[::-1])])}
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    document = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True},
+        "added_tokens": [{"id": 1, "content": "<s>", "special": True, **flags}],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces],
+        },
+    }
+    (write_folder(tmp_path, tiny_file) / "tokenizer.json").write_text(json.dumps(document))
+    text = "".join(np.random.default_rng(0).choice([*"aabc é\n"], 2000))
+    theirs = tokenizers.Tokenizer.from_file(tmp_path / "tokenizer.json").compile()
+    assert qnn.llm.load(tmp_path).tokenize(text) == theirs.encode(text).ids

@@ -23,10 +23,11 @@ def vocabulary_entries(folder: Path, config: Metadata, count: int) -> dict[str, 
     generation = read_document(folder / "generation_config.json", required=False)
     try:
         entries = _tokens(document.entries, count)
+        Metadata(entries).strings("tokens")
         entries |= _roles(entries["tokens"], options, config, generation)
         template = json.dumps(document.entries.get("post_processor", {}))
         adds_bos = re.search(r'"single": \[\{"SpecialToken"', template) is not None
-        entries["add_bos_token"] = np.bool_(adds_bos)
+        entries["add_bos_token"] = np.bool_(adds_bos or options.get("add_bos_token", bool, False))
         chat = _chat_template(folder, options)
     except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise ModelError(f"the tokenizer's files are damaged: {error!r}") from None
@@ -105,4 +106,4 @@ def _chat_template(folder: Path, options: Metadata) -> str | None:
     found = options.entries.get("chat_template")
     if isinstance(found, list):
         found = {each["name"]: each["template"] for each in found}.get("default")
-    return found
+    return None if found is None else Metadata({"chat_template": found}).get("chat_template", str)
