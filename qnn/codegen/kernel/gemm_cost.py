@@ -122,5 +122,9 @@ def pixel_tiles_per_pass(
     """How many pixel tiles meet one block of filters before the next block has its turn."""
     if blocks == 1 or blocks * block_bytes <= resident_bytes(isa):
         return 1
-    passes = dims.maximum(ceil_div(input_bytes, isa.target.l2_bytes // 4), 1)
+    room = isa.target.l2_bytes // 4
+    if block_bytes >= room // 4:
+        # Such a block pushes the pixels out anyway, so spare the passes over the weights.
+        room = max(room, blocks * block_bytes)
+    passes = dims.maximum(ceil_div(input_bytes, room), 1)
     return ceil_div(tiles, passes)
