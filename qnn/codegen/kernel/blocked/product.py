@@ -25,17 +25,16 @@ from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import View, ceil_div, merge_axes
-from qnn.codegen.target import DotStep
+from qnn.codegen.target import DotStep, Isa
 from qnn.codegen.target.steps import ChainStep
 from qnn.dtypes import FLOAT32, INT16, INT32, UINT8, DType
 from qnn.ir import Size, dims
 from qnn.op import prim
 from qnn.op.support.blocks import RUN
 
-_TILE_ROWS = 4
 _STREAMS = 4
-#: The tiles of rows that run over panels which were unpacked once.
-_PASS = 32
+#: The rows that run over panels which were unpacked once.
+_PASS = 128
 _LINE = 64
 #: What one core reads from memory in a cycle.
 _BYTES_PER_CYCLE = 6
@@ -49,6 +48,14 @@ class Term(NamedTuple):
 
 
 Panel = Callable[[Term], Vec]
+
+
+def _tile(isa: Isa, record: Record | None) -> tuple[int, int]:
+    """Rows by panels. Each pair takes a register for its integer sum, and one for its total."""
+    if isa.target.registers >= 32:
+        return 4, 3
+    # Measured on Zen 3: with offsets to load, a fourth row gains more than its spills cost.
+    return (3, 2) if record and not record.has_sums else (4, 2)
 
 
 @attrs.frozen
@@ -94,8 +101,8 @@ class BlockedProduct(KernelPlan):
         products = count * layout.filters * layout.columns
         rate = isa.lanes * (step.depth * isa.ports / step.cost if record else 1)
         cycles = max(typical(products) / rate, typical(w.buffer.size) / _BYTES_PER_CYCLE)
-        for rows, when in tilings(x.shape[-2], 1 if small else _TILE_ROWS):
-            wide = 3 if isa.target.registers >= 32 else 2
+        tall, wide = _tile(isa, record)
+        for rows, when in tilings(x.shape[-2], 1 if small else tall):
             most = 1 if small else _STREAMS if rows.tile == 1 else wide
             together = min(most, layout.panels.count)
             product = cls(layout, step, record, rows, together, x, w, epilogue.over(views))
@@ -143,7 +150,8 @@ class BlockedProduct(KernelPlan):
         groups, stretches = Tiling(layout.panels.count, together), layout.columns // self._length
         slots, size = self._slots()
         scratch = frame.scratch(stretches * together * size)
-        sizes = [*self.x.shape[:-2], ceil_div(self.rows.count, _PASS), groups.count]
+        tiles = ceil_div(_PASS, self.rows.tile)
+        sizes = [*self.x.shape[:-2], ceil_div(self.rows.count, tiles), groups.count]
         with frame.items(sizes) as (*outer, pass_, group):
             first = groups.start(fn, group)
             w = frame.pointer(self.w, [first])
@@ -162,8 +170,8 @@ class BlockedProduct(KernelPlan):
             def staged(base: Pointer) -> Panel:
                 return lambda term: fn.load(base.plus(slots[term][0]), *slots[term][1:], False)
 
-            begin = fn.times(pass_, _PASS)
-            with fn.loop(fn.at_most(fn.add(begin, _PASS), self.rows.count), start=begin) as tile:
+            begin = fn.times(pass_, tiles)
+            with fn.loop(fn.at_most(fn.add(begin, tiles), self.rows.count), start=begin) as tile:
                 row = [*outer, self.rows.start(fn, tile.index)]
                 x = frame.pointer(self.x, row)
                 # The first tiles fetch the next panels, a line in each stretch.
