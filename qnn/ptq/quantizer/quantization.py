@@ -28,7 +28,7 @@ from qnn.ptq.source.naming import as_kinds, as_names, kind_of, tensor_keys
 from qnn.ptq.source.preparation import prepare
 
 #: The result is tried on about this many of the samples.
-_TRIAL_SAMPLES = 8
+_TRIAL_SAMPLES = 16
 #: Past this error, each op's share of it is measured, unless the model has more weights than that.
 _NOTABLE_ERROR, _MOST_WEIGHTS = 0.03, 2**24
 

@@ -15,8 +15,8 @@ _TOO_COARSE = 24.0
 _NOISY_MODEL, _OUTLIER = 17.0, 2.5
 #: One that cannot be raised draws a warning under this many.
 _RUINOUS = 17.0
-#: Measured layers are raised only if that takes away this share of the noise.
-_MOST_OF_THE_NOISE = 0.7
+#: A measured op is raised if it causes the first share of the noise, and such ops the second.
+_HEAVY, _TOGETHER = 0.06, 0.5
 
 
 def room(settings: Settings, layers: int) -> int:
@@ -36,12 +36,9 @@ def by_estimate(noises: Mapping[str, float], most: int) -> tuple[list[str], dict
 
 def by_measure(errors: Mapping[str, float], most: int) -> list[str]:
     """`errors` has the error that each op causes alone, worst first."""
-    total, removed, chosen = sum(error**2 for error in errors.values()), 0.0, []
-    for key in list(errors)[:most]:
-        chosen.append(key)
-        if (removed := removed + errors[key] ** 2) >= _MOST_OF_THE_NOISE * total > 0:
-            return chosen
-    return []
+    total = sum(error**2 for error in errors.values())
+    chosen = [key for key in list(errors)[:most] if errors[key] ** 2 > _HEAVY * total]
+    return chosen if sum(errors[key] ** 2 for key in chosen) >= _TOGETHER * total else []
 
 
 def raised(settings: Settings, keys: Iterable[str], fallback: str) -> Settings:
