@@ -14,7 +14,7 @@ from qnn.frontend.gguf.architecture import Architecture, neighbour_order
 from qnn.frontend.gguf.blocks import BLOCK_TYPES
 from qnn.ir import Value, const
 from qnn.op.builder import Builder
-from qnn.op.quantized import blocked
+from qnn.op.quantized.layers import blocked
 from qnn.op.support.blocks import Blocks, LazyBlocks
 
 #: The activations that share a scale. One scale for a whole token costs 3% in perplexity.

@@ -2,13 +2,13 @@
 
 from qnn.op import aliases, nn
 from qnn.op.quantized.arithmetic import add, mul, sub
-from qnn.op.quantized.blocked import blocked_dense, blocked_gather
 from qnn.op.quantized.clipping import clip, relu, relu6
-from qnn.op.quantized.conv_transpose import conv2d_transpose
+from qnn.op.quantized.layers.blocked import blocked_dense, blocked_gather
+from qnn.op.quantized.layers.conv_transpose import conv2d_transpose
+from qnn.op.quantized.layers.linear import conv2d, dense
+from qnn.op.quantized.layers.lstm import lstm_layer
+from qnn.op.quantized.layers.matmul import batch_matmul
 from qnn.op.quantized.leaky import leaky_relu, prelu
-from qnn.op.quantized.linear import conv2d, dense
-from qnn.op.quantized.lstm import lstm_layer
-from qnn.op.quantized.matmul import batch_matmul
 from qnn.op.quantized.movement import concatenate, gather, pad, reshape, slice, transpose
 from qnn.op.quantized.pooling import avg_pool2d, max_pool2d, mean
 from qnn.op.quantized.quantization import dequantize, quantize, requantize

@@ -7,9 +7,13 @@ _MODULES = {
     **{
         name: f"quantized.{name}"
         for name in (
-            "arithmetic", "clipping", "conv_transpose", "leaky", "linear", "lstm", "matmul",
-            "pooling", "quantization", "reduction", "resizing", "sigmoids", "simulation", "table",
+            "arithmetic", "clipping", "leaky", "pooling", "quantization", "reduction", "resizing",
+            "sigmoids", "simulation", "table",
         )
+    },
+    **{
+        name: f"quantized.layers.{name}"
+        for name in ("blocked", "conv_transpose", "linear", "lstm", "matmul")
     },
     "arrangement": "quantized.movement",
     "probability": "quantized.softmax",

@@ -16,7 +16,7 @@ from qnn.op import runtimes
 from qnn.op.builder import Builder, Declined
 from qnn.op.lowering import Function, op_class
 from qnn.op.nn.base import Unary
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import Dequantize
 from qnn.op.rounding import Rounding
 
@@ -30,7 +30,7 @@ Answer: TypeAlias = Value | Declined
 
 
 @attrs.frozen(kw_only=True)
-class Site(Builder):
+class FormBuilder(Builder):
     """The `b` that a form is handed: a builder that knows the place where the op stands."""
 
     arithmetic: str
@@ -117,7 +117,7 @@ def are_activations(*values: Value) -> bool:
     return all(x.qtype and x.dtype in NARROW and not x.qtype.channels for x in values)
 
 
-def apply_form(b: Site, op: Op, operands: Sequence[Value]) -> Answer:
+def apply_form(b: FormBuilder, op: Op, operands: Sequence[Value]) -> Answer:
     """The result, quantized or float, of the first form that applies to these float operands."""
     given = [stored(x) or x for x in operands]
     plain = are_activations(*(x for x in given if x.qtype or x.dtype.kind == "f"))

@@ -18,7 +18,7 @@ from qnn.op import nn
 from qnn.op.builder import Builder
 from qnn.op.compat.tflite.hybrid import HybridConv2d, HybridDense, HybridLstm
 from qnn.op.prim.blocked import X_BLOCKS
-from qnn.op.quantized.blocked import BlockedDense, BlockedGather
+from qnn.op.quantized.layers.blocked import BlockedDense, BlockedGather
 from qnn.op.support import window
 from qnn.op.support.blocks import RUN
 from qnn.ptq import hessians

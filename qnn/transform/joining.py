@@ -5,8 +5,8 @@ from typing import Any
 import attrs
 
 from qnn.ir import Op, Value
-from qnn.op.quantized.linear import Linear
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers.linear import Linear
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.quantization import Requantize
 from qnn.rewrite import match, once
 from qnn.rewrite.driver import Pass, Rewriter

@@ -12,7 +12,7 @@ from qnn.dtypes import FLOAT32
 from qnn.ir import Op, Value, const, dims
 from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
-from qnn.op.quantized.blocked import BlockedDense, BlockedGather
+from qnn.op.quantized.layers.blocked import BlockedDense, BlockedGather
 from qnn.op.quantized.quantization import Dequantize
 from qnn.op.support.blocks import fits_blocks
 from qnn.rewrite import constant, either, match

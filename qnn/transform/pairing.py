@@ -9,10 +9,10 @@ import attrs
 from qnn.dtypes import INT8
 from qnn.ir import Node, QType, Value, dims
 from qnn.op import nn, prim
-from qnn.op.compat.onnxruntime.forms import PairedSite, integer_clip
+from qnn.op.compat.onnxruntime.forms import QdqBuilder, integer_clip
 from qnn.op.compat.onnxruntime.steps import EVEN
 from qnn.op.forms import stored
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.rewrite.driver import Rewriter
 from qnn.transform.canonicalization import constant_value
@@ -81,15 +81,15 @@ class Pairing:
     def _out(self, value: Value) -> QType | None:
         return self.goals[value].quantized.qtype if value in self.goals else None
 
-    def site(self, node: Node) -> PairedSite:
+    def site(self, node: Node) -> QdqBuilder:
         """What ONNX Runtime makes of the node."""
         if (goal := self.goals.get(node.outputs[0])) is None:
-            return PairedSite(goal=None)
+            return QdqBuilder(goal=None)
         signs = {self._signedness(node, operand) for operand in node.inputs}
         signs.add(not goal.moved and self._stays_signed(goal.quantized))
         fused = goal.adjacent and signs in ({False}, {True})
         out, paired = goal.quantized.qtype, goal.paired and self.follows_pair(node)
-        return PairedSite(goal=out, fused=fused, signed=signs == {True}, paired=paired)
+        return QdqBuilder(goal=out, fused=fused, signed=signs == {True}, paired=paired)
 
     def follows_pair(self, node: Node) -> bool:
         return self._signedness(node, node.inputs[0]) is not None

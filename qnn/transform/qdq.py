@@ -15,7 +15,7 @@ from qnn.op import nn
 from qnn.op.builder import Declined
 from qnn.op.compat.onnxruntime.steps import EVEN
 from qnn.op.forms import stored
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.rewrite import constant, match, once, where
 from qnn.rewrite.driver import Pass, Rewriter

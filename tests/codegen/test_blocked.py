@@ -7,7 +7,7 @@ import qnn
 from qnn.codegen.generate import plan
 from qnn.codegen.target.host import resolve
 from qnn.op import nn
-from qnn.op.quantized.blocked import look_up, product
+from qnn.op.quantized.layers.blocked import look_up, product
 from qnn.op.support.blocks import LazyBlocks
 from qnn.testing import assert_native_equals_interpreter
 from tests.support.blocked import ENCODINGS, FLOATS, random_blocks, real_weights, weight_bytes

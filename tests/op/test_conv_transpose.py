@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qnn
-from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
 
 
 def pairs(low, high):

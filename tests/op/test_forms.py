@@ -9,7 +9,7 @@ from qnn.op import nn
 from qnn.op.forms import remove_form
 from qnn.op.lowering import remove_lowering
 from qnn.op.quantized.arithmetic import Add
-from qnn.op.quantized.linear import Dense
+from qnn.op.quantized.layers.linear import Dense
 from qnn.op.quantized.sigmoids import Tanh
 from qnn.op.quantized.softmax import Softmax
 from qnn.op.runtimes import arithmetic_of

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import qnn
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers.matmul import BatchMatmul
 
 
 @given(

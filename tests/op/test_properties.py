@@ -11,18 +11,10 @@ from hypothesis import strategies as st
 import qnn
 from qnn import QType, Rounding, testing
 from qnn.op.compat.tflite import hybrid, nonlinear, normalization
-from qnn.op.quantized import (
-    arithmetic,
-    clipping,
-    leaky,
-    linear,
-    pooling,
-    reduction,
-    resizing,
-    sigmoids,
-)
+from qnn.op.quantized import arithmetic, clipping, leaky, pooling, reduction, resizing, sigmoids
 from qnn.op.quantized import movement as arrangement
 from qnn.op.quantized import softmax as probability
+from qnn.op.quantized.layers import linear
 from qnn.testing import Call, arrays, calls, qtypes, shapes
 
 #: Set QNN_TEST_SEEDS to try that many times as many calls.

@@ -17,7 +17,7 @@ from qnn.export.onnx.preparation import DequantizedLayer
 from qnn.export.tflite.builtin import builtin, ints
 from qnn.op import nn, prim
 from qnn.op.compat.tflite.hybrid import HybridDense
-from qnn.op.quantized.linear import Dense
+from qnn.op.quantized.layers.linear import Dense
 from qnn.rewrite.driver import PASSES, Options
 from qnn.transform.pairing import Moved
 

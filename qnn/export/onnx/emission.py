@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from qnn.errors import GraphError, UnsupportedError
-from qnn.export.onnx.writer import Held, Writer
+from qnn.export.onnx.writer import FileTensor, Writer
 from qnn.ir import Graph, Node, Op, Value, const, dims
 from qnn.ir.graph import bodies, sizes_used
 from qnn.ir.node import next_serial
@@ -23,7 +23,7 @@ from qnn.transform.canonicalization import constant_value
 
 #: The tensors that were written; or values, built from other ops, to write instead; or None, to
 #: write the op's lowering.
-Answer: TypeAlias = Held | Value | Sequence[Held] | Sequence[Value] | None
+Answer: TypeAlias = FileTensor | Value | Sequence[FileTensor] | Sequence[Value] | None
 Emitter = TypeVar("Emitter", bound=Callable[[Writer, Any, Node], Answer])
 
 b = Builder()
@@ -72,10 +72,10 @@ class _Walk(Lowerer):
                 return self.expand(node, node.inputs)
             except GraphError as error:
                 raise UnsupportedError(f"cannot export {node.label} to ONNX: {error}") from None
-        results = [answer] if isinstance(answer, Held | Value) else answer
+        results = [answer] if isinstance(answer, FileTensor | Value) else answer
         if values := [result for result in results if isinstance(result, Value)]:
             return self.resume(node, checked(node, "its emitter", values), mark)
-        tensors = [result for result in results if isinstance(result, Held)]
+        tensors = [result for result in results if isinstance(result, FileTensor)]
         self.w.held.update(zip(node.outputs, tensors, strict=True))
         return node.outputs
 

@@ -11,7 +11,7 @@ from qnn.errors import InputError, LimitError
 from qnn.export.onnx.emission import write_graph
 from qnn.export.onnx.preparation import GUARD_FLOATS, JOIN_LAYERS
 from qnn.export.onnx.scope import MICROSOFT, Names, Scope, declaration
-from qnn.export.onnx.writer import Held, Job, Writer, plain
+from qnn.export.onnx.writer import FileTensor, Job, Writer, plain
 from qnn.ir import Dim, Graph, Value
 from qnn.ir.graph import bodies
 from qnn.rewrite.pipeline import run
@@ -127,7 +127,7 @@ def _model(graph: Graph, job: Job) -> ModelProto:
     w = Writer(job, Scope(names, _open_sizes(graph, sources)))
     sources += states
     for name, value in zip(sources, graph.sources, strict=True):
-        w.held[value] = Held(name, plain(value.rank))
+        w.held[value] = FileTensor(name, plain(value.rank))
     written = [w.get(value) for value in write_graph(w, graph, graph.sources)]
     _name_results(w.add, dict(zip(results, written, strict=True)))
     # An input with an initializer may be left out, which starts the state afresh.

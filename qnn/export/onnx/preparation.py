@@ -12,8 +12,8 @@ from qnn.ir.rewrite import rebuild
 from qnn.op import nn
 from qnn.op.builder import qtype_of
 from qnn.op.nn.base import Unary
-from qnn.op.quantized.linear import Linear
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers.linear import Linear
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.op.quantized.table import lookup
 from qnn.rewrite import match, once

@@ -17,7 +17,7 @@ from qnn.dtypes import FLOAT32, INT8, UINT8
 from qnn.export.onnx.scope import Scope
 from qnn.ir import Node, QType, Tensor, Value, const
 from qnn.op.builder import qtype_of
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import Dequantize
 
 #: For each axis of the file's tensor, the axis of the value that it is.
@@ -54,7 +54,7 @@ def is_activation(qtype: QType | None) -> bool:
 
 
 @attrs.frozen
-class Held:
+class FileTensor:
     """A tensor of the file that holds a value."""
 
     name: str
@@ -89,7 +89,7 @@ class Job:
 class Writer:
     job: Job
     add: Scope
-    held: dict[Value, Held] = attrs.Factory(dict)
+    held: dict[Value, FileTensor] = attrs.Factory(dict)
 
     def order(self, x: Value) -> Order:
         """The order in which x can be had for free. For a constant, any would do."""
@@ -127,7 +127,7 @@ class Writer:
     def unsigned(self, x: Value) -> Value:
         """The uint8 that the file holds for an int8 x that it shifts."""
         view, order = Value(Tensor(x.shape, UINT8)), self.order(x)
-        self.held[view] = Held(self.get(x, order, shifted=True), order)
+        self.held[view] = FileTensor(self.get(x, order, shifted=True), order)
         return view
 
     def can_convert(self, weights: Value) -> bool:
@@ -160,14 +160,14 @@ class Writer:
 
     def move(
         self, op_type: str, node: Node, order: Order, *extra: str, count: int = 1, **attributes: Any
-    ) -> Held:
+    ) -> FileTensor:
         """Write an operator that picks or moves the elements of a node's first `count` operands."""
         result, data = node.outputs[0], node.inputs[:count]
         shifted = self.shifts(result)
         if result.dtype == INT8 and self.moves_as_real(result):
             self.job.stays_signed |= any(x.data is not None for x in data)
         name = self._move(op_type, data, extra, order, shifted, result, result.name, **attributes)
-        return Held(name, order, shifted)
+        return FileTensor(name, order, shifted)
 
     def moves_as_real(self, x: Value) -> bool:
         """Whether a move stands between DequantizeLinear and QuantizeLinear."""
@@ -211,7 +211,7 @@ class Writer:
         return self.add("Unsqueeze", self.get(x, own, shifted), self.add.sizes(gaps))
 
 
-def _behind_dequantize(x: Value, held: dict[Value, Held]) -> Value | None:
+def _behind_dequantize(x: Value, held: dict[Value, FileTensor]) -> Value | None:
     lazy = x.node is not None and isinstance(x.node.op, Dequantize) and x not in held
     return x.node.inputs[0] if lazy and x.node else None
 

@@ -14,9 +14,10 @@ from qnn.export.tflite.checks import follows_tflite, of_one_dtype
 from qnn.ir import Op, QType, Shape, Tensor, Value, const, dims
 from qnn.op import nn, prim
 from qnn.op.builder import Builder, qtype_of
-from qnn.op.quantized import linear, pooling
-from qnn.op.quantized.conv_transpose import Conv2dTranspose
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized import pooling
+from qnn.op.quantized.layers import linear
+from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.rounding import Rounding
 from qnn.op.support import window
 from qnn.resources import limits

@@ -12,7 +12,7 @@ from qnn.dtypes import Array
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import operands
 from qnn.frontend.onnx.file.constants import read_tensor
-from qnn.frontend.onnx.layout import Bound, Laid, Stack
+from qnn.frontend.onnx.layout import Bound, Permuted, Stack
 from qnn.ir import Shape, Value, dims
 from qnn.op.builder import Declined
 from qnn.transform.canonicalization import constant_value
@@ -66,22 +66,22 @@ class OnnxNode:
         self.unread_inputs.discard(index)
         return self.scope.lookup(self.node.input[index])
 
-    def laid(self, index: int) -> Laid:
+    def laid(self, index: int) -> Permuted:
         """An input, in whatever order it is stored."""
         found = self.bound(index)
-        if not isinstance(found, Laid):
+        if not isinstance(found, Permuted):
             raise ModelError(f"input {index} is a sequence; expected a tensor")
         return found
 
-    def sequence(self, index: int) -> list[Laid]:
+    def sequence(self, index: int) -> list[Permuted]:
         found = self.bound(index)
-        if isinstance(found, Laid):
+        if isinstance(found, Permuted):
             raise ModelError(f"input {index} is a tensor; expected a sequence")
         if isinstance(found, Stack):
             raise UnsupportedError(f"the length of input {index} is known only at run time")
         return found
 
-    def all_laid(self) -> list[Laid]:
+    def all_laid(self) -> list[Permuted]:
         return [self.laid(index) for index in range(max(self.count, 1))]
 
     def value(self, index: int) -> Value:

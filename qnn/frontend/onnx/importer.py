@@ -13,7 +13,7 @@ from qnn.frontend.onnx.file import structure
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.inputs import BATCH, Shapes, declare_inputs
 from qnn.frontend.onnx.file.repeated_dims import Repeats, Tied
-from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.layout import Permuted
 from qnn.frontend.onnx.registry import CONVERTERS
 from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
@@ -100,10 +100,10 @@ def _convert(
         repeats,
     )
     scope = Scope(source, structure.opset_versions(model.opset_import))
-    results = scope.run_graph(model.graph, {value.name: Laid.of(value) for value in inputs})
+    results = scope.run_graph(model.graph, {value.name: Permuted.of(value) for value in inputs})
     outputs = {}
     for name, result in zip(names, results, strict=True):
-        if not isinstance(result, Laid):
+        if not isinstance(result, Permuted):
             raise UnsupportedError(f"the output {name!r} is not a tensor")
         outputs[name] = result.plain.named(name)
     listed = [outputs[name] for name in names]

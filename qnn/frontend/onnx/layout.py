@@ -48,7 +48,7 @@ def reshaped(value: Value, shape: Sequence[dims.Size]) -> Value:
 
 
 @attrs.frozen(eq=False)
-class Laid:
+class Permuted:
     """A tensor of the file: `stored`, whose axes are the file's in this `order`."""
 
     stored: Value
@@ -56,9 +56,9 @@ class Laid:
     _arrangements: dict[Order, Value] = attrs.field(factory=dict, init=False)
 
     @staticmethod
-    def of(value: Value | Laid) -> Laid:
+    def of(value: Value | Permuted) -> Permuted:
         """A value whose axes are in the file's order."""
-        return value if isinstance(value, Laid) else Laid(value, tuple(range(value.rank)))
+        return value if isinstance(value, Permuted) else Permuted(value, tuple(range(value.rank)))
 
     @property
     def rank(self) -> int:
@@ -93,14 +93,16 @@ class Laid:
             raise GraphError(f"{list(entries)} needs one entry for each of {self.rank} axes")
         return [extra if axis is None else entries[axis] for axis in self.order]
 
-    def like(self, value: Value) -> Laid:
+    def like(self, value: Value) -> Permuted:
         """Another value that is stored in this order."""
-        return Laid(value, self.order)
+        return Permuted(value, self.order)
 
-    def transposed(self, axes: Sequence[int]) -> Laid:
+    def transposed(self, axes: Sequence[int]) -> Permuted:
         if sorted(axes) != list(range(self.rank)):
             raise GraphError(f"{list(axes)} is not a permutation of {self.rank} axes")
-        return Laid(self.stored, tuple(at if at is None else axes.index(at) for at in self.order))
+        return Permuted(
+            self.stored, tuple(at if at is None else axes.index(at) for at in self.order)
+        )
 
     def without(self, axes: Sequence[int]) -> Order:
         """The order of what is left when these axes of the file are dropped."""
@@ -125,15 +127,15 @@ class Laid:
             value = folded(b.transpose(value, [old.index(axis) for axis in new]))
         return reshaped(value, [1 if axis is None else shape[axis] for axis in order])
 
-    def reshaped(self, shape: Shape) -> Laid:
+    def reshaped(self, shape: Shape) -> Permuted:
         """Reshape as the file would, keeping the stored order of what is not split or merged."""
         groups = _matching_axes(self.shape, shape)
         if self.is_plain or groups is None:
-            return Laid.of(reshaped(self.plain, shape))
+            return Permuted.of(reshaped(self.plain, shape))
         groups.sort(key=lambda group: max(map(self.order.index, group[0])))
         order = tuple(axis for _, new in groups for axis in new)
         source = self.arranged([axis for old, _ in groups for axis in old])
-        return Laid(reshaped(source, [shape[axis] for axis in order]), order)
+        return Permuted(reshaped(source, [shape[axis] for axis in order]), order)
 
 
 @attrs.frozen
@@ -144,7 +146,7 @@ class Stack:
 
 
 #: What a name of the file stands for: a tensor, or a sequence of them.
-Bound: TypeAlias = Laid | list[Laid] | Stack
+Bound: TypeAlias = Permuted | list[Permuted] | Stack
 
 
 def _matching_axes(old: Shape, new: Shape) -> list[tuple[range, range]] | None:
@@ -161,18 +163,18 @@ def _matching_axes(old: Shape, new: Shape) -> list[tuple[range, range]] | None:
     return [(range(i, k), range(j, m)) for (i, j), (k, m) in zip(cuts, ends, strict=True)]
 
 
-def common_order(operands: Sequence[Laid]) -> Order:
+def common_order(operands: Sequence[Permuted]) -> Order:
     """The order to combine operands in: that of the one that would cost most to move."""
     rank = max(operand.rank for operand in operands)
 
-    def weight(operand: Laid) -> tuple[bool, int, bool]:
+    def weight(operand: Permuted) -> tuple[bool, int, bool]:
         long_axes = operand.rank - operand.shape.count(1)
         return operand.stored.data is None, long_axes, not operand.is_plain
 
     return max((operand for operand in operands if operand.rank == rank), key=weight).order
 
 
-def spread(operand: Laid, order: Order) -> Value:
+def spread(operand: Permuted, order: Order) -> Value:
     """The operand, ready to broadcast against a tensor that is stored in `order`."""
     missing = len(order) - order.count(None) - operand.rank
     if missing < 0:
@@ -183,20 +185,20 @@ def spread(operand: Laid, order: Order) -> Value:
     return operand.arranged(own)
 
 
-def aligned(operands: Sequence[Laid]) -> tuple[list[Value], Order]:
+def aligned(operands: Sequence[Permuted]) -> tuple[list[Value], Order]:
     """The operands of an elementwise op, stored so that they broadcast, and its result's order."""
     order = common_order(operands)
     rank = len(order) - order.count(None)
     return [x.arranged(order) if x.rank == rank else spread(x, order) for x in operands], order
 
 
-def joined(parts: Sequence[Laid], axis: int) -> Laid:
+def joined(parts: Sequence[Permuted], axis: int) -> Permuted:
     """Concatenate along an axis of the file."""
     order = common_order(parts)
     values = [part.arranged(order) for part in parts]
     at = order.index(dims.normalize_axis(axis, parts[0].rank))
     filled = [value for value in values if value.shape[at] != 0] or values
-    return Laid(filled[0] if len(filled) == 1 else b.concat(filled, at), order)
+    return Permuted(filled[0] if len(filled) == 1 else b.concat(filled, at), order)
 
 
 def stacked(parts: Sequence[Value], axis: int) -> Value:

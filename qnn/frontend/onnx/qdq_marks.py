@@ -2,7 +2,7 @@
 
 from qnn.dtypes import FLOAT32
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.layout import Permuted
 from qnn.ir import dims
 from qnn.op import nn
 from qnn.transform.pairing import Moved
@@ -11,7 +11,7 @@ from qnn.transform.pairing import Moved
 _DROPPED = ("Cast", "CastLike", "Dropout", "Expand", "Identity")
 
 
-def marked(call: OnnxNode, result: Laid, since: int) -> Laid:
+def marked(call: OnnxNode, result: Permuted, since: int) -> Permuted:
     """The node's result, marked if the ops made after the serial `since` only moved it."""
     value = result.stored
     if value.dtype != FLOAT32 or value.data is not None:
@@ -27,7 +27,7 @@ def marked(call: OnnxNode, result: Laid, since: int) -> Laid:
     return result.like(mark(result.stored).named(result.stored.name))
 
 
-def _zero_padding(result: Laid) -> tuple[int, ...] | None:
+def _zero_padding(result: Permuted) -> tuple[int, ...] | None:
     op = result.stored.node.op if result.stored.node else None
     if not isinstance(op, nn.Pad) or (op.mode, op.value) != ("constant", 0):
         return None

@@ -9,7 +9,7 @@ import attrs
 
 from qnn import plugins
 from qnn.errors import GraphError
-from qnn.frontend.onnx.layout import Bound, Laid
+from qnn.frontend.onnx.layout import Bound, Permuted
 from qnn.ir import Value
 from qnn.op.builder import Declined
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from qnn.frontend.onnx.call import OnnxNode
 
 #: A node's outputs. A bare value has its axes in the file's order; None is a missing output.
-Results: TypeAlias = Value | Laid | Sequence[Value | Bound | None]
+Results: TypeAlias = Value | Permuted | Sequence[Value | Bound | None]
 Function = TypeVar("Function", bound="Callable[[OnnxNode], Results | Declined]")
 
 

@@ -22,7 +22,7 @@ from qnn.frontend.onnx.file.constants import NARROW, read_tensor
 from qnn.frontend.onnx.file.defaults import is_default
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.repeated_dims import Repeats
-from qnn.frontend.onnx.layout import Bound, Laid, Stack
+from qnn.frontend.onnx.layout import Bound, Permuted, Stack
 from qnn.frontend.onnx.qdq_marks import marked
 from qnn.frontend.onnx.registry import CONVERTERS, Converter
 from qnn.ir import Dim, Value, const
@@ -92,7 +92,7 @@ class Scope:
     def lookup(self, name: str) -> Bound:
         if name not in self._tensors and name in self._stored:
             data = read_tensor(self._stored[name], self.source.files)
-            self._tensors[name] = Laid.of(const(data, name=structure.checked_name(name)))
+            self._tensors[name] = Permuted.of(const(data, name=structure.checked_name(name)))
         found = self._tensors.get(name)
         if isinstance(found, QnnError):
             raise found
@@ -134,7 +134,7 @@ class Scope:
         prefix = self.prefix + prefix
         inner = Scope(self.source, self.opsets, self, self.arguments, prefix, self.depth + 1)
         inner.iterations = self.iterations
-        if inputs and isinstance(first := inputs[0], Laid):
+        if inputs and isinstance(first := inputs[0], Permuted):
             inner.iterations += (first.stored if self._operator == "Loop" else None,)
         return inner.run_graph(graph, {e.name: x for e, x in zip(graph.input, inputs, strict=True)})
 
@@ -158,7 +158,7 @@ class Scope:
         for own, name in zip(function.output, call.node.output, strict=False):
             self._float_types[name] = inner.float_type(own)
         for result in results.values():
-            if isinstance(result, Laid) and result.stored.name.startswith(prefix):
+            if isinstance(result, Permuted) and result.stored.name.startswith(prefix):
                 result.stored.name = ""
         return [results.get(name) for name in function.output]
 
@@ -199,7 +199,7 @@ class Scope:
         calls = {OnnxNode(node, attributes, opset, self): each for each in self._converters(node)}
         mark = next_serial()
         attempts = ((each.function, call) for call, each in calls.items())
-        call, results = first_answer(attempts, Value | Laid | list | Stack | None)
+        call, results = first_answer(attempts, Value | Permuted | list | Stack | None)
         converter = calls[call]
         _check_all_was_read(call, converter)
         folds = converter.folds and self._has_known_inputs(call)
@@ -212,12 +212,12 @@ class Scope:
                 self._tensors[name] = UnsupportedError(missing)
             elif name and isinstance(result, list | Stack):
                 self._tensors[name] = result
-            elif name and isinstance(result, Value | Laid):
-                result = self._finish(name, Laid.of(result), mark, folds)
+            elif name and isinstance(result, Value | Permuted):
+                result = self._finish(name, Permuted.of(result), mark, folds)
                 marks = self.source.dequantizes and not folds
                 self._tensors[name] = marked(call, result, mark) if marks else result
             if isinstance(result, list | Stack) or (
-                result and Laid.of(result).stored.dtype == FLOAT32
+                result and Permuted.of(result).stored.dtype == FLOAT32
             ):
                 self._float_types.setdefault(name, float16.float_type(call, index))
         self.source.dequantizes |= node.op_type == "DequantizeLinear"
@@ -226,10 +226,10 @@ class Scope:
 
     def _has_known_inputs(self, call: OnnxNode) -> bool:
         inputs = (self.lookup(name) for name in call.node.input if name)
-        known = (isinstance(x, Laid) and self.folder.knows(x.stored) for x in inputs)
+        known = (isinstance(x, Permuted) and self.folder.knows(x.stored) for x in inputs)
         return call.op_type in ("Shape", "Size") or all(known)
 
-    def _finish(self, name: str, result: Laid, mark: int, folds: bool) -> Laid:
+    def _finish(self, name: str, result: Permuted, mark: int, folds: bool) -> Permuted:
         """Check a node's result, fold it if possible, and name it."""
         count = math.prod(max(size, 1) for size in result.shape if isinstance(size, int))
         limits.check("rank", result.rank, f"the tensor {name!r}")

@@ -2,12 +2,13 @@
 
 from qnn.ir import Op, Value, dims
 from qnn.op import nn, prim
-from qnn.op.forms import Answer, Site, are_activations, quantized_form
+from qnn.op.forms import Answer, FormBuilder, are_activations, quantized_form
 from qnn.op.nn.reduction import sorted_axes
-from qnn.op.quantized import arithmetic, linear, pooling
+from qnn.op.quantized import arithmetic, pooling
 from qnn.op.quantized.clipping import Clip
-from qnn.op.quantized.conv_transpose import Conv2dTranspose
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers import linear
+from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.movement import Concatenate, Pad
 from qnn.op.quantized.softmax import Softmax
 from qnn.op.quantized.table import FLOAT_OPS, Unary
@@ -17,19 +18,19 @@ _MOVES = (prim.Reshape, prim.Transpose, prim.Slice, prim.Broadcast, prim.Gather,
 
 
 @quantized_form(*_MOVES, role="shared", any_operands=True)
-def move_integers(b: Site, op: Op, x: Value, *indices: Value) -> Answer:
+def move_integers(b: FormBuilder, op: Op, x: Value, *indices: Value) -> Answer:
     if x.qtype is None or (x.dtype not in linear.NARROW and x.data is None):
         return b.decline("takes 8 or 16 bits, or a quantized constant")
     return op(x, *indices)
 
 
 @quantized_form(prim.Identity, role="shared")
-def rename_integers(b: Site, op: Op, x: Value) -> Answer:
+def rename_integers(b: FormBuilder, op: Op, x: Value) -> Answer:
     return b.decline(_AS_WRITTEN) if b.recognizing else prim.Identity(x.qtype)(x)
 
 
 @quantized_form(nn.Pad, role="shared")
-def pad_integers(b: Site, op: nn.Pad, x: Value) -> Answer:
+def pad_integers(b: FormBuilder, op: nn.Pad, x: Value) -> Answer:
     if op.mode != "constant":
         return op(x)
     if op.value == 0 or not b.recognizing:
@@ -38,19 +39,19 @@ def pad_integers(b: Site, op: nn.Pad, x: Value) -> Answer:
 
 
 @quantized_form(prim.Concat, role="shared")
-def join_integers(b: Site, op: prim.Concat, *parts: Value) -> Answer:
+def join_integers(b: FormBuilder, op: prim.Concat, *parts: Value) -> Answer:
     if len({x.qtype for x in parts}) == 1:
         return op(*parts)
     return Concatenate(op.axis, b.out, b.rounding)(*parts)
 
 
 @quantized_form(nn.MaxPool2d, role="shared")
-def pick_greatest_integers(b: Site, op: nn.MaxPool2d, x: Value) -> Answer:
+def pick_greatest_integers(b: FormBuilder, op: nn.MaxPool2d, x: Value) -> Answer:
     return pooling.MaxPool2d(op.size, op.strides, op.padding, op.dilation)(x)
 
 
 @quantized_form(nn.Relu, nn.Clip, role="shared")
-def clip_integers(b: Site, op: Op, x: Value) -> Answer:
+def clip_integers(b: FormBuilder, op: Op, x: Value) -> Answer:
     """The clip stays even where saturation does its work, so that both tensors keep a name."""
     if b.recognizing:
         return b.decline(_AS_WRITTEN)
@@ -58,13 +59,13 @@ def clip_integers(b: Site, op: Op, x: Value) -> Answer:
 
 
 @quantized_form(nn.Add, nn.Sub, nn.Mul)
-def combine_integers(b: Site, op: Op, x: Value, y: Value) -> Answer:
+def combine_integers(b: FormBuilder, op: Op, x: Value, y: Value) -> Answer:
     kinds = {"nn.add": arithmetic.Add, "nn.sub": arithmetic.Sub, "nn.mul": arithmetic.Mul}
     return kinds[op.name](b.out, b.rounding)(x, y)
 
 
 @quantized_form(nn.AveragePool2d)
-def average_windows(b: Site, op: nn.AveragePool2d, x: Value) -> Answer:
+def average_windows(b: FormBuilder, op: nn.AveragePool2d, x: Value) -> Answer:
     if any(op.counted) and any(op.uncounted):
         return b.decline("only a part of the padding counts")
     geometry, counts = (op.size, op.strides, op.padding, op.dilation), any(op.counted)
@@ -72,18 +73,18 @@ def average_windows(b: Site, op: nn.AveragePool2d, x: Value) -> Answer:
 
 
 @quantized_form(nn.Mean)
-def average_axes(b: Site, op: nn.Mean, x: Value) -> Answer:
+def average_axes(b: FormBuilder, op: nn.Mean, x: Value) -> Answer:
     return pooling.Mean(sorted_axes(op.axes, x.rank), b.out, op.keepdims, b.rounding)(x)
 
 
 @quantized_form(nn.Softmax)
-def normalize_powers(b: Site, op: nn.Softmax, x: Value) -> Answer:
+def normalize_powers(b: FormBuilder, op: nn.Softmax, x: Value) -> Answer:
     return Softmax(b.out, op.axis, rounding=b.rounding)(x)
 
 
 @quantized_form(nn.Elu, nn.Gelu, nn.HardSwish, nn.Sigmoid, nn.Silu, nn.Softplus, nn.Tanh)
 @quantized_form(nn.Abs, nn.Cos, nn.Erf, nn.Exp, nn.Log, nn.Rsqrt, nn.Sin, nn.Sqrt, role="fragile")
-def tabulate_function(b: Site, op: Op, x: Value) -> Answer:
+def tabulate_function(b: FormBuilder, op: Op, x: Value) -> Answer:
     function = next((name for name, each in FLOAT_OPS.items() if each == op), None)
     if b.recognizing or function is None:
         return b.decline(_AS_WRITTEN if function else "qnn.unary has no such function")

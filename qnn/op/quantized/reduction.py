@@ -9,7 +9,7 @@ from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.nn.reduction import reduced_shape, sorted_axes
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import check_output
 from qnn.op.rounding import Rounding
 from qnn.op.support.checks import per_tensor, require

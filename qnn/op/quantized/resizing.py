@@ -13,7 +13,7 @@ from qnn.dtypes import FLOAT32, FLOAT64, Array
 from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder, Declined
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.runtimes import TFLITE
 from qnn.op.support.checks import per_tensor, require, require_rank
 

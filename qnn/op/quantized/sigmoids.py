@@ -11,7 +11,7 @@ from qnn.ir import Op, QType, Tensor, Value, define_op
 from qnn.op import runtimes
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.table import FLOAT_OPS, FUNCTIONS, Unary
 from qnn.op.support.checks import per_tensor, require, require_qtype
 

@@ -12,7 +12,7 @@ from qnn.ir import Op, QType, Tensor, Value, const, define_op
 from qnn.op import nn
 from qnn.op.builder import Builder, Declined, qtype_of
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.support import interpolation
 from qnn.op.support.checks import own_qtype, per_tensor, require, require_qtype
 

@@ -16,9 +16,9 @@ from qnn.ir.rewrite import map_bodies, replay, rewrite
 from qnn.op import nn, prim
 from qnn.op.builder import Declined, qtype_of
 from qnn.op.compat.onnxruntime.steps import nearest
-from qnn.op.forms import Site, apply_form, are_activations, forms_of, stored
+from qnn.op.forms import FormBuilder, apply_form, are_activations, forms_of, stored
 from qnn.op.quantized import arithmetic
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import Quantize, Requantize, dequantize
 from qnn.op.runtimes import rounding_of
 from qnn.ptq.profiler.profiles import Profile
@@ -143,7 +143,9 @@ class Converter:
     def _apply(self, node: Node, operands: Sequence[Value], out: QType | None) -> Value:
         """The op's integer form. One that has none runs in float, between its integers."""
         views = [dequantize(x) if x.qtype else x for x in operands]
-        result = apply_form(Site(arithmetic=self.settings.arithmetic, goal=out), node.op, views)
+        result = apply_form(
+            FormBuilder(arithmetic=self.settings.arithmetic, goal=out), node.op, views
+        )
         if isinstance(result, Declined):
             result = node.op(*views)
         return Quantize(out, self.rounding)(result) if out and not result.qtype else result

@@ -5,7 +5,7 @@ from typing import Any
 from qnn.dtypes import FLOAT32
 from qnn.ir import Value, const
 from qnn.op.compat.tflite import hybrid
-from qnn.op.quantized.blocked import BlockedDense, BlockedGather
+from qnn.op.quantized.layers.blocked import BlockedDense, BlockedGather
 from qnn.rewrite.driver import Pass, Rewriter
 from qnn.rewrite.outcome import Answer
 

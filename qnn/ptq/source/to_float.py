@@ -11,9 +11,10 @@ from qnn.ir.graph import require_graph
 from qnn.ir.rewrite import rebuild, replay
 from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
-from qnn.op.quantized import arithmetic, linear, lstm
+from qnn.op.quantized import arithmetic
 from qnn.op.quantized.clipping import Clip
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers import linear, lstm
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.quantization import Dequantize, Quantize, Requantize
 from qnn.op.quantized.resizing import Resize
 from qnn.op.quantized.softmax import Softmax

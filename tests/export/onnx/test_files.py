@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 import qnn
 from qnn import QType, op
 from qnn.ir import Op, State
-from qnn.op.quantized.linear import Conv2d
+from qnn.op.quantized.layers.linear import Conv2d
 from tests.support.onnx_export import assert_reproduced, exported, operators, random_feed
 from tests.support.ort_quantized import assert_same, interpret, session
 

@@ -10,9 +10,9 @@ from qnn.op.compat.onnxruntime.arithmetic import SignedAdd, SignedMul
 from qnn.op.compat.onnxruntime.bilinear import Bilinear
 from qnn.op.compat.onnxruntime.pooling import SignedAvgPool2d
 from qnn.op.quantized.arithmetic import Add
-from qnn.op.quantized.conv_transpose import Conv2dTranspose
-from qnn.op.quantized.linear import Conv2d, Dense
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.layers.linear import Conv2d, Dense
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.softmax import Softmax
 from tests.support.onnx_export import assert_reproduced, random_feed
 

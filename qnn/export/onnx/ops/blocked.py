@@ -9,12 +9,12 @@ from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT64, UINT8, Array
 from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.scope import MICROSOFT
-from qnn.export.onnx.writer import Held, Writer, plain
+from qnn.export.onnx.writer import FileTensor, Writer, plain
 from qnn.ir import Node, Op, Value, const
 from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
 from qnn.op.prim.blocked import X_BLOCKS
-from qnn.op.quantized.blocked import BlockedDense, BlockedGather
+from qnn.op.quantized.layers.blocked import BlockedDense, BlockedGather
 from qnn.op.support.blocks import RUN, Blocks, LazyBlocks
 
 #: `accuracy_level`: x is quantized to int8.
@@ -87,7 +87,7 @@ def blocked_dense(w: Writer, op: BlockedDense, node: Node) -> Answer:
         block_size=stored.block,
         accuracy_level=_INT8 if op.x_block else None,
     )
-    return Held(name, plain(x.rank))
+    return FileTensor(name, plain(x.rank))
 
 
 @emits(BlockedGather)
@@ -108,7 +108,7 @@ def blocked_gather(w: Writer, op: Op, node: Node) -> Answer:
     if not whole:
         bounds = (w.add.sizes([each]) for each in (0, weights.shape[1], -1))
         name = w.add("Slice", name, *bounds, name=node.name)
-    return Held(name, plain(indices.rank + 1))
+    return FileTensor(name, plain(indices.rank + 1))
 
 
 def _without_absent(inputs: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from onnx import GraphProto, ValueInfoProto, helper
 from qnn.dtypes import BOOL, INT64
 from qnn.export.onnx.emission import Answer, b, emits, write_graph
 from qnn.export.onnx.scope import Scope, declaration
-from qnn.export.onnx.writer import Held, Writer, plain
+from qnn.export.onnx.writer import FileTensor, Writer, plain
 from qnn.ir import Dim, Graph, Node, Tensor, Value
 from qnn.op import prim
 
@@ -18,7 +18,7 @@ def define_size(w: Writer, op: prim.DefineSize, node: Node) -> Answer:
     (x,) = node.inputs
     size = w.add.cast(w.get(x), x.dtype, INT64)
     w.add.open_sizes[op.size] = size, None
-    return Held(size, ())
+    return FileTensor(size, ())
 
 
 @emits(prim.Check)
@@ -46,7 +46,7 @@ class _Body:
         return self.holding(value, self.inputs[-1].name)
 
     def holding(self, value: Value, tensor: str) -> Value:
-        self.w.held[value] = Held(tensor, plain(value.rank))
+        self.w.held[value] = FileTensor(tensor, plain(value.rank))
         return value
 
     def captured(self, w: Writer, outer: Sequence[Value], like: Sequence[Value]) -> list[Value]:
@@ -71,8 +71,8 @@ def _find_sizes(
                 w.add.open_sizes[size.name] = tensor, axis
 
 
-def _held(node: Node, tensors: Sequence[str]) -> list[Held]:
-    return [Held(name, plain(x.rank)) for name, x in zip(tensors, node.outputs, strict=True)]
+def _held(node: Node, tensors: Sequence[str]) -> list[FileTensor]:
+    return [FileTensor(name, plain(x.rank)) for name, x in zip(tensors, node.outputs, strict=True)]
 
 
 @emits(prim.If)

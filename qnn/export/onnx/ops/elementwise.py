@@ -6,7 +6,7 @@ from qnn import dtypes
 from qnn.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.ops.float_bits import bits_of_float, float_from_bits
-from qnn.export.onnx.writer import Held, Writer
+from qnn.export.onnx.writer import FileTensor, Writer
 from qnn.ir import Node, Op, Value
 from qnn.op import prim
 
@@ -31,15 +31,15 @@ def working_type(dtype: DType) -> DType:
     return INT32 if np.can_cast(dtype, INT32) else INT64
 
 
-def _widened(w: Writer, op_type: str, node: Node, skip: int = 0) -> Held:
+def _widened(w: Writer, op_type: str, node: Node, skip: int = 0) -> FileTensor:
     """Apply an operator in the working type. The first `skip` operands keep their own."""
     names, order = w.aligned(*node.inputs)
     dtype, result = node.inputs[-1].dtype, node.outputs[0]
     wide = working_type(dtype)
     names[skip:] = [w.add.cast(name, dtype, wide) for name in names[skip:]]
     if wide == dtype or op_type in _RELATIONS.values():
-        return Held(w.add(op_type, *names, name=result.name), order)
-    return Held(w.add.cast(w.add(op_type, *names), wide, dtype), order)
+        return FileTensor(w.add(op_type, *names, name=result.name), order)
+    return FileTensor(w.add.cast(w.add(op_type, *names), wide, dtype), order)
 
 
 @emits(prim.Abs, prim.Add, prim.Mul, prim.Sqrt, prim.Sub)
@@ -72,20 +72,20 @@ def divide(w: Writer, op: Op, node: Node) -> Answer:
     divisor = w.add("Add", w.add("Mul", bottom, regular), trivial)
     factor = w.add("Add", w.add("Mul", bottom, trivial), regular)
     quotient = w.add("Mul", w.add("Div", top, divisor), factor)
-    return Held(w.add.cast(quotient, wide, x.dtype), order)
+    return FileTensor(w.add.cast(quotient, wide, x.dtype), order)
 
 
 @emits(prim.And, prim.Or, prim.Xor)
 def bitwise(w: Writer, op: Op, node: Node) -> Answer:
     names, order = w.aligned(*node.inputs)
     prefix = "" if node.outputs[0].dtype == BOOL else "Bitwise"
-    return Held(w.add(prefix + type(op).__name__, *names, name=node.name), order)
+    return FileTensor(w.add(prefix + type(op).__name__, *names, name=node.name), order)
 
 
 @emits(prim.Compare)
 def compare(w: Writer, op: prim.Compare, node: Node) -> Answer:
     held = _widened(w, _RELATIONS[op.relation], node)
-    return Held(w.add("Not", held.name), held.order) if op.relation == "ne" else held
+    return FileTensor(w.add("Not", held.name), held.order) if op.relation == "ne" else held
 
 
 @emits(prim.Select)
@@ -104,7 +104,7 @@ def cast(w: Writer, op: prim.Cast | prim.Bitcast, node: Node) -> Answer:
         return bits_of_float(x, op.dtype) if kinds[0] == "f" else float_from_bits(x, op.dtype)
     name = w.get(x, order)
     if kinds not in ("fi", "fu"):
-        return Held(w.add.cast(name, x.dtype, op.dtype), order)
+        return FileTensor(w.add.cast(name, x.dtype, op.dtype), order)
     # ONNX leaves NaN, and what is out of range, undefined.
     low, high = dtypes.int_range(op.dtype)
     name = w.add.cast(name, x.dtype, FLOAT64)
@@ -116,7 +116,7 @@ def cast(w: Writer, op: prim.Cast | prim.Bitcast, node: Node) -> Answer:
         beyond = w.add.cast(w.add("Greater", name, w.add.constant(bounds[1])), BOOL, op.dtype)
         rest = w.add.constant(high - int(bounds[1]), op.dtype)
         whole = w.add("Add", whole, w.add("Mul", beyond, rest))
-    return Held(whole, order)
+    return FileTensor(whole, order)
 
 
 @emits(prim.Round)
@@ -128,7 +128,7 @@ def round_floats(w: Writer, op: prim.Round, node: Node) -> Answer:
         whole = b.round(x, "trunc")
         return b.select(b.eq(b.abs(x - whole), 0.5), x + (x - whole), b.round(x, "even"))
     op_type = "Round" if op.mode == "even" else op.mode.title()
-    return Held(w.add(op_type, w.get(x, w.order(x)), name=node.name), w.order(x))
+    return FileTensor(w.add(op_type, w.get(x, w.order(x)), name=node.name), w.order(x))
 
 
 @emits(prim.Fma)
@@ -147,7 +147,7 @@ def look_up(w: Writer, op: Op, node: Node) -> Answer:
     if low < 0 or not isinstance(length, int) or high >= length:
         last = w.add("Min", positions, w.add("Squeeze", w.add.sizes([length - 1])))
         positions = w.add("Max", last, w.add.constant(0, INT64))
-    return Held(w.add("Gather", w.get(table), positions, name=node.name), order)
+    return FileTensor(w.add("Gather", w.get(table), positions, name=node.name), order)
 
 
 def _power_of_two(count: Value) -> Value:
@@ -167,7 +167,7 @@ def shift_right(w: Writer, op: Op, node: Node) -> Answer:
     x, count = node.inputs
     if x.dtype == np.uint64:
         names, order = w.aligned(x, count)
-        return Held(w.add("BitShift", *names, direction="RIGHT"), order)
+        return FileTensor(w.add("BitShift", *names, direction="RIGHT"), order)
     wide, power = b.cast(x, INT64), _power_of_two(count)
     # Clearing the low bits first makes the division exact, so that it floors.
     shifted = (wide & -power) / b.max(power, 1)

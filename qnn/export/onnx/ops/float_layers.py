@@ -5,7 +5,7 @@ from typing import Any
 from qnn.dtypes import FLOAT32
 from qnn.export.onnx.emission import Answer, emits
 from qnn.export.onnx.ops.sums import conv_attributes
-from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Order, Writer, is_activation, plain
+from qnn.export.onnx.writer import CHANNELS_FIRST, FileTensor, Order, Writer, is_activation, plain
 from qnn.ir import Node, Op, Value, dims
 from qnn.op import nn
 from qnn.op.forms import stored
@@ -19,7 +19,7 @@ def conv(w: Writer, op: nn.Conv2d, node: Node) -> Answer:
         return None
     inputs = w.get(x, CHANNELS_FIRST), w.get(weights, CHANNELS_FIRST), *map(w.get, bias)
     name = w.add("Conv", *inputs, name=node.name, **conv_attributes(op, weights))
-    return Held(name, CHANNELS_FIRST)
+    return FileTensor(name, CHANNELS_FIRST)
 
 
 @emits(nn.Conv2dTranspose)
@@ -37,7 +37,7 @@ def conv_transpose(w: Writer, op: nn.Conv2dTranspose, node: Node) -> Answer:
         kernel = w.add("Reshape", swapped, w.add.sizes((-1, filters // op.groups, *size)))
     attributes = conv_attributes(geometry, weights) | {"output_padding": geometry.output_padding}
     inputs = w.get(x, CHANNELS_FIRST), kernel, *map(w.get, bias)
-    return Held(w.add("ConvTranspose", *inputs, name=node.name, **attributes), CHANNELS_FIRST)
+    return FileTensor(w.add("ConvTranspose", *inputs, name=node.name, **attributes), CHANNELS_FIRST)
 
 
 def _matrix(w: Writer, x: Value, weights: Value, order: Order | None = None) -> str:
@@ -54,7 +54,7 @@ def matmul(w: Writer, op: Op, node: Node) -> Answer:
     name = w.add(
         "MatMul", w.get(node.inputs[0]), _matrix(w, node.inputs[0], node.inputs[1]), name=node.name
     )
-    return Held(name, plain(node.outputs[0].rank))
+    return FileTensor(name, plain(node.outputs[0].rank))
 
 
 @emits(nn.Dense)
@@ -62,10 +62,10 @@ def dense(w: Writer, op: Op, node: Node) -> Answer:
     x, weights, *bias = node.inputs
     if bias and x.rank == 2:
         inputs = w.get(x), _matrix(w, x, weights), w.get(bias[0])
-        return Held(w.add("Gemm", *inputs, name=node.name, transB=1), (0, 1))
+        return FileTensor(w.add("Gemm", *inputs, name=node.name, transB=1), (0, 1))
     if bias:
         return nn.Add()(op(x, weights), *bias)
-    return Held(
+    return FileTensor(
         w.add("MatMul", w.get(x), _matrix(w, x, weights, (1, 0)), name=node.name), plain(x.rank)
     )
 
@@ -100,4 +100,4 @@ def average_pool(w: Writer, op: nn.AveragePool2d, node: Node) -> Answer:
         return None
     attributes["count_include_pad"] = any(op.counted)
     name = w.add("AveragePool", w.get(x, CHANNELS_FIRST), name=node.name, **attributes)
-    return Held(name, CHANNELS_FIRST)
+    return FileTensor(name, CHANNELS_FIRST)

@@ -8,7 +8,7 @@ import attrs
 from qnn.dtypes import FLOAT32, INT64
 from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.ops.elementwise import working_type
-from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Writer, plain, without
+from qnn.export.onnx.writer import CHANNELS_FIRST, FileTensor, Writer, plain, without
 from qnn.ir import Node, Op, Value, const, dims
 from qnn.op import nn
 from qnn.op.nn.reduction import ArgReduce, Reduce, sorted_axes
@@ -38,9 +38,9 @@ _REDUCTIONS: dict[type[Op], str] = {
 }
 
 
-def _apply(w: Writer, op_type: str, node: Node, *extra: str, **attributes: Any) -> Held:
+def _apply(w: Writer, op_type: str, node: Node, *extra: str, **attributes: Any) -> FileTensor:
     names, order = w.aligned(*node.inputs)
-    return Held(w.add(op_type, *names, *extra, name=node.name, **attributes), order)
+    return FileTensor(w.add(op_type, *names, *extra, name=node.name, **attributes), order)
 
 
 @emits(*_OPERATORS)
@@ -102,10 +102,10 @@ def reduce(w: Writer, op: Reduce, node: Node) -> Answer:
         return x
     if op == nn.Mean((1, 2), keepdims=True) and x.rank == 4 and x.dtype == FLOAT32:
         pooled = w.add("GlobalAveragePool", w.get(x, CHANNELS_FIRST), name=node.name)
-        return Held(pooled, CHANNELS_FIRST)
+        return FileTensor(pooled, CHANNELS_FIRST)
     inputs = w.get(x, order), w.add.sizes(list(map(order.index, axes)))
     name = w.add(_REDUCTIONS[type(op)], *inputs, name=node.name, keepdims=op.keepdims)
-    return Held(name, order if op.keepdims else without(order, axes))
+    return FileTensor(name, order if op.keepdims else without(order, axes))
 
 
 @emits(nn.ArgMax, nn.ArgMin)
@@ -115,7 +115,7 @@ def arg_reduce(w: Writer, op: ArgReduce, node: Node) -> Answer:
     data = w.add.cast(w.get(x, order), x.dtype, working_type(x.dtype))
     options = {"axis": order.index(axis), "keepdims": op.keepdims, "select_last_index": op.last}
     found = w.add.cast(w.add(type(op).__name__, data, name="", **options), INT64, op.dtype)
-    return Held(found, order if op.keepdims else without(order, [axis]))
+    return FileTensor(found, order if op.keepdims else without(order, [axis]))
 
 
 @emits(nn.LayerNorm)
@@ -131,4 +131,4 @@ def layer_norm(w: Writer, op: nn.LayerNorm, node: Node) -> Answer:
         return op(x, b.broadcast(const(1, x.dtype), row))
     inputs, epsilon = map(w.get, node.inputs), float(op.epsilon)
     name = w.add("LayerNormalization", *inputs, name=node.name, axis=-len(axes), epsilon=epsilon)
-    return Held(name, plain(x.rank))
+    return FileTensor(name, plain(x.rank))

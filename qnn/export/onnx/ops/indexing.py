@@ -2,7 +2,7 @@
 
 from qnn.dtypes import BOOL, INT32, INT64
 from qnn.export.onnx.emission import Answer, b, emits
-from qnn.export.onnx.writer import Held, Writer, plain
+from qnn.export.onnx.writer import FileTensor, Writer, plain
 from qnn.ir import Node
 from qnn.op import nn, prim
 
@@ -21,7 +21,7 @@ def top_k(w: Writer, op: nn.TopK, node: Node) -> Answer:
         return [b.cast(values, x.dtype), indices]
     inputs, order = [w.get(x), w.add.sizes([op.k])], plain(x.rank)
     picked, found = w.add.results("TopK", inputs, [node.name, ""], largest=int(op.largest))
-    return [Held(picked, order), Held(w.add.cast(found, INT64, INT32), order)]
+    return [FileTensor(picked, order), FileTensor(w.add.cast(found, INT64, INT32), order)]
 
 
 @emits(nn.Cumulative)
@@ -31,7 +31,7 @@ def cumulative(w: Writer, op: nn.Cumulative, node: Node) -> Answer:
         return None
     axis = w.add.constant(order.index(op.axis % x.rank), INT64)
     options = {"exclusive": int(op.exclusive), "reverse": int(op.reverse)}
-    return Held(w.add("CumSum", w.get(x, order), axis, name=node.name, **options), order)
+    return FileTensor(w.add("CumSum", w.get(x, order), axis, name=node.name, **options), order)
 
 
 @emits(nn.ScatterND, nn.ScatterElements)
@@ -43,7 +43,7 @@ def scatter(w: Writer, op: nn.ScatterND | nn.ScatterElements, node: Node) -> Ans
     axis = op.axis if isinstance(op, nn.ScatterElements) else None
     reduction = _REDUCTIONS.get(op.reduction, op.reduction)
     name = w.add(type(op).__name__, *inputs, name=node.name, axis=axis, reduction=reduction)
-    return Held(name, plain(x.rank))
+    return FileTensor(name, plain(x.rank))
 
 
 @emits(prim.Scatter)
@@ -59,7 +59,7 @@ def scatter_entries(w: Writer, op: prim.Scatter, node: Node) -> Answer:
     inputs = w.get(x), w.add("Expand", positions, w.add.sizes(updates.shape)), w.get(updates)
     reduction = _REDUCTIONS.get(op.combine, op.combine)
     name = w.add("ScatterElements", *inputs, name=node.name, axis=axis, reduction=reduction)
-    return Held(name, plain(x.rank))
+    return FileTensor(name, plain(x.rank))
 
 
 @emits(nn.NonZero)
@@ -69,4 +69,4 @@ def non_zero(w: Writer, op: nn.NonZero, node: Node) -> Answer:
     widths = add(
         "Concat", add.sizes([0]), add("Sub", add.sizes(x.shape), add("Shape", found)), axis=0
     )
-    return [Held(add("Pad", found, widths), (0,)), Held(add("Size", found), ())]
+    return [FileTensor(add("Pad", found, widths), (0,)), FileTensor(add("Size", found), ())]

@@ -8,7 +8,7 @@ from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.fidelity import between_pairs, has_activations, takes_operator
 from qnn.export.onnx.ops.float_layers import pool_attributes
 from qnn.export.onnx.ops.movement import resize_arguments
-from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Order, Writer, plain
+from qnn.export.onnx.writer import CHANNELS_FIRST, FileTensor, Order, Writer, plain
 from qnn.ir import Node, Value, dims, retype
 from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
@@ -39,7 +39,7 @@ def _writes_kernel(w: Writer, node: Node) -> bool:
 
 def _kernel(
     w: Writer, op_type: str, node: Node, order: Order, *operands: Value, **attributes: Any
-) -> Held:
+) -> FileTensor:
     result = node.outputs[0]
 
     def shifts(x: Value) -> bool:
@@ -53,7 +53,7 @@ def _kernel(
     out = w.parameters(result, shifts(result))
     inputs = [*out, *inputs] if op_type == "Concat" else [*inputs, *out]
     name = w.add(f"com.microsoft.QLinear{op_type}", *inputs, name=node.name, **attributes)
-    return Held(name, order, shifts(result))
+    return FileTensor(name, order, shifts(result))
 
 
 @emits(arithmetic.Add, arithmetic.Mul, arithmetic.Sub, SignedAdd, SignedMul)
@@ -143,7 +143,7 @@ def bilinear(w: Writer, op: Bilinear, node: Node) -> Answer:
     inputs, attributes = arguments
     real = w.add("Resize", w.dequantize(x, order, w.shifts(x)), *inputs, **attributes)
     parameters = w.parameters(node.outputs[0], shifted := w.shifts(node.outputs[0]))
-    return Held(w.add("QuantizeLinear", real, *parameters, name=node.name), order, shifted)
+    return FileTensor(w.add("QuantizeLinear", real, *parameters, name=node.name), order, shifted)
 
 
 @emits(Softmax)

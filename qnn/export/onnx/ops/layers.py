@@ -13,7 +13,7 @@ from qnn.export.onnx.ops.sums import conv_attributes
 from qnn.export.onnx.preparation import DequantizedLayer
 from qnn.export.onnx.writer import (
     CHANNELS_FIRST,
-    Held,
+    FileTensor,
     Order,
     Writer,
     is_activation,
@@ -26,9 +26,9 @@ from qnn.op import nn
 from qnn.op.builder import Builder, Declined, qtype_of
 from qnn.op.compat.onnxruntime.steps import EVEN, is_byte
 from qnn.op.lowering import rules_for
-from qnn.op.quantized.conv_transpose import Conv2dTranspose
-from qnn.op.quantized.linear import Conv2d, Dense
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.layers.linear import Conv2d, Dense
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.movement import Pad
 from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.op.rounding import Rounding
@@ -131,7 +131,7 @@ def _real_bias(bias: Value, scale: Any) -> Value:
     return Dequantize()(typed.named(bias.name) if bias.data is not None else typed)
 
 
-def _qlinear(w: Writer, op: Layer, node: Node) -> Held:
+def _qlinear(w: Writer, op: Layer, node: Node) -> FileTensor:
     (x, _, *bias), (result,), weights = node.inputs, node.outputs, _stored_weights(w, op, node)
 
     def triple(value: Value, order: Order | None = None) -> tuple[str, ...]:
@@ -142,14 +142,14 @@ def _qlinear(w: Writer, op: Layer, node: Node) -> Held:
     if isinstance(op, Conv2d):
         inputs = *triple(x, CHANNELS_FIRST), *triple(weights, CHANNELS_FIRST), *out, *biases
         name = w.add("QLinearConv", *inputs, name=node.name, **conv_attributes(op, weights))
-        return Held(name, CHANNELS_FIRST, w.shifts(result))
+        return FileTensor(name, CHANNELS_FIRST, w.shifts(result))
     if bias:
         inputs = *triple(x), *triple(weights), *biases, *out
         name = w.add("com.microsoft.QGemm", *inputs, name=node.name, transB=1)
     else:
         columns = triple(weights, (1, 0) if isinstance(op, Dense) else None)
         name = w.add("QLinearMatMul", *triple(x), *columns, *out, name=node.name)
-    return Held(name, plain(result.rank), w.shifts(result))
+    return FileTensor(name, plain(result.rank), w.shifts(result))
 
 
 @attrs.define(kw_only=True)

@@ -6,7 +6,7 @@ import attrs
 
 from qnn.dtypes import FLOAT32, INT64
 from qnn.export.onnx.emission import Answer, b, emits
-from qnn.export.onnx.writer import Held, Order, Writer, is_activation, plain
+from qnn.export.onnx.writer import FileTensor, Order, Writer, is_activation, plain
 from qnn.ir import Node, Shape, Size, Value, dims
 from qnn.op import nn, prim
 from qnn.op.builder import qtype_of
@@ -19,26 +19,26 @@ _UNPADDABLE = ("int16", "uint16")
 def identity(w: Writer, op: prim.Identity, node: Node) -> Answer:
     (x,) = node.inputs
     order, shifted = w.order(x), x in w.held and w.held[x].shifted and is_activation(op.qtype)
-    return Held(w.get(x, order, shifted), order, shifted)
+    return FileTensor(w.get(x, order, shifted), order, shifted)
 
 
 @emits(prim.Sizes)
 def sizes(w: Writer, op: prim.Sizes, node: Node) -> Answer:
-    return Held(w.add.sizes(op.sizes), (0,))
+    return FileTensor(w.add.sizes(op.sizes), (0,))
 
 
 @emits(prim.Iota)
 def iota(w: Writer, op: prim.Iota, node: Node) -> Answer:
     start, step = w.add.constant(0, INT64), w.add.constant(1, INT64)
     indices = w.add("Range", start, w.add("Squeeze", w.add.sizes([op.length])), step)
-    return Held(w.add.cast(indices, INT64, op.dtype), (0,))
+    return FileTensor(w.add.cast(indices, INT64, op.dtype), (0,))
 
 
 @emits(prim.Transpose)
 def transpose(w: Writer, op: prim.Transpose, node: Node) -> Answer:
     (x,) = node.inputs
     order = w.order(x)
-    held = w.held.get(x) or Held(w.get(x, order), order)
+    held = w.held.get(x) or FileTensor(w.get(x, order), order)
     return attrs.evolve(held, order=tuple(map(op.axes.index, order)))
 
 

@@ -9,7 +9,7 @@ from qnn.export.onnx import fidelity
 from qnn.export.onnx.emission import Answer, emits
 from qnn.export.onnx.fidelity import between_pairs, has_activations
 from qnn.export.onnx.tables import every_real, survives_float_error, table_of
-from qnn.export.onnx.writer import Held, Writer, channel_axis, is_linear
+from qnn.export.onnx.writer import FileTensor, Writer, channel_axis, is_linear
 from qnn.ir import Node, Op, const
 from qnn.op import nn
 from qnn.op.builder import qtype_of
@@ -33,7 +33,7 @@ def quantize(w: Writer, op: Quantize, node: Node) -> Answer:
     order, shifted = w.order(x), w.shifts(result)
     inputs = w.get(x, order), *w.parameters(result, shifted)
     name = w.add("QuantizeLinear", *inputs, name=node.name, **channel_axis(result, order))
-    return Held(name, order, shifted)
+    return FileTensor(name, order, shifted)
 
 
 @emits(Dequantize)
@@ -54,7 +54,7 @@ def dynamic_quantize(w: Writer, op: Op, node: Node) -> Answer:
     (x,), names = node.inputs, [result.name for result in node.outputs]
     order = w.order(x)
     data, *parameters = w.add.results("DynamicQuantizeLinear", [w.get(x, order)], names)
-    return [Held(data, order), *(Held(name, ()) for name in parameters)]
+    return [FileTensor(data, order), *(FileTensor(name, ()) for name in parameters)]
 
 
 @emits(Clip)

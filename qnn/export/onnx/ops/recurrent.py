@@ -3,7 +3,7 @@
 import numpy as np
 
 from qnn.export.onnx.emission import Answer, emits
-from qnn.export.onnx.writer import Held, Writer, plain
+from qnn.export.onnx.writer import FileTensor, Writer, plain
 from qnn.ir import Node, Op, Value
 from qnn.op import nn
 from qnn.op.nn.layers.recurrent import Recurrent
@@ -62,6 +62,6 @@ def recurrent(w: Writer, op: Recurrent, node: Node) -> Answer:
     )
     directions = [w.add.sizes([1]), *[front] * len(states)]
     return [
-        Held(w.add("Squeeze", name, axis, name=result.name), plain(result.rank))
+        FileTensor(w.add("Squeeze", name, axis, name=result.name), plain(result.rank))
         for name, axis, result in zip(outputs, directions, node.outputs, strict=True)
     ]

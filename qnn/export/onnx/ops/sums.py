@@ -11,7 +11,7 @@ import numpy as np
 from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8
 from qnn.export.onnx.emission import Answer, b, emits
 from qnn.export.onnx.ops.elementwise import working_type
-from qnn.export.onnx.writer import CHANNELS_FIRST, Held, Writer, plain
+from qnn.export.onnx.writer import CHANNELS_FIRST, FileTensor, Writer, plain
 from qnn.ir import Node, Op, Value, const, dims
 from qnn.op import nn, prim
 from qnn.op.compat.onnxruntime.dynamic import MatMulInteger
@@ -38,7 +38,7 @@ def reduce(w: Writer, op: prim.Reduce, node: Node) -> Answer:
     order, wide = w.order(x), working_type(op.dtype)
     data = w.add.cast(w.get(x, order), x.dtype, wide)
     total = w.add(f"Reduce{op.kind.title()}", data, w.add.sizes(list(map(order.index, op.axes))))
-    return Held(w.add.cast(total, wide, op.dtype), order)
+    return FileTensor(w.add.cast(total, wide, op.dtype), order)
 
 
 @emits(prim.ReduceWindow)
@@ -102,7 +102,7 @@ def matmul(w: Writer, op: Op, node: Node) -> Answer:
 
         total = w.add("MatMul", centered(x, x_zero), centered(weights, w_zero))
         whole = w.add.cast(w.add.cast(total, wide, INT64), INT64, dtype)
-        return Held(whole, plain(node.outputs[0].rank))
+        return FileTensor(whole, plain(node.outputs[0].rank))
     convertible = isinstance(op, MatMulInteger) and w.can_convert(weights)
     if x.dtype != UINT8 or (weights.dtype != UINT8 and not convertible):
         ((x, x_zero, _),), ((weights, w_zero, _),) = (
@@ -111,7 +111,7 @@ def matmul(w: Writer, op: Op, node: Node) -> Answer:
         )
         return b.cast(MatMulInteger()(x, weights, x_zero, w_zero), dtype)
     total = w.add("MatMulInteger", *map(w.get, (x, weights, x_zero)), _own_copy(w, w_zero))
-    return Held(w.add.cast(total, INT32, dtype), plain(node.outputs[0].rank))
+    return FileTensor(w.add.cast(total, INT32, dtype), plain(node.outputs[0].rank))
 
 
 def _own_copy(w: Writer, zero: Value) -> str:
@@ -147,7 +147,7 @@ def conv(w: Writer, op: prim.Conv, node: Node) -> Answer:
         )
         return functools.reduce(operator.add, terms)
     inputs = w.get(x, CHANNELS_FIRST), w.get(weights, CHANNELS_FIRST), w.get(x_zero), w.get(w_zero)
-    return Held(w.add("ConvInteger", *inputs, **conv_attributes(op, weights)), CHANNELS_FIRST)
+    return FileTensor(w.add("ConvInteger", *inputs, **conv_attributes(op, weights)), CHANNELS_FIRST)
 
 
 def _weighted(x: Value, place: int) -> Value:

@@ -4,7 +4,7 @@ from onnx import AttributeProto
 
 from qnn.dtypes import FLOAT32
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, Stack
+from qnn.frontend.onnx.layout import Permuted, Stack
 
 
 def float_type(call: OnnxNode, index: int) -> int:
@@ -23,8 +23,8 @@ def float_type(call: OnnxNode, index: int) -> int:
         return call.integer("stash_type", 1)
     for name in call.node.input[{"CastLike": 1, "OneHot": 2}.get(call.op_type, 0) :]:
         found = call.scope.lookup(name) if name else None
-        found = Laid.of(found.items) if isinstance(found, Stack) else found
-        for x in [found] if isinstance(found, Laid) else found or []:
+        found = Permuted.of(found.items) if isinstance(found, Stack) else found
+        for x in [found] if isinstance(found, Permuted) else found or []:
             if x.stored.dtype == FLOAT32:
                 return call.scope.float_type(name)
     return 0

@@ -15,7 +15,7 @@ from qnn.op.builder import Builder
 from qnn.op.compat.onnxruntime.steps import EVEN
 from qnn.op.lowering import lowering
 from qnn.op.nn.layers.resize import Resampling, Resize
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import Quantize, check_output, dequantize
 from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support.checks import per_tensor, require, require_dtype

@@ -12,7 +12,7 @@ from qnn.ir import Op, Shape, Tensor, Value, broadcast, define_op, dims
 from qnn.op import prim
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.runtimes import ONNXRUNTIME
 from qnn.op.support.checks import require, require_dtype
 

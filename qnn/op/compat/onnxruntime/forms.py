@@ -16,7 +16,7 @@ from qnn.op.compat.onnxruntime.arithmetic import SignedAdd, SignedMul
 from qnn.op.compat.onnxruntime.bilinear import Bilinear, bilinear_axes
 from qnn.op.compat.onnxruntime.pooling import SignedAvgPool2d
 from qnn.op.compat.onnxruntime.steps import EVEN, has_kernel, nearest
-from qnn.op.forms import Answer, Site, apply_form, quantized_form, stored
+from qnn.op.forms import Answer, FormBuilder, apply_form, quantized_form, stored
 from qnn.op.quantized.arithmetic import Add, Mul
 from qnn.op.quantized.clipping import Clip
 from qnn.op.quantized.forms import integer_layer
@@ -32,7 +32,7 @@ _SIGNED: dict[type[Op], type[Op]] = {Add: SignedAdd, Mul: SignedMul, AvgPool2d: 
 
 
 @attrs.frozen(kw_only=True)
-class PairedSite(Site):
+class QdqBuilder(FormBuilder):
     """The site of an op in a QDQ file."""
 
     arithmetic: str = ONNXRUNTIME
@@ -62,13 +62,13 @@ class PairedSite(Site):
     arithmetic=ONNXRUNTIME,
     any_operands=True,
 )
-def stay_between_pairs(b: Site, op: Op, *operands: Value) -> Answer:
+def stay_between_pairs(b: FormBuilder, op: Op, *operands: Value) -> Answer:
     """These are cheap enough to run between quantized tensors."""
     return b.decline("ONNX Runtime computes it in float")
 
 
 @quantized_form(nn.Pad, arithmetic=ONNXRUNTIME, role="shared")
-def round_the_border(b: Site, op: nn.Pad, x: Value) -> Answer:
+def round_the_border(b: FormBuilder, op: nn.Pad, x: Value) -> Answer:
     if op.mode != "constant" or op.value == 0 or math.isnan(op.value) or x.qtype != b.goal:
         return b.decline("takes a border of another number than zero, and one type")
     return Pad(op.widths, float(b.out.to_real(nearest(op.value, b.out))))(x)
@@ -90,7 +90,7 @@ def integer_clip(op: Op, out: QType) -> Clip | None:
 
 
 @quantized_form(nn.Relu, nn.Clip, arithmetic=ONNXRUNTIME, role="shared")
-def drop_idle_clip(b: Site, op: Op, x: Value) -> Answer:
+def drop_idle_clip(b: FormBuilder, op: Op, x: Value) -> Answer:
     if not b.recognizing or x.qtype != b.out:
         return b.decline("takes a file's clip between pairs of one type")
     clip = integer_clip(op, b.out)
@@ -98,14 +98,14 @@ def drop_idle_clip(b: Site, op: Op, x: Value) -> Answer:
 
 
 @quantized_form(nn.Resize, arithmetic=ONNXRUNTIME)
-def interpolate_in_float32(b: Site, op: nn.Resize, x: Value) -> Answer:
+def interpolate_in_float32(b: FormBuilder, op: nn.Resize, x: Value) -> Answer:
     if (axes := bilinear_axes(op, x)) is None:
         return b.decline("takes linear interpolation of an image")
     return Bilinear(op.shape, op.coordinates, op.scales, axes=axes, out=b.out)(x)
 
 
 @quantized_form(nn.Sigmoid, nn.Tanh, arithmetic=ONNXRUNTIME)
-def squash(b: Site, op: Op, x: Value) -> Answer:
+def squash(b: FormBuilder, op: Op, x: Value) -> Answer:
     return Squash("tanh" if isinstance(op, nn.Tanh) else "sigmoid", b.out)(x)
 
 
@@ -115,9 +115,9 @@ def squash(b: Site, op: Op, x: Value) -> Answer:
     role="costly",
     any_operands=True,
 )
-def sum_products(b: Site, op: Op, x: Value, w: Value, bias: Value | None = None) -> Answer:
+def sum_products(b: FormBuilder, op: Op, x: Value, w: Value, bias: Value | None = None) -> Answer:
     """Without a goal, the result is the accumulator."""
-    rounds = b.goal is not None and (not isinstance(b, PairedSite) or b.paired)
+    rounds = b.goal is not None and (not isinstance(b, QdqBuilder) or b.paired)
     if w.qtype is None and rounds and b.recognizing and _converts_weights(op, bias):
         w = _quantized_weights(w) or w
     if (layer := integer_layer(op, x, w)) is None:

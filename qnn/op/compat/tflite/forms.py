@@ -16,11 +16,12 @@ from qnn.op.builder import qtype_of
 from qnn.op.compat.tflite import nonlinear
 from qnn.op.compat.tflite.functions import Tabulated
 from qnn.op.compat.tflite.normalization import LogSoftmax
-from qnn.op.forms import Answer, Site, are_activations, quantized_form
-from qnn.op.quantized import arithmetic, leaky, linear, pooling, reduction, sigmoids
+from qnn.op.forms import Answer, FormBuilder, are_activations, quantized_form
+from qnn.op.quantized import arithmetic, leaky, pooling, reduction, sigmoids
 from qnn.op.quantized.clipping import Clip, confine
 from qnn.op.quantized.forms import integer_layer
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers import linear
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.movement import Pad
 from qnn.op.quantized.quantization import Requantize
 from qnn.op.quantized.resizing import Resize
@@ -35,7 +36,7 @@ _LAYERS = (nn.Conv2d, nn.Conv2dTranspose, nn.Dense, nn.MatMul)
 
 
 @quantized_form(*_LAYERS, arithmetic=TFLITE, role="costly", any_operands=True)
-def sum_products(b: Site, op: Op, x: Value, w: Value, bias: Value | None = None) -> Answer:
+def sum_products(b: FormBuilder, op: Op, x: Value, w: Value, bias: Value | None = None) -> Answer:
     if isinstance(op, nn.MatMul) and w.data is not None and w.rank == 2:
         # Only a dense layer has a scale for each column.
         op, w = nn.Dense(), const(w.data.T, b.transpose(w, (1, 0)).type.element, name=w.name)
@@ -71,7 +72,7 @@ def _constant(reals: Array | float, like: Value) -> Value:
 
 
 @quantized_form(nn.AveragePool2d, arithmetic=TFLITE)
-def average_in_one_type(b: Site, op: nn.AveragePool2d, x: Value) -> Answer:
+def average_in_one_type(b: FormBuilder, op: nn.AveragePool2d, x: Value) -> Answer:
     """The kernel leaves out only SAME padding. Any other counts, and a factor takes it back."""
     if op.dilation != (1, 1):
         return b.decline("TFLite has no dilated pool")
@@ -87,25 +88,25 @@ def average_in_one_type(b: Site, op: nn.AveragePool2d, x: Value) -> Answer:
 
 
 @quantized_form(nn.Sum, arithmetic=TFLITE)
-def sum_axes(b: Site, op: nn.Sum, x: Value) -> Answer:
+def sum_axes(b: FormBuilder, op: nn.Sum, x: Value) -> Answer:
     return reduction.Sum(op.axes, b.out, op.keepdims, b.rounding)(x)
 
 
 @quantized_form(nn.ReduceMax, nn.ReduceMin, arithmetic=TFLITE, role="shared")
-def reduce_to_extreme(b: Site, op: nn.ReduceMax | nn.ReduceMin, x: Value) -> Answer:
+def reduce_to_extreme(b: FormBuilder, op: nn.ReduceMax | nn.ReduceMin, x: Value) -> Answer:
     shape = op.infer(b.cast(x, "float32").type).shape
     return b.reshape(retype(b.reduce(op.kind, x, op.axes), x.qtype), shape)
 
 
 @quantized_form(nn.Maximum, nn.Minimum, arithmetic=TFLITE, role="shared")
-def pick_extreme(b: Site, op: Op, x: Value, y: Value) -> Answer:
+def pick_extreme(b: FormBuilder, op: Op, x: Value, y: Value) -> Answer:
     if x.qtype != y.qtype:
         return b.decline("takes operands of one type")
     return retype((b.max if isinstance(op, nn.Maximum) else b.min)(x, y), x.qtype)
 
 
 @quantized_form(prim.Select, arithmetic=TFLITE, role="shared")
-def choose(b: Site, op: Op, condition: Value, x: Value, y: Value) -> Answer:
+def choose(b: FormBuilder, op: Op, condition: Value, x: Value, y: Value) -> Answer:
     if x.qtype != y.qtype:
         return b.decline("takes operands of one type")
     return retype(b.select(condition, x, y), x.qtype)
@@ -128,7 +129,7 @@ def bilinear_flags(op: nn.Resize, x: Value) -> tuple[bool, bool] | None:
 
 
 @quantized_form(nn.Resize, arithmetic=TFLITE)
-def interpolate_in_one_type(b: Site, op: nn.Resize, x: Value) -> Answer:
+def interpolate_in_one_type(b: FormBuilder, op: nn.Resize, x: Value) -> Answer:
     """What TFLite's operator interpolates otherwise is a dense layer along each axis."""
     if (flags := bilinear_flags(op, x)) is not None:
         return Resize(op.shape[1:3], "bilinear_fixed", *flags)(x)
@@ -151,18 +152,18 @@ def interpolate_in_one_type(b: Site, op: nn.Resize, x: Value) -> Answer:
 
 
 @quantized_form(nn.Softmax, arithmetic=TFLITE)
-def normalize_powers(b: Site, op: nn.Softmax, x: Value) -> Answer:
+def normalize_powers(b: FormBuilder, op: nn.Softmax, x: Value) -> Answer:
     out = INT16_PROBABILITIES if x.dtype == INT16 else probabilities(x.dtype)
     return Softmax(out, op.axis, rounding=b.rounding)(x)
 
 
 @quantized_form(nn.LogSoftmax, arithmetic=TFLITE)
-def normalize_logarithms(b: Site, op: nn.LogSoftmax, x: Value) -> Answer:
+def normalize_logarithms(b: FormBuilder, op: nn.LogSoftmax, x: Value) -> Answer:
     return with_axis_last(LogSoftmax()(with_axis_last(x, op.axis)), op.axis)
 
 
 @quantized_form(nn.Div, arithmetic=TFLITE, any_operands=True)
-def multiply_by_reciprocal(b: Site, op: Op, x: Value, y: Value) -> Answer:
+def multiply_by_reciprocal(b: FormBuilder, op: Op, x: Value, y: Value) -> Answer:
     if are_activations(x) and y.data is not None and y.qtype is None and y.data.all():
         return arithmetic.Mul(b.out, b.rounding)(x, _constant(1 / y.data, x))
     if x.data is not None and x.qtype is None and are_activations(y):
@@ -171,12 +172,12 @@ def multiply_by_reciprocal(b: Site, op: Op, x: Value, y: Value) -> Answer:
 
 
 @quantized_form(nn.SquaredDifference, arithmetic=TFLITE)
-def square_difference(b: Site, op: Op, x: Value, y: Value) -> Answer:
+def square_difference(b: FormBuilder, op: Op, x: Value, y: Value) -> Answer:
     return nonlinear.SquaredDifference(b.out)(x, y)
 
 
 @quantized_form(nn.PRelu, arithmetic=TFLITE)
-def scale_negatives(b: Site, op: Op, x: Value, slope: Value) -> Answer:
+def scale_negatives(b: FormBuilder, op: Op, x: Value, slope: Value) -> Answer:
     if x.dtype == INT8:
         return leaky.PRelu(b.out, b.rounding)(x, slope)
     # TFLite's kernel takes only 8-bit slopes.
@@ -190,7 +191,7 @@ def scale_negatives(b: Site, op: Op, x: Value, slope: Value) -> Answer:
     arithmetic=TFLITE,
     role="fragile",
 )
-def look_up_function(b: Site, op: Op, x: Value) -> Answer:
+def look_up_function(b: FormBuilder, op: Op, x: Value) -> Answer:
     """What has no operator of its own is gathered from a table."""
     with np.errstate(all="ignore"):
         reals = op.reference(qtype_of(x).to_real(every_integer(x.dtype)))
@@ -199,7 +200,7 @@ def look_up_function(b: Site, op: Op, x: Value) -> Answer:
 
 @quantized_form(nn.Elu, nn.Gelu, nn.HardSwish, arithmetic=TFLITE)
 @quantized_form(nn.Exp, nn.Log, nn.Rsqrt, arithmetic=TFLITE, role="fragile")
-def tabulate_function(b: Site, op: Op, x: Value) -> Answer:
+def tabulate_function(b: FormBuilder, op: Op, x: Value) -> Answer:
     function = next((name for name, each in FLOAT_OPS.items() if each == op), None)
     if function is None or (x.dtype == INT16 and function in ("elu", "gelu", "gelu_tanh")):
         return look_up_function(b, op, x)
@@ -207,7 +208,7 @@ def tabulate_function(b: Site, op: Op, x: Value) -> Answer:
 
 
 @quantized_form(nn.Sigmoid, nn.Silu, nn.Tanh, arithmetic=TFLITE)
-def squash(b: Site, op: Op, x: Value) -> Answer:
+def squash(b: FormBuilder, op: Op, x: Value) -> Answer:
     wide = x.dtype == INT16
     if isinstance(op, nn.Tanh):
         return sigmoids.Tanh(INT16_PROBABILITIES if wide else QType(INT8, 2.0**-7), "litert")(x)
@@ -216,7 +217,7 @@ def squash(b: Site, op: Op, x: Value) -> Answer:
 
 
 @quantized_form(nn.HardSigmoid, arithmetic=TFLITE)
-def shift_clip_and_scale(b: Site, op: nn.HardSigmoid, x: Value) -> Answer:
+def shift_clip_and_scale(b: FormBuilder, op: nn.HardSigmoid, x: Value) -> Answer:
     """Accelerators have no gather. The sum's type saturates where the function does."""
     if op.alpha <= 0:
         return look_up_function(b, op, x)
@@ -229,12 +230,12 @@ def shift_clip_and_scale(b: Site, op: nn.HardSigmoid, x: Value) -> Answer:
 
 @quantized_form(nn.LeakyRelu, arithmetic=TFLITE)
 @quantized_form(nn.Abs, arithmetic=TFLITE, role="fragile")
-def leak_negatives(b: Site, op: Op, x: Value) -> Answer:
+def leak_negatives(b: FormBuilder, op: Op, x: Value) -> Answer:
     alpha = np.float32(op.alpha if isinstance(op, nn.LeakyRelu) else -1)
     return leaky.LeakyRelu(alpha, b.out, b.rounding)(x)
 
 
 @quantized_form(nn.Neg, nn.Square, arithmetic=TFLITE, role="fragile")
-def multiply(b: Site, op: Op, x: Value) -> Answer:
+def multiply(b: FormBuilder, op: Op, x: Value) -> Answer:
     factor = x if isinstance(op, nn.Square) else _constant(-1.0, x)
     return arithmetic.Mul(b.out, b.rounding)(x, factor)

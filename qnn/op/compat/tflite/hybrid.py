@@ -13,8 +13,8 @@ from qnn.op.lowering import lowering
 from qnn.op.nn.layers.linear import Convolution
 from qnn.op.nn.layers.recurrent import Calculator
 from qnn.op.prim.anchor import convolve, matmul_shape
-from qnn.op.quantized.blocked import integer_product
-from qnn.op.quantized.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.layers.blocked import integer_product
+from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
 from qnn.op.runtimes import TFLITE
 from qnn.op.support.checks import per_tensor, quantized, require, require_dtype
 from qnn.op.support.upsampling import Upsampling

@@ -8,8 +8,8 @@ from qnn.dtypes import FLOAT32, INT16, INT32, Array
 from qnn.ir import QType, Value
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
-from qnn.op.quantized.lstm import Lstm, loop_over_time
-from qnn.op.quantized.lstm_cell import Cell
+from qnn.op.quantized.layers.lstm import Lstm, loop_over_time
+from qnn.op.quantized.layers.lstm_cell import Cell
 from qnn.op.rounding import double_round
 from qnn.op.runtimes import TFLITE, TFLITE_MICRO
 from qnn.op.support import fixed_point

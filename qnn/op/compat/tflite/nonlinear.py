@@ -8,7 +8,7 @@ from qnn.ir import Op, QType, Tensor, Value, broadcast, define_op
 from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.rounding import Rounding, double_round, split_multiplier
 from qnn.op.runtimes import TFLITE
 from qnn.op.support import fixed_point

@@ -7,7 +7,7 @@ from qnn.dtypes import INT8, INT16, INT32, Array
 from qnn.ir import Op, QType, Size, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import Dense
+from qnn.op.quantized.layers.linear import Dense
 from qnn.op.quantized.quantization import check_output
 from qnn.op.rounding import Rounding
 from qnn.op.runtimes import TFLITE

@@ -8,7 +8,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import control
 from qnn.frontend.common.symbolic import typical
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Bound, Laid, Stack, reshaped
+from qnn.frontend.onnx.layout import Bound, Permuted, Stack, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.frontend.onnx.scope import Fork
 from qnn.ir import Size, Value, dims
@@ -34,18 +34,18 @@ def _either(call: OnnxNode, convert: Callable[[bool], list[Bound]], may_fork: bo
         results = [x for x in given if not isinstance(x, Stack)]
         if len(results) < len(given):
             raise UnsupportedError("it gives a sequence whose length is known only at run time")
-        forms.append([x.rank if isinstance(x, Laid) else [e.rank for e in x] for x in results])
+        forms.append([x.rank if isinstance(x, Permuted) else [e.rank for e in x] for x in results])
         if forms[-1] != forms[0]:
             if may_fork:
                 raise Fork(lambda rest: _either(call, lambda arm: rest(convert(arm)), False))
             raise control.Unlike(
                 "its branches give different ranks, and its condition is known only at run time"
             )
-        return [each.plain for x in results for each in ([x] if isinstance(x, Laid) else x)]
+        return [each.plain for x in results for each in ([x] if isinstance(x, Permuted) else x)]
 
     known, condition = truth(call, call.value(0)), reshaped(call.value(0), ())
     usual = None if known is None else bool(typical(known))
-    flat = map(Laid.of, control.branch(condition, flattened, call.scope.sizes, usual))
+    flat = map(Permuted.of, control.branch(condition, flattened, call.scope.sizes, usual))
     return [
         next(flat) if isinstance(x, int) else [*itertools.islice(flat, len(x))] for x in forms[0]
     ]

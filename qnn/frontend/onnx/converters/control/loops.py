@@ -14,7 +14,7 @@ from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.control.branch import truth
 from qnn.frontend.onnx.converters.math.reduction import axis_first
 from qnn.frontend.onnx.file import structure
-from qnn.frontend.onnx.layout import Bound, Laid, Stack, b, reshaped, stacked
+from qnn.frontend.onnx.layout import Bound, Permuted, Stack, b, reshaped, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
 from qnn.op import prim
@@ -30,7 +30,7 @@ class _EndsEarly(Exception):
 
 
 def _tensors(results: Sequence[Bound]) -> list[Value]:
-    tensors = [each.plain for each in results if isinstance(each, Laid)]
+    tensors = [each.plain for each in results if isinstance(each, Permuted)]
     if len(tensors) < len(results):
         raise UnsupportedError("it carries a sequence, and does more than append to it")
     return tensors
@@ -83,7 +83,7 @@ def _rolled(
 
     def run(index: Value, old: Sequence[Value]) -> list[Value]:
         # A step only runs while the condition holds, so the body may take that for granted.
-        given: list[Bound] = list(map(Laid.of, [index, const(True), *old]))
+        given: list[Bound] = list(map(Permuted.of, [index, const(True), *old]))
         for at in lists:
             given.insert(at, [])
         bounds = call.scope.run_branch(body, given)
@@ -126,14 +126,14 @@ def _unrolled(
         if known != 1 or len(steps) == most:
             return None
         call.scope.count_node()
-        given = [Laid.of(const(len(steps), INT64)), Laid.of(const(True)), *carried]
+        given = [Permuted.of(const(len(steps), INT64)), Permuted.of(const(True)), *carried]
         more, *results = call.scope.run_branch(body, given, f"{len(steps)}/")
         condition = _tensors([more])[0] if call.has(1) else start
         carried, outputs = results[: len(carried)], results[len(carried) :]
         steps.append(_tensors(outputs))
     if not steps and len(carried) < len(call.node.output):
         return None
-    return [*carried, *(Laid.of(stacked(each, 0)) for each in zip(*steps, strict=True))]
+    return [*carried, *(Permuted.of(stacked(each, 0)) for each in zip(*steps, strict=True))]
 
 
 def _opens_sizes(results: Sequence[Value]) -> bool:
@@ -187,7 +187,7 @@ def _flipped(x: Value, flip: int) -> Value:
 
 
 @converter("Scan", folds=False)
-def scan(call: OnnxNode) -> list[Value | Laid]:
+def scan(call: OnnxNode) -> list[Value | Permuted]:
     if call.opset < 9:
         raise UnsupportedError("the form before opset 9 is not supported")
     scanned = call.integer("num_scan_inputs")
@@ -204,9 +204,9 @@ def scan(call: OnnxNode) -> list[Value | Laid]:
 
     sequences = []
     for at, (axis, flip) in enumerate(options("input", scanned), carried):
-        sequences.append(_flipped(axis_first(Laid.of(call.value(at)), axis).stored, flip))
+        sequences.append(_flipped(axis_first(Permuted.of(call.value(at)), axis).stored, flip))
     results = control.loop(
-        lambda inputs: _tensors(call.scope.run_branch(body, list(map(Laid.of, inputs)))),
+        lambda inputs: _tensors(call.scope.run_branch(body, list(map(Permuted.of, inputs)))),
         [call.value(at) for at in range(carried)],
         sequences,
         sequences[0].shape[0],
@@ -217,5 +217,7 @@ def scan(call: OnnxNode) -> list[Value | Laid]:
         results[carried:], options("output", len(results) - carried), strict=True
     ):
         axis = dims.normalize_axis(axis, x.rank)
-        outputs.append(Laid(_flipped(x, flip), (axis, *(at for at in range(x.rank) if at != axis))))
+        outputs.append(
+            Permuted(_flipped(x, flip), (axis, *(at for at in range(x.rank) if at != axis)))
+        )
     return [*results[:carried], *outputs]

@@ -7,7 +7,7 @@ from onnx import AttributeProto, helper
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers.geometry import Window, read_window
-from qnn.frontend.onnx.layout import Laid, b, channels_last
+from qnn.frontend.onnx.layout import Permuted, b, channels_last
 from qnn.ir import Shape, Tensor, Value, dims
 from qnn.op import nn
 from qnn.op.nn.layers.linear import Convolution
@@ -28,35 +28,40 @@ def along(call: OnnxNode, *axes: int) -> OnnxNode:
     return call.with_attributes(attributes)
 
 
-def _planes(x: Value) -> Laid:
+def _planes(x: Value) -> Permuted:
     """NDHWC data as a batch of images."""
-    return Laid(b.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])), channels_last(4))
+    return Permuted(b.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])), channels_last(4))
 
 
-def _volume(planes: Laid, like: Value) -> Value:
+def _volume(planes: Permuted, like: Value) -> Value:
     return b.reshape(planes.nhwc, (*like.shape[:2], *planes.nhwc.shape[1:]))
 
 
-def pool(call: OnnxNode, x: Laid, function: Callable[[OnnxNode, Laid], Laid]) -> Laid:
+def pool(
+    call: OnnxNode, x: Permuted, function: Callable[[OnnxNode, Permuted], Permuted]
+) -> Permuted:
     """Pool each plane, and then along the depth."""
     data = x.arranged(NDHWC)
     data = _volume(function(along(call, 1, 2), _planes(data)), data)
     batch, depth, *rest = data.shape
-    lines = Laid(b.reshape(data, (batch, 1, depth, dims.product(rest))), channels_last(3))
+    lines = Permuted(b.reshape(data, (batch, 1, depth, dims.product(rest))), channels_last(3))
     result = function(along(call, 0), lines)
-    return Laid(b.reshape(result.nhwc, (batch, result.shape[2], *rest)), NDHWC)
+    return Permuted(b.reshape(result.nhwc, (batch, result.shape[2], *rest)), NDHWC)
 
 
-def stand_ins(x: Laid, w: Laid, *axes: int) -> list[Laid]:
+def stand_ins(x: Permuted, w: Permuted, *axes: int) -> list[Permuted]:
     """Stand-ins for the data and the weights that have only these spatial axes."""
     if w.rank != 5:
         raise ModelError(f"weights of the shape {w.shape} do not fit data of {x.shape}")
     shapes = ((*each.shape[:2], *(each.shape[2 + axis] for axis in axes)) for each in (x, w))
-    return [Laid.of(Value(Tensor(shape, x.stored.dtype))) for shape in shapes]
+    return [Permuted.of(Value(Tensor(shape, x.stored.dtype))) for shape in shapes]
 
 
 def geometry(
-    call: OnnxNode, x: Laid, w: Laid, read: Callable[[OnnxNode, Laid, Laid], Window | Convolution]
+    call: OnnxNode,
+    x: Permuted,
+    w: Permuted,
+    read: Callable[[OnnxNode, Permuted, Permuted], Window | Convolution],
 ) -> tuple[tuple[int, ...], Shape, tuple[int, ...], int]:
     """The strides, padding, dilation and groups, given how to `read` them for two axes."""
     deep, flat = (read(along(call, *axes), *stand_ins(x, w, *axes)) for axes in ((0,), (1, 2)))
@@ -66,14 +71,20 @@ def geometry(
 
 
 def convolve(
-    call: OnnxNode, x: Laid, w: Laid, function: Callable[[OnnxNode, Laid, Laid], Laid], zero: Value
-) -> Laid:
+    call: OnnxNode,
+    x: Permuted,
+    w: Permuted,
+    function: Callable[[OnnxNode, Permuted, Permuted], Permuted],
+    zero: Value,
+) -> Permuted:
     """A convolution of integers over any number of spatial axes. x is padded with `zero`."""
     if x.rank != 5:
         return function(call, x, w)
 
     def planar(*operands: Value) -> Value:
-        return function(along(call, 1, 2), *(Laid(v, channels_last(4)) for v in operands)).nhwc
+        return function(along(call, 1, 2), *(Permuted(v, channels_last(4)) for v in operands)).nhwc
 
     op = nn.Conv3d(*geometry(call, x, w, read_window))
-    return Laid(op.by_planes(b, b.raw(x.arranged(NDHWC)), w.arranged(NDHWC), planar, zero), NDHWC)
+    return Permuted(
+        op.by_planes(b, b.raw(x.arranged(NDHWC)), w.arranged(NDHWC), planar, zero), NDHWC
+    )

@@ -6,7 +6,7 @@ from qnn.dtypes import FLOAT32, INT32, INT64
 from qnn.errors import ModelError
 from qnn.frontend.common.selection import true_positions
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const, dims
 from qnn.op import nn
@@ -60,7 +60,7 @@ def suppress(call: OnnxNode) -> Value:
 
 
 @converter("RoiAlign")
-def roi_align(call: OnnxNode) -> Laid:
+def roi_align(call: OnnxNode) -> Permuted:
     x, regions, ratio = call.laid(0), call.value(1), call.integer("sampling_ratio", 0)
     modes = ("half_pixel", "output_half_pixel") if call.opset >= 16 else ("output_half_pixel",)
     op = nn.RoiAlign(
@@ -70,4 +70,4 @@ def roi_align(call: OnnxNode) -> Laid:
         half_pixel=call.choice("coordinate_transformation_mode", *modes) == "half_pixel",
         mode="mean" if call.choice("mode", "avg", "max") == "avg" else "max",
     )
-    return Laid(op(x.arranged(channels_last(4)), regions, call.value(2)), channels_last(4))
+    return Permuted(op(x.arranged(channels_last(4)), regions, call.value(2)), channels_last(4))

@@ -6,7 +6,7 @@ import attrs
 
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, channels_last
+from qnn.frontend.onnx.layout import Permuted, channels_last
 from qnn.ir import Shape, Size, dims
 from qnn.op.support.window import same_padding
 
@@ -24,7 +24,7 @@ class Window:
     declared: Shape
 
 
-def spatial(role: str, given: Sequence[int], x: Laid, least: int) -> tuple[int, ...]:
+def spatial(role: str, given: Sequence[int], x: Permuted, least: int) -> tuple[int, ...]:
     """One integer for each spatial axis of x, as a height and a width."""
     channels_last(x.rank)
     if len(given) != x.rank - 2 or not all(least <= size < 2**31 for size in given):
@@ -32,17 +32,17 @@ def spatial(role: str, given: Sequence[int], x: Laid, least: int) -> tuple[int, 
     return (least, *given)[-2:]
 
 
-def spatial_attribute(call: OnnxNode, name: str, x: Laid, least: int) -> tuple[int, ...]:
+def spatial_attribute(call: OnnxNode, name: str, x: Permuted, least: int) -> tuple[int, ...]:
     return spatial(name, call.integers(name, ()) or [least] * (x.rank - 2), x, least)
 
 
-def explicit_padding(call: OnnxNode, x: Laid) -> tuple[int, ...]:
+def explicit_padding(call: OnnxNode, x: Permuted) -> tuple[int, ...]:
     count = x.rank - 2
     pads = call.integers("pads", ()) or (0,) * (2 * count)
     return (*spatial("pads", pads[:count], x, 0), *spatial("pads", pads[count:], x, 0))
 
 
-def kernel_size(call: OnnxNode, x: Laid, w: Laid | None) -> tuple[int, ...]:
+def kernel_size(call: OnnxNode, x: Permuted, w: Permuted | None) -> tuple[int, ...]:
     actual = None if w is None else dims.static(w.shape[2:])
     size = call.integers("kernel_shape", actual)
     if actual not in (None, size):
@@ -54,7 +54,7 @@ def auto_pad(call: OnnxNode) -> str:
     return str(call.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""))
 
 
-def read_window(call: OnnxNode, x: Laid, w: Laid | None = None) -> Window:
+def read_window(call: OnnxNode, x: Permuted, w: Permuted | None = None) -> Window:
     """The window of a pool over x, or of a convolution with the weights w."""
     size = kernel_size(call, x, w)
     strides, dilation = (spatial_attribute(call, name, x, 1) for name in ("strides", "dilations"))

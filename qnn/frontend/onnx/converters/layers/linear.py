@@ -4,7 +4,7 @@ from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers import conv3d, geometry
 from qnn.frontend.onnx.converters.math.arithmetic import arithmetic
-from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value, const, dims
 from qnn.op import nn
@@ -15,30 +15,30 @@ def _bias(call: OnnxNode) -> list[Value]:
     return [call.value(2)] if call.has(2) else []
 
 
-def _of_volumes(call: OnnxNode, op: Op, w: Laid) -> Laid:
+def _of_volumes(call: OnnxNode, op: Op, w: Permuted) -> Permuted:
     x, order = call.laid(0), conv3d.NDHWC
-    return Laid(op(x.arranged(order), w.arranged(order), *_bias(call)), order)
+    return Permuted(op(x.arranged(order), w.arranged(order), *_bias(call)), order)
 
 
 @converter("Conv")
-def conv(call: OnnxNode) -> Laid:
+def conv(call: OnnxNode) -> Permuted:
     x, w = call.laid(0), call.laid(1)
     if x.rank == 5:
         return _of_volumes(call, nn.Conv3d(*conv3d.geometry(call, x, w, geometry.read_window)), w)
     window = geometry.read_window(call, x, w)
     op = nn.Conv2d(window.strides, window.padding, window.dilation, call.integer("group", 1))
-    return Laid(op(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
+    return Permuted(op(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
 
 
 @converter("ConvTranspose")
-def conv_transpose(call: OnnxNode) -> Laid:
+def conv_transpose(call: OnnxNode) -> Permuted:
     x, w = call.laid(0), _filters_first(call.laid(1), call.integer("group", 1))
     if x.rank == 5:
         return _of_volumes(call, nn.Conv3dTranspose(*conv3d.geometry(call, x, w, _upsampling)), w)
-    return Laid(_upsampling(call, x, w)(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
+    return Permuted(_upsampling(call, x, w)(x.nhwc, w.nhwc, *_bias(call)), channels_last(x.rank))
 
 
-def _upsampling(call: OnnxNode, x: Laid, w: Laid) -> nn.Conv2dTranspose:
+def _upsampling(call: OnnxNode, x: Permuted, w: Permuted) -> nn.Conv2dTranspose:
     size, groups = geometry.kernel_size(call, x, w), call.integer("group", 1)
     strides = geometry.spatial_attribute(call, "strides", x, 1)
     dilation = geometry.spatial_attribute(call, "dilations", x, 1)
@@ -60,7 +60,7 @@ def _upsampling(call: OnnxNode, x: Laid, w: Laid) -> nn.Conv2dTranspose:
     return nn.Conv2dTranspose(strides, cuts, dilation, groups)
 
 
-def _filters_first(w: Laid, groups: int) -> Laid:
+def _filters_first(w: Permuted, groups: int) -> Permuted:
     """Turn the (in, out / groups, ...) weights of a transposed convolution into (out, in / ...)."""
     if w.rank < 3:
         raise ModelError(f"the weights have the shape {w.shape}; expected spatial axes")
@@ -82,7 +82,7 @@ def _is_weight(value: Value, depth: int = 3) -> bool:
     return all(_is_weight(operand, depth) for operand in value.node.inputs)
 
 
-def matrix_product(x: Laid, w: Laid) -> Value:
+def matrix_product(x: Permuted, w: Permuted) -> Value:
     """`numpy.matmul`. A float product with a matrix of weights is a dense layer."""
     if 0 in (x.rank, w.rank):
         raise ModelError("a matrix product does not take scalars")

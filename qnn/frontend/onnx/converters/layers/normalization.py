@@ -7,20 +7,22 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers.pool import norm, spatial_positions
 from qnn.frontend.onnx.converters.math.arithmetic import in_float32
-from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
+from qnn.frontend.onnx.layout import Permuted, b, reshaped, spread
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const, dims
 from qnn.op import nn
 
 
-def along_rows(x: Laid, axis: int, flatten: bool, function: Callable[[Value], Value]) -> Laid:
+def along_rows(
+    x: Permuted, axis: int, flatten: bool, function: Callable[[Value], Value]
+) -> Permuted:
     """Apply a function of the last axis along `axis`, or along all from there with `flatten`."""
     axis = dims.normalize_axis(axis, x.rank)
     if flatten and any(size != 1 for size in x.shape[axis + 1 :]):
         rows = b.reshape(x.plain, (*x.shape[:axis], dims.product(x.shape[axis:])))
-        return Laid.of(b.reshape(function(rows), x.shape))
+        return Permuted.of(b.reshape(function(rows), x.shape))
     order = (*(each for each in x.order if each != axis), axis)
-    return Laid(function(x.arranged(order)), order)
+    return Permuted(function(x.arranged(order)), order)
 
 
 def _hardmax(x: Value) -> Value:
@@ -36,21 +38,21 @@ _ROW_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 
 
 @converter(*_ROW_FUNCTIONS)
-def softmax(call: OnnxNode) -> Laid:
+def softmax(call: OnnxNode) -> Permuted:
     old = call.opset < 13
     axis = call.integer("axis", 1 if old else -1)
     return along_rows(call.laid(0), axis, old, _ROW_FUNCTIONS[call.op_type])
 
 
-def _channels_at_end(x: Laid) -> Laid:
+def _channels_at_end(x: Permuted) -> Permuted:
     if x.rank < 2:
         return x
     order = (*(axis for axis in x.order if axis != 1), 1)
-    return Laid(x.arranged(order), order)
+    return Permuted(x.arranged(order), order)
 
 
 @converter("BatchNormalization", ignores=("momentum", "is_test", "consumed_inputs"))
-def batch_norm(call: OnnxNode) -> Laid:
+def batch_norm(call: OnnxNode) -> Permuted:
     if any(call.node.output[1:]) or call.flag("training_mode"):
         raise UnsupportedError("training mode is not supported")
     x = _channels_at_end(call.laid(0))
@@ -59,7 +61,7 @@ def batch_norm(call: OnnxNode) -> Laid:
 
 
 @converter("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def layer_norm(call: OnnxNode) -> list[Laid]:
+def layer_norm(call: OnnxNode) -> list[Permuted]:
     x, epsilon = call.laid(0), call.number("epsilon", 1e-5)
     call.integer("stash_type", 1)
     first = dims.normalize_axis(call.integer("axis", -1), x.rank)
@@ -72,11 +74,11 @@ def layer_norm(call: OnnxNode) -> list[Laid]:
         mean = nn.Mean(axes, keepdims=True)
         variance = mean(nn.Square()(nn.Sub()(data, mean(data))))
         results += [mean(data), nn.Rsqrt()(nn.Add()(variance, const(epsilon, data.dtype)))]
-    return [Laid(result, order) for result in results]
+    return [Permuted(result, order) for result in results]
 
 
 @converter("InstanceNormalization", ignores=("consumed_inputs",))
-def instance_norm(call: OnnxNode) -> Laid:
+def instance_norm(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     op = nn.LayerNorm(spatial_positions(x), call.number("epsilon", 1e-5))
     shape = x.by_position([size if at == 1 else 1 for at, size in enumerate(x.shape)], 1)
@@ -84,7 +86,7 @@ def instance_norm(call: OnnxNode) -> Laid:
 
 
 @converter("GroupNormalization", ignores=("stash_type",))
-def group_norm(call: OnnxNode) -> Laid:
+def group_norm(call: OnnxNode) -> Permuted:
     x, groups = _channels_at_end(call.laid(0)), call.integer("num_groups")
     if x.rank < 2 or groups < 1 or not dims.may_equal(x.shape[1] % groups, 0):
         raise ModelError(f"the channels of the shape {x.shape} do not make {groups} groups")
@@ -96,7 +98,7 @@ def group_norm(call: OnnxNode) -> Laid:
 
 
 @converter("LpNormalization")
-def unit_norm(call: OnnxNode) -> Laid:
+def unit_norm(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     total = nn.Sum([x.position(call.integer("axis", -1))], keepdims=True)
     length = norm(x.stored, call.integer("p", 2), total)
@@ -104,7 +106,7 @@ def unit_norm(call: OnnxNode) -> Laid:
 
 
 @converter("LRN")
-def local_response_norm(call: OnnxNode) -> Laid:
+def local_response_norm(call: OnnxNode) -> Permuted:
     x, size = _channels_at_end(call.laid(0)), call.integer("size")
     if x.rank < 2 or size < 1:
         raise ModelError(f"cannot normalize the shape {x.shape} over {size} channels")

@@ -6,7 +6,7 @@ from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers import conv3d
 from qnn.frontend.onnx.converters.layers.geometry import read_window
-from qnn.frontend.onnx.layout import Laid, b, channels_last
+from qnn.frontend.onnx.layout import Permuted, b, channels_last
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const
 from qnn.op import nn
@@ -15,7 +15,7 @@ from qnn.op.quantized import pooling
 from qnn.op.support.window import pad_widths
 
 
-def _max_pool(call: OnnxNode, x: Laid) -> Laid:
+def _max_pool(call: OnnxNode, x: Permuted) -> Permuted:
     window, data = read_window(call, x), x.nhwc
     if data.dtype.kind == "f":
         result = nn.MaxPool2d(window.size, window.strides, window.padding, window.dilation)(data)
@@ -25,17 +25,17 @@ def _max_pool(call: OnnxNode, x: Laid) -> Laid:
     else:
         padded = b.pad(data, pad_widths(window.padding), neutral("max", data.dtype))
         result = b.reduce_window("max", padded, window.size, window.strides, window.dilation)
-    return Laid(result, channels_last(x.rank))
+    return Permuted(result, channels_last(x.rank))
 
 
-def _average_pool(call: OnnxNode, x: Laid) -> Laid:
+def _average_pool(call: OnnxNode, x: Permuted) -> Permuted:
     window = read_window(call, x)
     counted = window.declared if call.flag("count_include_pad") else (0, 0, 0, 0)
     op = nn.AveragePool2d(window.size, window.strides, window.padding, window.dilation, counted)
-    return Laid(op(x.nhwc), channels_last(x.rank))
+    return Permuted(op(x.nhwc), channels_last(x.rank))
 
 
-def spatial_positions(x: Laid) -> list[int]:
+def spatial_positions(x: Permuted) -> list[int]:
     """Where the axes after batch and channel are stored."""
     if x.rank < 3:
         raise ModelError(f"the data has the shape {x.shape}; expected spatial axes")
@@ -43,7 +43,7 @@ def spatial_positions(x: Laid) -> list[int]:
 
 
 @converter("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(call: OnnxNode) -> Laid:
+def global_pool(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     reduce = nn.Mean if call.op_type == "GlobalAveragePool" else nn.ReduceMax
     return x.like(reduce(spatial_positions(x), keepdims=True)(x.stored))
@@ -60,26 +60,26 @@ def norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     return nn.Pow()(total(nn.Pow()(nn.Abs()(x), const(p, x.dtype))), const(1 / p, x.dtype))
 
 
-def _norm_pool(call: OnnxNode, x: Laid) -> Laid:
+def _norm_pool(call: OnnxNode, x: Permuted) -> Permuted:
     window = read_window(call, x)
 
     def total(powers: Value) -> Value:
         padded = b.pad(powers, pad_widths(window.padding), 0)
         return b.reduce_window("sum", padded, window.size, window.strides, window.dilation)
 
-    return Laid(norm(x.nhwc, call.integer("p", 2), total), channels_last(x.rank))
+    return Permuted(norm(x.nhwc, call.integer("p", 2), total), channels_last(x.rank))
 
 
 _POOLS = {"MaxPool": _max_pool, "AveragePool": _average_pool, "LpPool": _norm_pool}
 
 
 @converter(*_POOLS, ignores=("storage_order",))
-def pool(call: OnnxNode) -> Laid:
+def pool(call: OnnxNode) -> Permuted:
     x, function = call.laid(0), _POOLS[call.op_type]
     return conv3d.pool(call, x, function) if x.rank == 5 else function(call, x)
 
 
 @converter("GlobalLpPool")
-def global_norm_pool(call: OnnxNode) -> Laid:
+def global_norm_pool(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     return x.like(norm(x.stored, call.integer("p", 2), nn.Sum(spatial_positions(x), keepdims=True)))

@@ -8,7 +8,7 @@ from qnn.dtypes import FLOAT32, INT32
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.quantized.parameters import Parameters, typed
-from qnn.frontend.onnx.layout import Laid, b, folded, reshaped, stacked
+from qnn.frontend.onnx.layout import Permuted, b, folded, reshaped, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Size, Value, const, dims
 from qnn.op import nn
@@ -150,7 +150,7 @@ def _direction(
 
 
 @converter("RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM", ignores=("output_sequence",))
-def recurrent(call: OnnxNode) -> list[Laid]:
+def recurrent(call: OnnxNode) -> list[Permuted]:
     batch_first = call.flag("layout")
     x = call.laid(0).arranged((1, 0, 2) if batch_first else (0, 1, 2))
     direction = call.choice("direction", "forward", "reverse", "bidirectional")
@@ -159,6 +159,6 @@ def recurrent(call: OnnxNode) -> list[Laid]:
     outputs, *states = zip(*runs, strict=True)
     # Exporters go on to join the directions along the last axis, which is free in this order.
     return [
-        Laid(stacked(outputs, 2), (1, 0, 2, 3) if batch_first else (0, 2, 1, 3)),
-        *(Laid(stacked(each, 0), (1, 0, 2) if batch_first else (0, 1, 2)) for each in states),
+        Permuted(stacked(outputs, 2), (1, 0, 2, 3) if batch_first else (0, 2, 1, 3)),
+        *(Permuted(stacked(each, 0), (1, 0, 2) if batch_first else (0, 1, 2)) for each in states),
     ]

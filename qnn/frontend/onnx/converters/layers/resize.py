@@ -8,7 +8,7 @@ from qnn.dtypes import INT8, UINT8
 from qnn.errors import ModelError
 from qnn.frontend.common.symbolic import is_open, scaled_size
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid
+from qnn.frontend.onnx.layout import Permuted
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, dims
 from qnn.op import nn
@@ -52,7 +52,7 @@ def _is_given(call: OnnxNode, index: int) -> bool:
     return call.has(index) and 0 not in call.laid(index).shape
 
 
-def _target(call: OnnxNode, x: Laid) -> tuple[list[Size], tuple[_Scale, ...]]:
+def _target(call: OnnxNode, x: Permuted) -> tuple[list[Size], tuple[_Scale, ...]]:
     """The new shape and the scales, by stored axis."""
     positions = [x.position(axis) for axis in call.integers("axes", range(x.rank))]
     old = [x.stored.shape[at] for at in positions]
@@ -76,7 +76,7 @@ def _target(call: OnnxNode, x: Laid) -> tuple[list[Size], tuple[_Scale, ...]]:
 
 
 @converter("Resize", "Upsample", ignores=("extrapolation_value", "keep_aspect_ratio_policy"))
-def resize(call: OnnxNode) -> Laid:
+def resize(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     shape, scales = _target(call, x)
     mode = call.choice("mode", "nearest", "linear", "bilinear", "cubic")

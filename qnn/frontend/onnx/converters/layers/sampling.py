@@ -7,7 +7,7 @@ import operator
 from qnn.dtypes import INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.layout import Permuted, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
 
@@ -58,7 +58,7 @@ def _taps(call: OnnxNode, coordinate: Value, length: Size) -> list[tuple[Value, 
 
 
 @converter("GridSample")
-def grid_sample(call: OnnxNode) -> Laid:
+def grid_sample(call: OnnxNode) -> Permuted:
     x, grid = call.laid(0), call.value(1)
     count = x.rank - 2
     if count not in (1, 2, 3) or grid.rank != x.rank or not dims.may_equal(grid.shape[-1], count):
@@ -76,4 +76,4 @@ def grid_sample(call: OnnxNode) -> Laid:
             offsets = offsets * b.size(size, INT64) + index
         weight = functools.reduce(operator.mul, [weight for _, weight in corner])
         terms.append(b.gather(rows, offsets, 0) * b.reshape(weight, (*points, 1)))
-    return Laid(functools.reduce(operator.add, terms), order)
+    return Permuted(functools.reduce(operator.add, terms), order)

@@ -8,7 +8,7 @@ from qnn.dtypes import FLOAT32
 from qnn.errors import UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math.arithmetic import arithmetic, elementwise, in_float32
-from qnn.frontend.onnx.layout import Laid, b, reshaped, spread
+from qnn.frontend.onnx.layout import Permuted, b, reshaped, spread
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value, const
 from qnn.op import nn
@@ -43,19 +43,19 @@ _UNARY: dict[str, Callable[[OnnxNode], Op]] = {
 
 
 @converter(*_UNARY, ignores=("consumed_inputs",))
-def unary(call: OnnxNode) -> Laid:
+def unary(call: OnnxNode) -> Permuted:
     op = _UNARY[call.op_type](call)
     return elementwise(in_float32(op) if isinstance(op, Transcendental) else op, call.laid(0))
 
 
 @converter("Relu", ignores=("consumed_inputs",))
-def relu(call: OnnxNode) -> Laid:
+def relu(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     return x.like(nn.Relu()(x.stored) if x.stored.dtype.kind == "f" else b.max(x.stored, 0))
 
 
 @converter("PRelu", ignores=("consumed_inputs",))
-def prelu(call: OnnxNode) -> Laid:
+def prelu(call: OnnxNode) -> Permuted:
     x, slope = call.laid(0), call.laid(1)
     if call.opset < 7 and slope.rank == 1 and x.rank > 2:
         slope = slope.reshaped((*slope.shape, *[1] * (x.rank - 2)))
@@ -66,7 +66,7 @@ def prelu(call: OnnxNode) -> Laid:
 
 
 @converter("Shrink")
-def shrink(call: OnnxNode) -> Laid:
+def shrink(call: OnnxNode) -> Permuted:
     """ONNX Runtime shrinks integers as float32, where the standard would truncate the bounds."""
     x, bound, bias = call.laid(0), call.number("lambd", 0.5), call.number("bias", 0.0)
     real = x.stored if x.stored.dtype.kind == "f" else b.cast(x.stored, FLOAT32)
@@ -75,7 +75,7 @@ def shrink(call: OnnxNode) -> Laid:
 
 
 @converter("Clip", ignores=("consumed_inputs",))
-def clip(call: OnnxNode) -> Laid:
+def clip(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     bounds = {at: reshaped(call.value(at), ()) for at in (1, 2) if call.has(at)}
     if (dtype := x.stored.dtype).kind == "f":
@@ -92,7 +92,7 @@ def clip(call: OnnxNode) -> Laid:
 
 
 @converter("Swish")
-def swish(call: OnnxNode) -> Laid:
+def swish(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     return x.like(gated(x.stored, call.number("alpha", 1.0)))
 
@@ -105,12 +105,12 @@ def gated(x: Value, alpha: float) -> Value:
 
 
 @converter("Identity")
-def identity(call: OnnxNode) -> Laid:
+def identity(call: OnnxNode) -> Permuted:
     return call.laid(0)
 
 
 @converter("Dropout", ignores=("ratio", "seed", "is_test", "consumed_inputs"))
-def dropout(call: OnnxNode) -> tuple[Laid, Laid]:
+def dropout(call: OnnxNode) -> tuple[Permuted, Permuted]:
     x = call.laid(0)
     if call.scalar(2, 0) and call.scalar(1, 0.5):
         raise UnsupportedError("training mode is not supported")

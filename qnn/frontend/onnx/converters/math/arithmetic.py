@@ -12,7 +12,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math import integers
 from qnn.frontend.onnx.file import constants
-from qnn.frontend.onnx.layout import Laid, aligned, b
+from qnn.frontend.onnx.layout import Permuted, aligned, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value, const
 from qnn.op import nn, prim
@@ -46,10 +46,10 @@ def arithmetic(name: str, x: Value, y: Value) -> Value:
     return _ARITHMETIC[name][x.dtype.kind != "f"](x, y)
 
 
-def elementwise(function: Callable[..., Value], *operands: Laid) -> Laid:
+def elementwise(function: Callable[..., Value], *operands: Permuted) -> Permuted:
     """Apply a function to operands that broadcast, without moving the largest."""
     values, order = aligned(operands)
-    return Laid(function(*values), order)
+    return Permuted(function(*values), order)
 
 
 def in_float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -64,48 +64,48 @@ def in_float32(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 @converter("Add", "Sub", "Mul", "Div", ignores=("broadcast", "consumed_inputs"))
-def binary(call: OnnxNode) -> Laid:
+def binary(call: OnnxNode) -> Permuted:
     return elementwise(functools.partial(arithmetic, call.op_type), call.laid(0), call.laid(1))
 
 
 @converter("Sum", "Min", "Max", ignores=("consumed_inputs",))
-def variadic(call: OnnxNode) -> Laid:
+def variadic(call: OnnxNode) -> Permuted:
     values, order = aligned(call.all_laid())
-    return Laid(functools.reduce(functools.partial(arithmetic, call.op_type), values), order)
+    return Permuted(functools.reduce(functools.partial(arithmetic, call.op_type), values), order)
 
 
 @converter("Mean")
-def mean(call: OnnxNode) -> Laid:
+def mean(call: OnnxNode) -> Permuted:
     values, order = aligned(call.all_laid())
     total = functools.reduce(nn.Add(), values)
-    return Laid(nn.Div()(total, const(len(values), total.dtype)), order)
+    return Permuted(nn.Div()(total, const(len(values), total.dtype)), order)
 
 
 @converter(*_LOGIC, ignores=("broadcast",))
-def logic(call: OnnxNode) -> Laid:
+def logic(call: OnnxNode) -> Permuted:
     return elementwise(_LOGIC[call.op_type], call.laid(0), call.laid(1))
 
 
 @converter("Not", "BitwiseNot")
-def invert(call: OnnxNode) -> Laid:
+def invert(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     dtype = x.stored.dtype
     return x.like(x.stored ^ (True if dtype == BOOL else np.array(-1).astype(dtype)))
 
 
 @converter("BitShift")
-def shift(call: OnnxNode) -> Laid:
+def shift(call: OnnxNode) -> Permuted:
     op = prim.Shl() if call.choice("direction", "LEFT", "RIGHT") == "LEFT" else prim.Shr()
     return elementwise(op, call.laid(0), call.laid(1))
 
 
 @converter("Where")
-def where(call: OnnxNode) -> Laid:
+def where(call: OnnxNode) -> Permuted:
     return elementwise(b.select, call.laid(0), call.laid(1), call.laid(2))
 
 
 @converter("Mod")
-def modulo(call: OnnxNode) -> Laid:
+def modulo(call: OnnxNode) -> Permuted:
     def remainder(x: Value, y: Value) -> Value:
         rest = _float_remainder(x, y) if x.dtype.kind == "f" else x - x / y * y
         if call.flag("fmod"):
@@ -127,7 +127,7 @@ def _float_remainder(x: Value, y: Value) -> Value:
 
 
 @converter("Pow", ignores=("broadcast",))
-def power(call: OnnxNode) -> Laid:
+def power(call: OnnxNode) -> Permuted:
     def raised(x: Value, y: Value) -> Value:
         if x.dtype.kind != "f":
             return integers.power(x, y)
@@ -144,7 +144,7 @@ def power(call: OnnxNode) -> Laid:
 
 
 @converter("Neg", "Abs", "Sign", ignores=("consumed_inputs",))
-def signed(call: OnnxNode) -> Laid:
+def signed(call: OnnxNode) -> Permuted:
     laid = call.laid(0)
     x = laid.stored
     if x.dtype.kind == "f":
@@ -155,13 +155,13 @@ def signed(call: OnnxNode) -> Laid:
 
 
 @converter("IsNaN")
-def is_nan(call: OnnxNode) -> Laid:
+def is_nan(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     return x.like(b.ne(x.stored, x.stored))
 
 
 @converter("IsInf")
-def is_infinite(call: OnnxNode) -> Laid:
+def is_infinite(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     low = -math.inf if call.flag("detect_negative", True) else math.nan
     high = math.inf if call.flag("detect_positive", True) else math.nan
@@ -176,14 +176,14 @@ def _narrowed(x: Value, code: int) -> Value:
 
 
 @converter("Cast", ignores=("saturate", "round_mode"))
-def cast(call: OnnxNode) -> Laid:
+def cast(call: OnnxNode) -> Permuted:
     x, code = call.laid(0), call.integer("to")
     result = b.cast(x.stored, constants.element_type(code))
     return x.like(result if x.stored.dtype.itemsize == 1 else _narrowed(result, code))
 
 
 @converter("CastLike", ignores=("saturate", "round_mode"))
-def cast_like(call: OnnxNode) -> Laid:
+def cast_like(call: OnnxNode) -> Permuted:
     x, dtype = call.laid(0), call.laid(1).stored.dtype
     result = b.cast(x.stored, dtype)
     result = _narrowed(result, call.scope.float_type(call.node.input[1]))
@@ -192,7 +192,7 @@ def cast_like(call: OnnxNode) -> Laid:
 
 
 @converter("BitCast")
-def bit_cast(call: OnnxNode) -> Laid:
+def bit_cast(call: OnnxNode) -> Permuted:
     x, code = call.laid(0), call.integer("to")
     if code in constants.HALF_FLOATS:
         raise UnsupportedError(f"the element type {constants.type_name(code)} is not supported")

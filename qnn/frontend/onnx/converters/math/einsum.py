@@ -8,13 +8,13 @@ from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers.linear import matrix_product
 from qnn.frontend.onnx.converters.math import integers
-from qnn.frontend.onnx.layout import Laid, b, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, broadcast, dims
 from qnn.op import nn
 
 #: A tensor, and a label for each of its axes. Those of an ellipsis are "-1", "-2" and so on.
-Term = tuple[Laid, list[str]]
+Term = tuple[Permuted, list[str]]
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
@@ -27,7 +27,7 @@ def _labels(text: str, rank: int) -> list[str]:
     return [*before, *map(str, range(-hidden, 0)), *after]
 
 
-def _parse(equation: str, operands: list[Laid]) -> tuple[list[Term], list[str]]:
+def _parse(equation: str, operands: list[Permuted]) -> tuple[list[Term], list[str]]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     texts = left.split(",")
     if len(texts) != len(operands) or not all(re.fullmatch(_TERM, t) for t in (*texts, right)):
@@ -56,12 +56,12 @@ def _simplified(term: Term, needed: Collection[str]) -> Term:
         square = x.arranged([*others, *pair])
         *outer, size, _ = square.shape
         flat = b.reshape(b.reshape(square, (*outer, size, size)), (*outer, size * size))
-        x = Laid.of(b.gather(flat, b.iota(size, INT64) * b.size(size + 1, INT64), -1))
+        x = Permuted.of(b.gather(flat, b.iota(size, INT64) * b.size(size + 1, INT64), -1))
         labels = [labels[at] for at in (*others, pair[0])]
     if gone := [at for at, label in enumerate(labels) if label not in needed]:
         op, data = nn.Sum(map(x.position, gone)), x.stored
         total = integers.reduced("ReduceSum", op, data) if data.dtype.kind in "iu" else op(data)
-        x = Laid(total, x.without(gone))
+        x = Permuted(total, x.without(gone))
     return x, [label for label in labels if label in needed]
 
 
@@ -82,14 +82,14 @@ def _contracted(left: Term, right: Term, needed: Collection[str]) -> Term:
         return reshaped(full, (*_sizes(term, batch), *sizes))
 
     count = len(batch)
-    weights = Laid(matrices(right, columns), (*range(count), count + 1, count))
-    product = matrix_product(Laid.of(matrices(left, rows)), weights)
+    weights = Permuted(matrices(right, columns), (*range(count), count + 1, count))
+    product = matrix_product(Permuted.of(matrices(left, rows)), weights)
     shape = (*product.shape[:count], *_sizes(left, rows), *_sizes(right, columns))
-    return Laid.of(b.reshape(product, shape)), batch + rows + columns
+    return Permuted.of(b.reshape(product, shape)), batch + rows + columns
 
 
 @converter("Einsum")
-def einsum(call: OnnxNode) -> Laid:
+def einsum(call: OnnxNode) -> Permuted:
     (result, *rest), wanted = _parse(call.text("equation"), call.all_laid())
     while rest:
         term = rest.pop(0)

@@ -2,7 +2,7 @@
 
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, b, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
@@ -13,14 +13,14 @@ def _number(call: OnnxNode, index: int, default: Size) -> int:
 
 
 @converter("DFT")
-def transform(call: OnnxNode) -> Laid:
+def transform(call: OnnxNode) -> Permuted:
     x, inverse, onesided = call.laid(0), call.flag("inverse"), call.flag("onesided")
     given = _number(call, 2, -2) if call.opset >= 20 else call.integer("axis", 1)
     axis = dims.normalize_axis(given, x.rank)
     order = (*(at for at in range(x.rank - 1) if at != axis), axis, x.rank - 1)
     size = x.shape[axis]
     length = _number(call, 1, 2 * (size - 1) if inverse and onesided else size)
-    return Laid(nn.Dft(length, inverse, onesided)(x.arranged(order)), order)
+    return Permuted(nn.Dft(length, inverse, onesided)(x.arranged(order)), order)
 
 
 @converter("STFT")

@@ -6,7 +6,7 @@ from qnn.dtypes import FLOAT32, INT32, INT64, DType
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file.constants import element_type
-from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.layout import Permuted, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const
 from qnn.op import nn
@@ -46,7 +46,7 @@ def random_numbers(call: OnnxNode) -> Value:
 
 
 @converter("Bernoulli", folds=False)
-def bernoulli(call: OnnxNode) -> Laid:
+def bernoulli(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     draws = b.cast(_draw(call, nn.Random(x.stored.shape)), x.stored.dtype)
     return x.like(b.cast(b.lt(draws, x.stored), _dtype(call, x.stored.dtype)))

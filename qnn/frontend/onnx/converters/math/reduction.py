@@ -8,7 +8,7 @@ from qnn.errors import ModelError
 from qnn.frontend.common import operands
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math import integers
-from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.layout import Permuted, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn
@@ -50,7 +50,7 @@ _OVER_SUM: dict[str, Callable[[Reduce, Value], Value]] = {
 
 
 @converter(*_PLAIN, *_OVER_SUM)
-def reduce(call: OnnxNode) -> Laid:
+def reduce(call: OnnxNode) -> Permuted:
     x, keep = call.laid(0), call.flag("keepdims", True)
     default = () if call.flag("noop_with_empty_axes") else range(x.rank)
     axes: Sequence[int] = call.listed("axes", 1) or default
@@ -63,25 +63,25 @@ def reduce(call: OnnxNode) -> Laid:
         result = integers.reduced(call.op_type, op, x.stored)
     else:
         result = _OVER_SUM.get(call.op_type, reduced)(op, x.stored)
-    return Laid(result, x.order if keep else x.without(axes))
+    return Permuted(result, x.order if keep else x.without(axes))
 
 
 @converter("ArgMax", "ArgMin")
-def arg_reduce(call: OnnxNode) -> Laid:
+def arg_reduce(call: OnnxNode) -> Permuted:
     x, axis, keep = call.laid(0), call.integer("axis", 0), call.flag("keepdims", True)
     find = nn.ArgMax if call.op_type == "ArgMax" else nn.ArgMin
     op = find(x.position(axis), keep, call.flag("select_last_index"))
-    return Laid(op(x.stored), x.order if keep else x.without([axis]))
+    return Permuted(op(x.stored), x.order if keep else x.without([axis]))
 
 
-def axis_first(x: Laid, axis: int) -> Laid:
+def axis_first(x: Permuted, axis: int) -> Permuted:
     axis = dims.normalize_axis(axis, x.rank)
     order = (axis, *(each for each in x.order if each != axis))
-    return Laid(x.arranged(order), order)
+    return Permuted(x.arranged(order), order)
 
 
 @converter("CumSum", "CumProd")
-def accumulate(call: OnnxNode) -> Laid:
+def accumulate(call: OnnxNode) -> Permuted:
     if call.value(1).dtype.kind != "i":
         raise ModelError("the axis is not an integer")
     x = call.laid(0)
@@ -91,11 +91,11 @@ def accumulate(call: OnnxNode) -> Laid:
 
 
 @converter("TopK", ignores=("sorted",))
-def top_k(call: OnnxNode) -> list[Laid]:
+def top_k(call: OnnxNode) -> list[Permuted]:
     x = call.laid(0)
     axis = dims.normalize_axis(call.integer("axis", -1), x.rank)
     order = (*(each for each in x.order if each != axis), axis)
     given = call.entry(1) if call.has(1) else call.integer("k")
     (k,) = operands.counts(call.scope.sizes, [given], x.shape[axis])
     values, indices = nn.TopK(k, call.flag("largest", True)).apply(x.arranged(order))
-    return [Laid(values, order), Laid(b.cast(indices, INT64), order)]
+    return [Permuted(values, order), Permuted(b.cast(indices, INT64), order)]

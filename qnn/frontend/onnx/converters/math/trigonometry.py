@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math.arithmetic import elementwise, in_float32
-from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.layout import Permuted, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value
 from qnn.op import nn
@@ -49,5 +49,5 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 
 
 @converter(*_FUNCTIONS)
-def function(call: OnnxNode) -> Laid:
+def function(call: OnnxNode) -> Permuted:
     return elementwise(in_float32(_FUNCTIONS[call.op_type]), call.laid(0))

@@ -3,7 +3,7 @@
 from qnn.dtypes import INT32, INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, b, folded, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, folded, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
 from qnn.op import nn
@@ -29,7 +29,7 @@ def from_front(indices: Value, size: Size) -> Value:
 
 
 @converter("Gather")
-def gather(call: OnnxNode) -> Laid:
+def gather(call: OnnxNode) -> Permuted:
     x, indices = call.laid(0), call.value(1)
     axis = dims.normalize_axis(call.integer("axis", 0), x.rank)
     at, size = x.position(axis), x.shape[axis]
@@ -37,10 +37,12 @@ def gather(call: OnnxNode) -> Laid:
     if indices.rank == 0 and indices.data is not None:
         index = int(indices.data)
         entry = b.slice(x.stored, at, index + size * (index < 0), 1)
-        return Laid(b.reshape(entry, entry.shape[:at] + entry.shape[at + 1 :]), x.without([axis]))
+        return Permuted(
+            b.reshape(entry, entry.shape[:at] + entry.shape[at + 1 :]), x.without([axis])
+        )
     shifted = [n if n is None or n < axis else n + indices.rank - 1 for n in x.order]
     order = (*shifted[:at], *range(axis, axis + indices.rank), *shifted[at + 1 :])
-    return Laid(b.gather(x.stored, checked, at), order)
+    return Permuted(b.gather(x.stored, checked, at), order)
 
 
 @converter("GatherElements")

@@ -4,21 +4,21 @@ from qnn.dtypes import BOOL, INT64
 from qnn.errors import ModelError
 from qnn.frontend.common import selection
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.layout import Permuted, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import prim
 
 
 @converter("NonZero")
-def non_zero(call: OnnxNode) -> Value | Laid:
+def non_zero(call: OnnxNode) -> Value | Permuted:
     """Before opset 11 had Range, exporters counted by finding the ones in a list of ones."""
     x = source = call.value(0)
     while source.node and isinstance(source.node.op, prim.Broadcast | prim.Cast | prim.Reshape):
         source = source.node.inputs[0]
     if x.rank == 1 and source.data is not None and (source.data == 1).all():
         return b.reshape(b.iota(x.shape[0], INT64), (1, *x.shape))
-    return Laid(selection.true_coordinates(call.scope.sizes, x), (1, 0))
+    return Permuted(selection.true_coordinates(call.scope.sizes, x), (1, 0))
 
 
 def _along_axis(call: OnnxNode) -> tuple[Value, int]:

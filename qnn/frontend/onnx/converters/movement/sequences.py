@@ -3,7 +3,7 @@
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common.operands import as_scalar
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, Stack, b, joined, stacked
+from qnn.frontend.onnx.layout import Permuted, Stack, b, joined, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
 from qnn.ir.node import next_serial
@@ -19,26 +19,26 @@ def _position(call: OnnxNode, index: int, length: int, default: int | None = Non
 
 
 @converter("SequenceEmpty", "SequenceConstruct", ignores=("dtype",), folds=False)
-def construct(call: OnnxNode) -> list[list[Laid]]:
+def construct(call: OnnxNode) -> list[list[Permuted]]:
     return [[call.laid(at) for at in range(call.count)]]
 
 
 @converter("SequenceInsert", folds=False)
-def insert(call: OnnxNode) -> list[list[Laid]]:
+def insert(call: OnnxNode) -> list[list[Permuted]]:
     items = call.sequence(0)
     at = _position(call, 2, len(items), len(items))
     return [[*items[:at], call.laid(1), *items[at:]]]
 
 
 @converter("SequenceErase", folds=False)
-def erase(call: OnnxNode) -> list[list[Laid]]:
+def erase(call: OnnxNode) -> list[list[Permuted]]:
     items = call.sequence(0)
     at = _position(call, 1, len(items), -1)
     return [items[:at] + items[at + 1 :]]
 
 
 @converter("SequenceAt", folds=False)
-def item(call: OnnxNode) -> Laid:
+def item(call: OnnxNode) -> Permuted:
     found, at = call.bound(0), call.entry(1)
     if not isinstance(found, Stack):
         items = call.sequence(0)
@@ -48,7 +48,7 @@ def item(call: OnnxNode) -> Laid:
             raise UnsupportedError("it picks at run time among tensors of different shapes")
         found = Stack(stacked([x.plain for x in items], 0))
     index, count = as_scalar(at), as_scalar(found.items.shape[0])
-    return Laid.of(b.gather(found.items, b.select(b.lt(index, 0), index + count, index), 0))
+    return Permuted.of(b.gather(found.items, b.select(b.lt(index, 0), index + count, index), 0))
 
 
 @converter("SequenceLength", folds=False)
@@ -74,7 +74,7 @@ def _lengths(call: OnnxNode, whole: Size) -> list[Size]:
 
 
 @converter("SplitToSequence", folds=False)
-def split(call: OnnxNode) -> list[list[Laid] | Stack]:
+def split(call: OnnxNode) -> list[list[Permuted] | Stack]:
     x, axis = call.laid(0), call.integer("axis", 0)
     at, keep = x.position(axis), call.flag("keepdims", True) or call.has(1)
     if not isinstance(x.stored.shape[at], int) and not call.has(1):
@@ -87,7 +87,7 @@ def split(call: OnnxNode) -> list[list[Laid] | Stack]:
     for size in _lengths(call, x.stored.shape[at]):
         part = b.slice(x.stored, at, start, size)
         rest = part.shape[:at] + part.shape[at + 1 :]
-        parts.append(x.like(part) if keep else Laid(b.reshape(part, rest), x.without([axis])))
+        parts.append(x.like(part) if keep else Permuted(b.reshape(part, rest), x.without([axis])))
         start += size
     return [parts]
 
@@ -101,7 +101,7 @@ def _unstacked(items: Value, axis: int, new_axis: bool) -> Value:
 
 
 @converter("ConcatFromSequence", folds=False)
-def concat(call: OnnxNode) -> Value | Laid:
+def concat(call: OnnxNode) -> Value | Permuted:
     if isinstance(found := call.bound(0), Stack):
         return _unstacked(found.items, call.integer("axis"), call.flag("new_axis"))
     items, axis = call.sequence(0), call.integer("axis")

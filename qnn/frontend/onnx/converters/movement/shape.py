@@ -7,7 +7,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import operands, symbolic
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import constants
-from qnn.frontend.onnx.layout import Laid, b, channels_last, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Dim, Shape, Size, Tensor, Value, broadcast, const, dims
 from qnn.op import nn, prim
@@ -96,7 +96,7 @@ def _with_empty_axes_copied(entries: list[operands.Entry], shape: Shape) -> list
 
 
 @converter("Reshape")
-def reshape(call: OnnxNode) -> Laid:
+def reshape(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     entries: list[operands.Entry]
     entries = call.entries(1) if call.opset >= 5 else list(call.integers("shape"))
@@ -115,14 +115,14 @@ def reshape(call: OnnxNode) -> Laid:
 
 
 @converter("Flatten")
-def flatten(call: OnnxNode) -> Laid:
+def flatten(call: OnnxNode) -> Permuted:
     x, axis = call.laid(0), call.integer("axis", 1)
     axis = axis if axis == x.rank else dims.normalize_axis(axis, x.rank)
     return x.reshaped((dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
 @converter("Squeeze")
-def squeeze(call: OnnxNode) -> Laid:
+def squeeze(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     axes = call.listed("axes", 1)
     if not axes:
@@ -138,11 +138,11 @@ def squeeze(call: OnnxNode) -> Laid:
     if not all(dims.may_equal(x.stored.shape[at], 1) for at in gone):
         raise ModelError(f"the axes {list(axes)} of the shape {x.shape} are not all 1")
     shape = [size for at, size in enumerate(x.stored.shape) if at not in gone]
-    return Laid(reshaped(x.stored, shape), x.without(axes))
+    return Permuted(reshaped(x.stored, shape), x.without(axes))
 
 
 @converter("Unsqueeze")
-def unsqueeze(call: OnnxNode) -> Laid:
+def unsqueeze(call: OnnxNode) -> Permuted:
     x, listed = call.laid(0), call.listed("axes", 1)
     if listed is None:
         raise ModelError("the axes are missing")
@@ -156,31 +156,31 @@ def unsqueeze(call: OnnxNode) -> Laid:
 
 
 @converter("Transpose")
-def transpose(call: OnnxNode) -> Laid:
+def transpose(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     return x.transposed(call.integers("perm", range(x.rank)[::-1]))
 
 
 @converter("Expand")
-def expand(call: OnnxNode) -> Laid:
+def expand(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     shape = broadcast(x.shape, call.counts(1))
     if len(shape) > x.rank:
-        return Laid.of(b.broadcast(x.plain, shape))
+        return Permuted.of(b.broadcast(x.plain, shape))
     return x.like(b.broadcast(x.stored, x.by_position(shape, 1)))
 
 
 @converter("Tile")
-def tile(call: OnnxNode) -> Laid:
+def tile(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     return x.like(nn.Tile(x.by_position(call.counts(1), 1))(x.stored))
 
 
 @converter("DepthToSpace", "SpaceToDepth")
-def trade_depth_and_space(call: OnnxNode) -> Laid:
+def trade_depth_and_space(call: OnnxNode) -> Permuted:
     move = nn.DepthToSpace if call.op_type == "DepthToSpace" else nn.SpaceToDepth
     op = move(call.integer("blocksize"), call.choice("mode", "DCR", "CRD") == "DCR")
-    return Laid(op(call.laid(0).arranged(channels_last(4))), channels_last(4))
+    return Permuted(op(call.laid(0).arranged(channels_last(4))), channels_last(4))
 
 
 def _diagonals(rows: Size, columns: Size) -> Value:

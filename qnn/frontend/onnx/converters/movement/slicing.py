@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from qnn.errors import ModelError
 from qnn.frontend.common import operands
 from qnn.frontend.onnx.call import OnnxNode
-from qnn.frontend.onnx.layout import Laid, b, joined, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, joined, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims
 from qnn.op import nn
 
 
 @converter("Slice")
-def slice_(call: OnnxNode) -> Laid:
+def slice_(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     starts = call.entries(1) if call.opset >= 10 else call.integers("starts")
     ends = call.entries(2) if call.opset >= 10 else call.integers("ends")
@@ -27,7 +27,7 @@ def slice_(call: OnnxNode) -> Laid:
 
 
 @converter("Split")
-def split(call: OnnxNode) -> list[Laid]:
+def split(call: OnnxNode) -> list[Permuted]:
     x, count = call.laid(0), len(call.node.output)
     at = x.position(call.integer("axis", 0))
     whole = x.stored.shape[at]
@@ -48,11 +48,11 @@ def split(call: OnnxNode) -> list[Laid]:
 
 
 @converter("Concat")
-def concat(call: OnnxNode) -> Laid:
+def concat(call: OnnxNode) -> Permuted:
     return joined(call.all_laid(), call.integer("axis"))
 
 
-def _pad_widths(call: OnnxNode, x: Laid) -> list[tuple[Size, Size]]:
+def _pad_widths(call: OnnxNode, x: Permuted) -> list[tuple[Size, Size]]:
     """What goes before and after each stored axis."""
     given = call.entries(1) if call.opset >= 11 else call.integers("pads")
     pads = [call.scope.sizes.entries(n)[0] if isinstance(n, Value) else n for n in given]
@@ -66,7 +66,7 @@ def _pad_widths(call: OnnxNode, x: Laid) -> list[tuple[Size, Size]]:
 
 
 @converter("Pad")
-def pad(call: OnnxNode) -> Laid:
+def pad(call: OnnxNode) -> Permuted:
     x, mode = call.laid(0), call.choice("mode", "constant", "reflect", "edge", "wrap", "symmetric")
     data, given = x.stored, _pad_widths(call, x)
     widths = [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in given]

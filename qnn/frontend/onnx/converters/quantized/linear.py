@@ -12,7 +12,7 @@ from qnn.frontend.onnx.converters.quantized.parameters import (
     read_zero_point,
     typed,
 )
-from qnn.frontend.onnx.layout import Laid, b, channels_last, folded, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, channels_last, folded, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import QType, Value, const
 from qnn.op import nn
@@ -23,12 +23,12 @@ from qnn.op.compat.onnxruntime.dynamic import (
     QuantizeWith,
 )
 from qnn.op.compat.onnxruntime.steps import EVEN
-from qnn.op.quantized import linear
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers import linear
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.quantization import Dequantize, Requantize
 
 
-def _convolution(call: OnnxNode, x: Laid, w: Laid) -> ConvInteger:
+def _convolution(call: OnnxNode, x: Permuted, w: Permuted) -> ConvInteger:
     window = geometry.read_window(call, x, w)
     return ConvInteger(window.strides, window.padding, window.dilation, call.integer("group", 1))
 
@@ -49,36 +49,36 @@ def _scaled(total: Value, x: Parameters, w: Parameters, out: Parameters | None) 
 
 
 @converter("ConvInteger")
-def conv_integer(call: OnnxNode) -> Laid:
+def conv_integer(call: OnnxNode) -> Permuted:
     x, w = call.laid(0), call.laid(1)
     return conv3d.convolve(call, x, w, _conv_integer, read_zero_point(call, 2, x.stored.dtype))
 
 
-def _conv_integer(call: OnnxNode, x: Laid, w: Laid) -> Laid:
+def _conv_integer(call: OnnxNode, x: Permuted, w: Permuted) -> Permuted:
     zeros = read_zero_point(call, 2, x.stored.dtype), read_zero_point(call, 3, w.stored.dtype)
-    return Laid(_convolution(call, x, w)(x.nhwc, w.nhwc, *zeros), channels_last(x.rank))
+    return Permuted(_convolution(call, x, w)(x.nhwc, w.nhwc, *zeros), channels_last(x.rank))
 
 
 @converter("QLinearConv")
-def qlinear_conv(call: OnnxNode) -> Laid:
+def qlinear_conv(call: OnnxNode) -> Permuted:
     x, w = call.laid(0), call.laid(3)
     return conv3d.convolve(call, x, w, _qlinear_conv, read_zero_point(call, 2, x.stored.dtype))
 
 
-def _qlinear_conv(call: OnnxNode, x: Laid, w: Laid) -> Laid:
+def _qlinear_conv(call: OnnxNode, x: Permuted, w: Permuted) -> Permuted:
     bias = call.optional(8)
     left, right = Parameters.read(call, 1, x.stored.dtype), Parameters.read(call, 4, w.stored.dtype)
     out, conv = Parameters.read(call, 6), _convolution(call, x, w)
     if (x_type := left.qtype()) and (w_type := right.qtype(0)) and (out_type := out.qtype()):
         layer = linear.Conv2d(conv.strides, conv.padding, conv.dilation, conv.groups)
         operands = typed(x.nhwc, x_type), typed(w.nhwc, w_type), *_layer_bias(bias, x_type, w_type)
-        return Laid(Requantize(out_type, EVEN)(layer(*operands)), channels_last(x.rank))
+        return Permuted(Requantize(out_type, EVEN)(layer(*operands)), channels_last(x.rank))
     total = conv(x.nhwc, w.nhwc, left.zero_point, right.zero_point)
     total = total if bias is None else total + b.raw(bias)
-    return Laid(_scaled(total, left, right, out), channels_last(x.rank))
+    return Permuted(_scaled(total, left, right, out), channels_last(x.rank))
 
 
-def _as_matrices(x: Laid, w: Laid, product: Callable[[Value, Value], Value]) -> Value:
+def _as_matrices(x: Permuted, w: Permuted, product: Callable[[Value, Value], Value]) -> Value:
     """Treat vectors as `numpy.matmul` does, around a product of matrices."""
     if 0 in (x.rank, w.rank):
         raise ModelError("a matrix product does not take scalars")
@@ -145,15 +145,15 @@ def qgemm(call: OnnxNode) -> Value:
     return _product(x, w, left, right, out, call.optional(6))
 
 
-def float_product(x: Laid, w: Laid, left: Parameters, right: Parameters) -> Value:
+def float_product(x: Permuted, w: Permuted, left: Parameters, right: Parameters) -> Value:
     """The product of two tensors of integers, as floats."""
     return _as_matrices(x, w, lambda a, c: _product(a, c, left, right, None))
 
 
-def dynamic_product(x: Value, w: Laid, right: Parameters) -> Value:
+def dynamic_product(x: Value, w: Permuted, right: Parameters) -> Value:
     """The product of floats, quantized over their own range, and integer weights."""
     integers, *parameters = DynamicQuantize().apply(x)
-    return float_product(Laid.of(integers), w, Parameters(*parameters), right)
+    return float_product(Permuted.of(integers), w, Parameters(*parameters), right)
 
 
 def _plus(x: Value, bias: Value | None) -> Value:

@@ -9,7 +9,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.quantized.parameters import Parameters, typed
 from qnn.frontend.onnx.file import constants
-from qnn.frontend.onnx.layout import Laid, b, reshaped
+from qnn.frontend.onnx.layout import Permuted, b, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Value, dims
 from qnn.op.compat.onnxruntime.dynamic import DequantizeWith, DynamicQuantize, QuantizeWith
@@ -26,7 +26,7 @@ def repeated(blocks: Value, shape: Shape, axis: int, block_size: int) -> Value:
     return b.gather(blocks, b.iota(shape[axis]) / block_size, axis)
 
 
-def _placed(call: OnnxNode, x: Laid, given: Parameters) -> tuple[Parameters, int | None]:
+def _placed(call: OnnxNode, x: Permuted, given: Parameters) -> tuple[Parameters, int | None]:
     """The parameters shaped to broadcast against `x.stored`, and their one axis there, if any."""
     axis, block_size = call.integer("axis", 1), call.integer("block_size", 0)
     if block_size < 0:
@@ -44,13 +44,13 @@ def _placed(call: OnnxNode, x: Laid, given: Parameters) -> tuple[Parameters, int
         return reshaped(entries, (*entries.shape, *[1] * (x.stored.rank - 1 - at)))
 
     def by_block(blocks: Value) -> Value:
-        return Laid.of(repeated(blocks, x.shape, axis, block_size)).arranged(x.order)
+        return Permuted.of(repeated(blocks, x.shape, axis, block_size)).arranged(x.order)
 
     return (given.map(by_block), None) if block_size else (given.map(along_axis), at)
 
 
 @converter("QuantizeLinear", "com.microsoft.QuantizeLinear", ignores=("saturate",), four_bit=True)
-def quantize(call: OnnxNode) -> Laid:
+def quantize(call: OnnxNode) -> Permuted:
     x, code = call.laid(0), call.integer("output_dtype", 0) or call.stored_type(2)
     if call.integer("precision", 0) not in (0, TensorProto.FLOAT):
         raise UnsupportedError("only division in float32 is supported")
@@ -72,7 +72,7 @@ def quantize(call: OnnxNode) -> Laid:
 
 
 @converter("DequantizeLinear", "com.microsoft.DequantizeLinear", folds=False, four_bit=True)
-def dequantize(call: OnnxNode) -> Laid:
+def dequantize(call: OnnxNode) -> Permuted:
     x, code = call.laid(0), call.integer("output_dtype", 0)
     if code and constants.element_type(code) != FLOAT32:
         raise UnsupportedError(f"the output type {constants.type_name(code)} is not supported")
@@ -81,7 +81,7 @@ def dequantize(call: OnnxNode) -> Laid:
     name = constants.NARROW.get(call.stored_type(0), x.stored.dtype.name)
     block = call.integer("block_size", 0) if x.stored.data is not None else 0
     if block and (qtype := given.in_blocks(name, call.integer("axis", 1), block)):
-        return Laid.of(Dequantize()(typed(x.plain, qtype)))
+        return Permuted.of(Dequantize()(typed(x.plain, qtype)))
     if qtype := given.qtype(axis):
         qtype = attrs.evolve(qtype, bits=dtypes.carrier(name)[1])
         return x.like(Dequantize()(typed(x.stored, qtype)))
@@ -89,7 +89,7 @@ def dequantize(call: OnnxNode) -> Laid:
 
 
 @converter("DynamicQuantizeLinear")
-def dynamic_quantize(call: OnnxNode) -> tuple[Laid, Value, Value]:
+def dynamic_quantize(call: OnnxNode) -> tuple[Permuted, Value, Value]:
     x = call.laid(0)
     integers, scale, zero_point = DynamicQuantize().apply(x.stored)
     return x.like(integers), scale, zero_point

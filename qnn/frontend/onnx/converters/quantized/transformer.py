@@ -16,14 +16,14 @@ from qnn.frontend.onnx.converters.quantized.parameters import (
 from qnn.frontend.onnx.converters.quantized.quantization import repeated
 from qnn.frontend.onnx.converters.transformer import fused, fused_attention
 from qnn.frontend.onnx.file.constants import NARROW
-from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.layout import Permuted, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import QType, Value, const, dims
 from qnn.ir.ownership import adopt
 from qnn.op import nn
 from qnn.op.compat.onnxruntime.dynamic import DequantizeWith
 from qnn.op.prim.blocked import X_BLOCKS
-from qnn.op.quantized.blocked import BlockedDense, BlockedGather
+from qnn.op.quantized.layers.blocked import BlockedDense, BlockedGather
 from qnn.op.quantized.quantization import Dequantize
 from qnn.op.support.blocks import fits_blocks
 
@@ -32,7 +32,7 @@ _INT8 = 4
 
 
 @converter("com.microsoft.QAttention")
-def attention(call: OnnxNode) -> list[Laid | Value]:
+def attention(call: OnnxNode) -> list[Permuted | Value]:
     x, w = call.laid(0), call.laid(1)
     left = Parameters(read_scale(call, 3), read_zero_point(call, 6, x.stored.dtype))
     right = Parameters(read_scale(call, 4), read_zero_point(call, 7, w.stored.dtype))

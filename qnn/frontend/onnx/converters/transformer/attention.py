@@ -6,7 +6,7 @@ from qnn.dtypes import BOOL, FLOAT32, INT64
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.transformer import steps
-from qnn.frontend.onnx.layout import Laid, b, joined
+from qnn.frontend.onnx.layout import Permuted, b, joined
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
@@ -16,7 +16,7 @@ from qnn.op.nn.layers.attention import as_bias
 _ENDLESS = 2**62
 
 
-def _heads(call: OnnxNode, index: int, attribute: str) -> Laid:
+def _heads(call: OnnxNode, index: int, attribute: str) -> Permuted:
     x, heads = call.laid(index), call.integer(attribute, 0)
     return x if x.rank == 4 else steps.split_heads(x, heads)
 
@@ -42,7 +42,7 @@ def _masks(call: OnnxNode, queries: Size, keys: Size, past: Size) -> list[Value]
 
 
 @converter("Attention", ignores=("softmax_precision",))
-def attend(call: OnnxNode) -> list[Laid | Value]:
+def attend(call: OnnxNode) -> list[Permuted | Value]:
     query = _heads(call, 0, "q_num_heads")
     key, value = (_heads(call, at, "kv_num_heads") for at in (1, 2))
     new = key.shape[2]
@@ -59,11 +59,11 @@ def attend(call: OnnxNode) -> list[Laid | Value]:
         stages = attention.stages(b, *operands)
         result, scores = stages.result, [stages[mode]]
     is_split = call.laid(0).rank == 4
-    return [result if is_split else steps.join_heads(Laid.of(result)), key, value, *scores]
+    return [result if is_split else steps.join_heads(Permuted.of(result)), key, value, *scores]
 
 
 @converter("RotaryEmbedding")
-def rotate(call: OnnxNode) -> Laid:
+def rotate(call: OnnxNode) -> Permuted:
     x, tables = _heads(call, 0, "num_heads"), [call.value(1), call.value(2)]
     if call.has(3):
         tables = [b.gather(table, call.value(3), 0) for table in tables]

@@ -9,7 +9,7 @@ from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers import linear
 from qnn.frontend.onnx.converters.math.activation import gated
 from qnn.frontend.onnx.converters.math.arithmetic import elementwise
-from qnn.frontend.onnx.layout import Laid, b
+from qnn.frontend.onnx.layout import Permuted, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value
 from qnn.op import nn
@@ -25,13 +25,13 @@ _PARAMETER_COUNTS = {"Clip": 2, "HardSigmoid": 2, "LeakyRelu": 1, "Elu": 1}
 
 
 @converter("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
-def gelu(call: OnnxNode) -> Laid:
+def gelu(call: OnnxNode) -> Permuted:
     x = elementwise(nn.Add(), call.laid(0), call.laid(1)) if call.has(1) else call.laid(0)
     return x.like(nn.Gelu(approximate=call.op_type == "FastGelu")(x.stored))
 
 
 @converter("com.microsoft.QuickGelu")
-def quick_gelu(call: OnnxNode) -> Laid:
+def quick_gelu(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     return x.like(gated(x.stored, call.number("alpha", 1.702)))
 
@@ -73,7 +73,7 @@ def embedded(
     return [result, b.reshape(lengths, tokens.shape[:1]), total]
 
 
-def _matrices(call: OnnxNode, index: int, name: str) -> Laid:
+def _matrices(call: OnnxNode, index: int, name: str) -> Permuted:
     x = call.laid(index)
     axes = list(range(x.rank))
     if call.flag(f"transBatch{name}") and x.rank > 2:
@@ -95,7 +95,7 @@ def _activation(call: OnnxNode, parameters: tuple[float, ...]) -> Op:
 
 
 @converter("com.microsoft.FusedConv")
-def conv(call: OnnxNode) -> Laid:
+def conv(call: OnnxNode) -> Permuted:
     x = linear.conv(call)
     x = elementwise(nn.Add(), x, call.laid(3)) if call.has(3) else x
     parameters = call.numbers("activation_params", ())

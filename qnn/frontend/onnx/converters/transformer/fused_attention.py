@@ -7,7 +7,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers.linear import matrix_product
 from qnn.frontend.onnx.converters.transformer import steps
-from qnn.frontend.onnx.layout import Laid, b, folded, joined, stacked
+from qnn.frontend.onnx.layout import Permuted, b, folded, joined, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
@@ -38,8 +38,8 @@ def _unpadded(mask: Value, batch: Size, keys: Size) -> Value:
 
 
 def masked_attention(
-    call: OnnxNode, heads: list[Laid], past: Size, mask: Value | None, bias: Value | None
-) -> Laid:
+    call: OnnxNode, heads: list[Permuted], past: Size, mask: Value | None, bias: Value | None
+) -> Permuted:
     """Attend over the queries, keys and values in `heads`, of which `past` keys are old."""
     operands = steps.operands(*heads)
     (batch, _, queries, _), keys = heads[0].shape, heads[1].shape[2]
@@ -50,10 +50,12 @@ def masked_attention(
         operands.append(as_bias(b, _unpadded(mask, batch, keys), penalty))
     if call.flag("unidirectional"):
         operands.append(b.le(b.iota(keys, INT64), steps.positions(queries, b.size(past, INT64))))
-    return steps.join_heads(Laid.of(nn.Attention(_scale(call, heads[0]), fill=_LOWEST)(*operands)))
+    return steps.join_heads(
+        Permuted.of(nn.Attention(_scale(call, heads[0]), fill=_LOWEST)(*operands))
+    )
 
 
-def _scale(call: OnnxNode, query: Laid) -> float:
+def _scale(call: OnnxNode, query: Permuted) -> float:
     return call.number("scale", 0.0) or steps.default_scale(query)
 
 
@@ -64,13 +66,13 @@ def _bias(bias: Value) -> Value:
 
 
 @converter("com.microsoft.Attention", ignores=("rotary_embedding_dim",))
-def self_attention(call: OnnxNode) -> list[Laid | Value]:
+def self_attention(call: OnnxNode) -> list[Permuted | Value]:
     x, weights = call.laid(0), call.value(1)
     width = weights.shape[-1] if weights.rank else 0
     sizes: list[Size] = list(call.integers("qkv_hidden_sizes", ())) or [width // 3] * 3
     if len(sizes) != 3:
         raise ModelError(f"qkv_hidden_sizes is {sizes}; expected three sizes")
-    projections = [matrix_product(x, Laid.of(part)) for part in parts(weights, sizes)]
+    projections = [matrix_product(x, Permuted.of(part)) for part in parts(weights, sizes)]
     if call.has(2):
         projections = list(map(nn.Add(), projections, parts(call.value(2), sizes)))
     return attend(call, projections, call.optional(4), call.optional(3), call.optional(5))
@@ -82,11 +84,13 @@ def attend(
     old: Value | None,
     mask: Value | None,
     bias: Value | None,
-) -> list[Laid | Value]:
+) -> list[Permuted | Value]:
     """Self-attention over a query, a key and a value. `old` stacks the past keys and values."""
-    query, *cache = (steps.split_heads(Laid.of(p), call.integer("num_heads")) for p in projections)
+    query, *cache = (
+        steps.split_heads(Permuted.of(p), call.integer("num_heads")) for p in projections
+    )
     if old is not None:
-        cache = [joined([Laid.of(b.gather(old, at, 0)), cache[at]], 2) for at in range(2)]
+        cache = [joined([Permuted.of(b.gather(old, at, 0)), cache[at]], 2) for at in range(2)]
     past = cache[0].shape[2] - query.shape[2]
     result = masked_attention(call, [query, *cache], past, mask, bias)
     present = [stacked([each.plain for each in cache], 0)] if any(call.node.output[1:]) else []
@@ -94,7 +98,7 @@ def attend(
 
 
 @converter("com.microsoft.MultiHeadAttention")
-def multi_head_attention(call: OnnxNode) -> list[Laid]:
+def multi_head_attention(call: OnnxNode) -> list[Permuted]:
     if not (call.has(1) and call.has(2)):
         raise UnsupportedError("packed queries, keys and values are not supported")
     heads, count = [call.laid(at) for at in range(3)], call.integer("num_heads")
@@ -104,7 +108,7 @@ def multi_head_attention(call: OnnxNode) -> list[Laid]:
     for at, x in enumerate(heads):
         # Keys and values that come as heads are projected already.
         if x.rank != 4:
-            x = Laid.of(nn.Add()(x.plain, biases[at])) if biases else x
+            x = Permuted.of(nn.Add()(x.plain, biases[at])) if biases else x
             heads[at] = steps.split_heads(x, count)
     new = heads[1].shape[2]
     if call.has(6) or call.has(7):
@@ -113,14 +117,16 @@ def multi_head_attention(call: OnnxNode) -> list[Laid]:
     return [masked_attention(call, heads, past, call.optional(4), call.optional(5)), *heads[1:]]
 
 
-def _rotated(call: OnnxNode, x: Laid, first: int, positions: Value, interleaved: bool) -> Laid:
+def _rotated(
+    call: OnnxNode, x: Permuted, first: int, positions: Value, interleaved: bool
+) -> Permuted:
     """Rotate by the tables at the inputs `first` and `first + 1`."""
     cos, sin = (b.gather(call.value(at), positions, 0) for at in (first, first + 1))
     return steps.rotated(x, cos, sin, interleaved)
 
 
 @converter("com.microsoft.RotaryEmbedding")
-def rotate(call: OnnxNode) -> Laid:
+def rotate(call: OnnxNode) -> Permuted:
     given, positions = call.laid(0), b.cast(call.value(1), INT64)
     count, size = call.integer("num_heads", 0), 2 * dims.product(call.value(2).shape[1:])
     if call.flag("is_packed_batching") or call.number("scale", 1.0) != 1:
@@ -138,16 +144,16 @@ def rotate(call: OnnxNode) -> Laid:
     return result if given.rank == 4 else steps.join_heads(result)
 
 
-def _grouped_heads(call: OnnxNode) -> list[Laid]:
+def _grouped_heads(call: OnnxNode) -> list[Permuted]:
     counts = [call.integer("num_heads"), *[call.integer("kv_num_heads")] * 2]
     if call.has(1) or call.has(2):
         return [steps.split_heads(call.laid(at), count) for at, count in enumerate(counts)]
     size = steps.split_heads(call.laid(0), sum(counts)).shape[3]
     packed = parts(call.value(0), [count * size for count in counts])
-    return list(map(steps.split_heads, map(Laid.of, packed), counts))
+    return list(map(steps.split_heads, map(Permuted.of, packed), counts))
 
 
-def _cache(call: OnnxNode, index: int, new: Laid, starts: Value) -> Laid:
+def _cache(call: OnnxNode, index: int, new: Permuted, starts: Value) -> Permuted:
     """The past at this input, grown to the total length, with the new entries at `starts`."""
     if not call.has(index):
         return new
@@ -155,7 +161,7 @@ def _cache(call: OnnxNode, index: int, new: Laid, starts: Value) -> Laid:
     steps.require_heads(past)
     growth = dims.maximum(dims.product(call.sizes(6)) - past.shape[2], 0)
     grown = b.pad(past.plain, [(0, 0), (0, 0), (0, growth), (0, 0)], 0)
-    return Laid.of(nn.UpdateCache(2)(grown, new.plain, b.reshape(starts, grown.shape[:1])))
+    return Permuted.of(nn.UpdateCache(2)(grown, new.plain, b.reshape(starts, grown.shape[:1])))
 
 
 # The epsilons belong to inputs that are refused.
@@ -163,7 +169,7 @@ def _cache(call: OnnxNode, index: int, new: Laid, starts: Value) -> Laid:
     "com.microsoft.GroupQueryAttention",
     ignores=("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
 )
-def group_query_attention(call: OnnxNode) -> list[Laid]:
+def group_query_attention(call: OnnxNode) -> list[Permuted]:
     if call.integer("smooth_softmax", 0) == 1 or not call.flag("causal", True):
         raise UnsupportedError("only the plain causal softmax is supported")
     query, key, value = _grouped_heads(call)
@@ -184,4 +190,4 @@ def group_query_attention(call: OnnxNode) -> list[Laid]:
     if (window := call.integer("local_window_size", -1)) >= 0:
         operands.append(b.gt(b.iota(key.shape[2], INT64), own - window))
     attention = nn.Attention(_scale(call, query), max(call.number("softcap", 0.0), 0))
-    return [steps.join_heads(Laid.of(attention(*operands))), key, value]
+    return [steps.join_heads(Permuted.of(attention(*operands))), key, value]

@@ -4,30 +4,30 @@ import math
 
 from qnn.dtypes import INT64
 from qnn.errors import ModelError
-from qnn.frontend.onnx.layout import Laid, b, stacked
+from qnn.frontend.onnx.layout import Permuted, b, stacked
 from qnn.ir import Size, Value, dims
 from qnn.op import nn
 
 
-def split_heads(x: Laid, heads: int) -> Laid:
+def split_heads(x: Permuted, heads: int) -> Permuted:
     """(batch, length, heads * size) as heads."""
     if x.rank != 3 or heads < 1 or not dims.may_equal(x.shape[2] % heads, 0):
         raise ModelError(f"the shape {x.shape} does not split into {heads} heads")
     return x.reshaped((*x.shape[:2], heads, x.shape[2] // heads)).transposed((0, 2, 1, 3))
 
 
-def join_heads(x: Laid) -> Laid:
+def join_heads(x: Permuted) -> Permuted:
     batch, heads, length, size = x.shape
     return x.transposed((0, 2, 1, 3)).reshaped((batch, length, heads * size))
 
 
-def require_heads(*tensors: Laid) -> None:
+def require_heads(*tensors: Permuted) -> None:
     for x in tensors:
         if x.rank != 4:
             raise ModelError(f"expected (batch, heads, length, size), but a shape is {x.shape}")
 
 
-def operands(query: Laid, key: Laid, value: Laid) -> list[Value]:
+def operands(query: Permuted, key: Permuted, value: Permuted) -> list[Value]:
     require_heads(query, key, value)
     heads, (groups,) = query.shape[1], dims.static(key.shape[1:2])
     if groups < 1 or not dims.may_equal(heads % groups, 0):
@@ -35,7 +35,7 @@ def operands(query: Laid, key: Laid, value: Laid) -> list[Value]:
     return [query.plain, key.plain, value.plain]
 
 
-def default_scale(query: Laid) -> float:
+def default_scale(query: Permuted) -> float:
     return 1 / math.sqrt(max(*dims.static(query.shape[-1:]), 1))
 
 
@@ -51,7 +51,7 @@ def by_batch(lengths: Value) -> Value:
     return b.reshape(b.cast(lengths, INT64), (dims.product(lengths.shape), 1, 1, 1))
 
 
-def rotated(x: Laid, cos: Value, sin: Value, interleaved: bool) -> Laid:
+def rotated(x: Permuted, cos: Value, sin: Value, interleaved: bool) -> Permuted:
     """Turn the leading pairs of each head. `cos` and `sin` are (batch, length, pairs)."""
     require_heads(x)
     if cos.rank != 3 or sin.rank != 3:
@@ -69,4 +69,4 @@ def rotated(x: Laid, cos: Value, sin: Value, interleaved: bool) -> Laid:
         parts = [b.reshape(stacked(parts, 4), (*data.shape[:3], 2 * pairs))]
     if data.shape[3] != 2 * pairs:
         parts.append(b.slice(data, 3, 2 * pairs, data.shape[3] - 2 * pairs))
-    return Laid(b.concat(parts, 3) if len(parts) > 1 else parts[0], order)
+    return Permuted(b.concat(parts, 3) if len(parts) > 1 else parts[0], order)

@@ -9,7 +9,7 @@ from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, const, dims
 from qnn.op import nn
 from qnn.op.compat.tflite.hybrid import HybridConv2d, HybridDense
-from qnn.op.quantized.linear import Conv2d, Dense, Linear
+from qnn.op.quantized.layers.linear import Conv2d, Dense, Linear
 from qnn.op.quantized.quantization import Requantize
 from qnn.op.rounding import Rounding
 from qnn.op.support.checks import require_rank

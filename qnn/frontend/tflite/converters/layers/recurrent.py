@@ -15,7 +15,7 @@ from qnn.op import nn
 from qnn.op.builder import qtype_of
 from qnn.op.compat.tflite.hybrid import HybridLstm
 from qnn.op.nn.layers.recurrent import SIGMOID, TANH, Activation
-from qnn.op.quantized.lstm import Lstm
+from qnn.op.quantized.layers.lstm import Lstm
 from qnn.op.quantized.quantization import Dequantize
 from qnn.op.support.checks import require_rank
 

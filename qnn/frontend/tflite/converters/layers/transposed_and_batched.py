@@ -11,8 +11,8 @@ from qnn.frontend.tflite.registry import converter
 from qnn.ir import Shape, Value, dims
 from qnn.op import nn
 from qnn.op.compat.tflite.hybrid import HybridBatchMatmul, HybridConv2dTranspose
-from qnn.op.quantized.conv_transpose import Conv2dTranspose
-from qnn.op.quantized.matmul import BatchMatmul
+from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
+from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.quantization import Requantize
 from qnn.op.rounding import Rounding
 from qnn.op.support.checks import require_rank

@@ -5,7 +5,7 @@ from qnn.frontend.tflite.call import TfliteOperator, b, symmetric
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Value, dims
 from qnn.op import nn
-from qnn.op.quantized.blocked import BlockedGather
+from qnn.op.quantized.layers.blocked import BlockedGather
 from qnn.op.support.blocks import fits_blocks
 from qnn.op.support.checks import require_rank
 

@@ -9,7 +9,7 @@ from qnn.op import nn, runtimes
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
 from qnn.op.prim.anchor import matmul_shape
-from qnn.op.quantized.linear import NARROW
+from qnn.op.quantized.layers.linear import NARROW
 from qnn.op.quantized.quantization import check_output
 from qnn.op.rounding import Rounding
 from qnn.op.support.checks import per_tensor, quantized, require

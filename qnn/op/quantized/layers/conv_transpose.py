@@ -10,7 +10,7 @@ from qnn.ir import Op, Tensor, Value, define_op, dims
 from qnn.op import nn
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import Linear
+from qnn.op.quantized.layers.linear import Linear
 from qnn.op.support.checks import per_tensor
 from qnn.op.support.upsampling import Upsampling
 

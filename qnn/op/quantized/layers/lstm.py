@@ -13,8 +13,8 @@ from qnn.ir import Op, Tensor, Value, define_op
 from qnn.op import nn, runtimes
 from qnn.op.builder import Builder, qtype_of
 from qnn.op.lowering import lowering
-from qnn.op.quantized.linear import NARROW
-from qnn.op.quantized.lstm_cell import Cell, Form
+from qnn.op.quantized.layers.linear import NARROW
+from qnn.op.quantized.layers.lstm_cell import Cell, Form
 from qnn.op.quantized.sigmoids import Kernel, check_kernel, exponent_of
 from qnn.op.support.checks import per_tensor, quantized, require, require_dtype, require_qtype
 

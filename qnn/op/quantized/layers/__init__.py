@@ -1,0 +1,1 @@
+"""The quantized ops that multiply by weights."""
