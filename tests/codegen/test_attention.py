@@ -137,6 +137,25 @@ def test_memory_is_in_proportion_to_the_length():
     assert plan(graph, TARGETS["avx2"]).tensor_bytes < 5 * 4096
 
 
+@pytest.mark.parametrize(("shape", "heads_left"), [((2, 5, 2, 1, 4), 2), ((2, 5, 1, 2, 4), 6)])
+def test_heads_that_repeat_in_runs_are_shared(shape, heads_left):
+    case, whole = Case(), [3 if size == 1 else size for size in shape]
+    q = case.input((2, 6, 7, 4), "float32")
+    k, v = (
+        b.transpose(
+            b.reshape(b.broadcast(case.input(shape, "f4"), whole), (2, 5, 6, 4)), (0, 2, 1, 3)
+        )
+        for _ in "kv"
+    )
+    output = spelled_out(q, k, v, qnn.const(0, "float32"))
+    legal = make_legal(qnn.Graph(case.values, [output]), TARGETS["avx2"])
+    assert legal.nodes[-1].inputs[1].shape[1] == heads_left
+    repeated = (
+        np.broadcast_to(x, whole).reshape(2, 5, 6, 4).swapaxes(1, 2) for x in case.arrays[1:]
+    )
+    assert_close(case, [output], "avx2", [attend(case.arrays[0], *repeated, lambda x: x / 4)])
+
+
 def test_a_constant_causal_mask_becomes_lengths():
     case = Case()
     mask = np.triu(np.full((20, 20), -np.inf, np.float32), 1)

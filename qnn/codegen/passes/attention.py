@@ -58,6 +58,9 @@ def joins_heads(node: Node) -> bool:
 
 def with_plain_operands(op: Attend, q: Value, k: Value, v: Value, *masks: Value) -> Value:
     (q, first), (k, second) = _unscaled(q), _unscaled(k)
+    keys, values = _unrepeated(k), _unrepeated(v)
+    if keys and values and keys.shape[-3] == values.shape[-3] and dims.is_static(k.shape[-3:-2]):
+        k, v = keys, values
     layer = attrs.evolve(op.layer, scale=op.layer.scale * first * second)
     plain = (_cheapest(_compact(mask), layer.fill, k.shape[-2]) for mask in masks)
     return Attend(layer)(q, k, v, *filter(None, plain))
@@ -70,6 +73,40 @@ def _unscaled(x: Value, left: int = _MOST_STEPS) -> tuple[Value, float]:
         return x if factor == 1 else node.op(inner), factor
     found = _SCALED.find(x)
     return (found["x"], float(found["factor"].data)) if found else (x, 1.0)
+
+
+def _unrepeated(x: Value) -> Value | None:
+    """x with one head of each run, if a broadcast made the runs, as exporters share heads."""
+    moves: list[Node] = []
+    origin = x
+    while (node := producer(origin, (prim.Reshape, prim.Transpose))) and len(moves) < _MOST_STEPS:
+        moves.append(node)
+        origin = node.inputs[0]
+    node, sizes = producer(origin, prim.Broadcast), origin.shape
+    if node is None or x.rank < 3 or (source := node.inputs[0]).rank != origin.rank:
+        return None
+    #: For each axis of the value so far, the axes of the broadcast that it joins.
+    joined = [[axis] * (size != 1) for axis, size in enumerate(sizes)]
+    for move in reversed(moves):
+        if isinstance(move.op, prim.Transpose):
+            joined = [joined[axis] for axis in move.op.axes]
+            continue
+        pending, joined = [axis for axes in joined for axis in axes], []
+        for size in move.outputs[0].shape:
+            joined.append([])
+            while dims.product(sizes[axis] for axis in joined[-1]) != size:
+                if not pending:
+                    return None
+                joined[-1].append(pending.pop(0))
+    repeated = [axis for axis, size in enumerate(sizes) if size != source.shape[axis]]
+    if not repeated or repeated != joined[-3][-1:] or source.shape[repeated[0]] != 1:
+        return None
+    if not isinstance(group := sizes[repeated[0]], int):
+        return None
+    order = [axis for axes in joined for axis in axes]
+    order += [axis for axis in range(origin.rank) if axis not in order]
+    shape = (*x.shape[:-3], x.shape[-3] // group, *x.shape[-2:])
+    return prim.Reshape(shape)(prim.Transpose(order)(source))
 
 
 def _compact(x: Value, left: int = _MOST_STEPS) -> Value:
