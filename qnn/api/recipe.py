@@ -39,6 +39,8 @@ from qnn.target import Target
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
 
 _RECENT = 3
+#: With more, the largest function and the parsing decide the time.
+_LLVM_THREADS = 8
 
 
 @attrs.frozen(eq=False)
@@ -258,10 +260,14 @@ def _checked(program: Program) -> Program:
 
 
 def _binary(program: Program, graph: Graph, target: Target) -> Binary:
-    # A plug-in's target has a say up to the last line of the IR, so only LLVM's work can be kept.
-    make_code = llvm.object_code if plugins.is_built_in(target.isa) else cache.object_code
+    machine = host.machine_for(target)
+    if plugins.is_built_in(target.isa):
+        code = llvm.object_files(program.llvm_ir, machine, min(host.usable_cores(), _LLVM_THREADS))
+    else:
+        # A plug-in's target has a say up to the last line of the IR, so only LLVM's work is kept.
+        code = (cache.object_code(program.llvm_ir, machine),)
     return Binary(
-        make_code(program.llvm_ir, host.machine_for(target)),
+        code,
         attrs.evolve(program, llvm_ir="", weights=()),
         tuple(value.type for value in graph.inputs),
         tuple(value.type for value in graph.outputs),

@@ -136,7 +136,10 @@ class Pairing:
             return True
         if x.data is not None or (producer and producer.inputs[0].data is not None):
             data = constant_value(x)
-            return data is None or bool((abs(data.astype(int)) <= _SEVEN_BITS).all())
+            return (
+                data is None
+                or max(-int(data.min(initial=0)), int(data.max(initial=0))) <= _SEVEN_BITS
+            )
         return not (user and isinstance(user.op, Dequantize)) or self._readers(user.outputs[0]) > 1
 
     def _readers(self, value: Value) -> int:

@@ -1,3 +1,4 @@
+import ctypes
 import signal
 
 import pytest
@@ -73,3 +74,20 @@ def test_dsp_instructions_are_used_only_where_every_chip_has_them(triple, has_ds
     }"""
     machine = Machine.of(find_target("generic", triple), triples.normalize(triple))
     assert ("sxtab" in llvm.assembly(widening_add, machine)) == has_dsp
+
+
+def test_a_module_in_parts_links_and_runs_as_one(monkeypatch):
+    monkeypatch.setattr("qnn.codegen.llvm.splitting._LEAST_CHARACTERS", 1)
+    chain = [
+        f"define internal i32 @add{n}(i32 %x) nounwind {{\n  %y = call i32 @add{n - 1}(i32 %x)\n"
+        f"  %z = add i32 %y, {n}\n  ret i32 %z\n}}"
+        for n in range(1, 10)
+    ]
+    ends = [
+        "define internal i32 @add0(i32 %x) {\n  ret i32 %x\n}",
+        "define i32 @f(i32 %x) {\n  %y = call i32 @add9(i32 %x)\n  ret i32 %y\n}",
+    ]
+    codes = llvm.object_files("\n".join(chain + ends), HOST, 3)
+    assert len(codes) == (1 if HOST.scattered else 3)
+    library = llvm.Library(codes, ["f"])
+    assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(library.addresses["f"])(100) == 145

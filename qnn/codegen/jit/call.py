@@ -29,7 +29,7 @@ Function: TypeAlias = Callable[..., Any]
 class Binary:
     """A program after LLVM, with the types of its inputs and outputs. The cache holds these."""
 
-    code: bytes
+    code: tuple[bytes, ...]
     #: Without its IR.
     program: Program
     inputs: tuple[Tensor, ...]

@@ -7,6 +7,7 @@ from qnn.codegen.llvm.compiler import (
     host_features,
     host_triple,
     object_code,
+    object_files,
     sections,
 )
 
@@ -17,5 +18,6 @@ __all__ = [
     "host_features",
     "host_triple",
     "object_code",
+    "object_files",
     "sections",
 ]

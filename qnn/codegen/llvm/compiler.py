@@ -1,6 +1,7 @@
 """Everything that qnn asks of LLVM: compiling IR, and linking objects into this process."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import signal
@@ -8,11 +9,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import llvmlite
 from llvmlite import binding
 
+from qnn.codegen.llvm.splitting import split
 from qnn.errors import QnnError, TargetError
 
 VERSION: str = llvmlite.__version__
@@ -93,14 +96,38 @@ def host_features() -> frozenset[str]:
 
 def object_code(llvm_ir: str, machine: Machine) -> bytes:
     """Compile IR as it stands: the kernels gain nothing from LLVM's optimizer."""
-    with _parsed(llvm_ir, machine) as (module, emitter):
-        declared = [function.name for function in module.functions if function.is_declaration]
-        code: bytes = emitter.emit_object(module)
+    return object_files(llvm_ir, machine, 1)[0]
+
+
+def object_files(llvm_ir: str, machine: Machine, threads: int) -> tuple[bytes, ...]:
+    """The same in parts, which up to `threads` threads compile, and which one `Library` links."""
+    # The linker that scatters sections has only been tried on a single object.
+    parts = split(llvm_ir, 1 if machine.scattered else threads)
+    with contextlib.ExitStack() as stack:
+        first, *others = jobs = [stack.enter_context(_parsed(part, machine)) for part in parts]
+        declared = [each.name for module, _ in jobs for each in module.functions]
+        with ThreadPoolExecutor(len(parts)) as pool:
+            pending = [pool.submit(_emit_unlocked, *job) for job in others]
+            codes = (_emit_unlocked(*first), *(each.result() for each in pending))
     # LLVM takes an intrinsic that it does not know for a function defined elsewhere.
-    for name in declared:
-        if name.startswith("llvm.") and name.encode() + b"\0" in code:
+    for name in dict.fromkeys(declared):
+        if name.startswith("llvm.") and any(name.encode() + b"\0" in code for code in codes):
             raise QnnError(f"the generated code calls {name}, which LLVM does not know")
-    return code
+    return codes
+
+
+def _emit_unlocked(module: Any, emitter: Any) -> bytes:
+    """`emitter.emit_object`, but for llvmlite's one lock. LLVM needs none between contexts."""
+    library = binding.ffi.lib
+    with binding.ffi.OutputString() as error:
+        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(emitter, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def assembly(llvm_ir: str, machine: Machine) -> str:
@@ -145,12 +172,17 @@ def _emitter(machine: Machine) -> Any:
 
 
 class Library:
-    """An object file linked into this process. Its code lasts as long as this object does."""
+    """Object files linked into this process. Their code lasts as long as this object does."""
 
     def __init__(
-        self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None
+        self,
+        code: bytes | Sequence[bytes],
+        exports: Sequence[str],
+        imports: Mapping[str, int] | None = None,
     ) -> None:
-        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = binding.JITLibraryBuilder().add_current_process()
+        for each in [code] if isinstance(code, bytes) else code:
+            builder.add_object_img(each)
         for name in exports:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
