@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -69,9 +70,15 @@ def nodes_needed(
 def sizes_used(node: Node) -> set[str]:
     """The open sizes that must be known before a node runs."""
     op: Any = node.op
-    shapes = tuple(value.shape for value in (*node.inputs, *node.outputs))
-    fields = tuple(getattr(op, field.name) for field in attrs.fields(type(op)))
-    return _sizes_in((shapes, fields)).difference(op.defines)
+    used = set[str]().union(*(_names_in(value.shape) for value in (*node.inputs, *node.outputs)))
+    for field in attrs.fields(type(op)):
+        used |= _sizes_in(getattr(op, field.name))
+    return used.difference(op.defines)
+
+
+@functools.lru_cache(4096)
+def _names_in(shape: dims.Shape) -> frozenset[str]:
+    return frozenset().union(*map(dims.names, shape))
 
 
 def _sizes_in(attr: object) -> set[str]:

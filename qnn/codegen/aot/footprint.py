@@ -12,7 +12,7 @@ from qnn.codegen.aot.bundle import Bundle
 
 #: The sections that are loaded, as ELF, Mach-O, COFF and WebAssembly name them.
 _LOADED = re.compile(r"[._]+(text|s?rodata|rdata|const|literal|eh_frame)|CODE|DATA")
-#: The header's function calls the program's, which calls a kernel.
+#: The header's function calls the program's, which calls a kernel. Open sizes add a level.
 _CALL_DEPTH = 3
 #: An allowance for libgcc's arithmetic, which a kernel calls in turn.
 _LIBGCC_STACK = 128
@@ -63,7 +63,7 @@ def stack_bytes(bundle: Bundle) -> int | None:
         return None
     functions = llvm.assembly(objects.module(bundle), bundle.machine).split(".Lfunc_end")
     frames = map(_arm_frame if triple.startswith("thumb") else _riscv_frame, functions)
-    return sum(sorted(frames)[-_CALL_DEPTH:]) + _LIBGCC_STACK
+    return sum(sorted(frames)[-_CALL_DEPTH - bool(bundle.bounds) :]) + _LIBGCC_STACK
 
 
 def _arm_frame(function: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -28,9 +29,11 @@ from qnn.ir.dims import Condition
 _MIN_PARALLEL_CYCLES = 6_000
 #: Roughly, what each further thread adds to a kernel's call.
 _CYCLES_PER_THREAD = 600
+#: With open sizes each call branches, and LLVM's time grows faster than a function's branches.
+_CALLS_PER_PART = 16
 
 _ARGUMENTS = "(ptr %args, i32 %begin, i32 %end, ptr %scratch)"
-_ENTRY = "(ptr %constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool) nounwind"
+_ENTRY = "ptr %constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool"
 _DISPATCH = """define internal void @dispatch(ptr %parallel_for, ptr %pool, ptr %kernel, ptr %args,
     i32 %count, ptr %scratch, i32 %size) nounwind noinline {
 entry:
@@ -102,18 +105,22 @@ class _Module:
         self._names: dict[str, str] = {}
         self._counters: dict[Counter | None, Index] = {}
         self._emitted, self._status = 0, status
-        self.fn = fn = model.isa.function()
-        slots = max((len(code.arguments) for code in codes), default=0) + 1
-        self._args = fn.at_entry(f"alloca [{slots} x ptr], align {ALIGNMENT}")
-        self._table = (
-            None
-            if model.sizes is None
-            else SizeTable(fn, model.sizes, self._pointer(Buffer(Space.CALLER, 0, len(model.io))))
-        )
+        self._sizes, self._table_at = model.sizes, Buffer(Space.CALLER, 0, len(model.io))
+        self._slots = max((len(code.arguments) for code in codes), default=0) + 1
+        self._parts: list[str] = []
+        fn = self._begin_function()
         self._first_tick = len(model.sizes.names) if model.sizes else 0
         fn.do(f"store i32 0, ptr {fn.address(self._pointer(status))}")
         self._emit(model.steps)
         fn.do(f"ret i32 {fn.load_scalar(self._pointer(status), 'i32', fixed=False)}")
+
+    def _begin_function(self) -> Function:
+        self.fn = fn = self._isa.function()
+        self._args = fn.at_entry(f"alloca [{self._slots} x ptr], align {ALIGNMENT}")
+        self._table: SizeTable | None = None
+        if self._sizes:
+            self._table = SizeTable(fn, self._sizes, self._pointer(self._table_at))
+        return fn
 
     def text(self) -> str:
         declarations = self.fn.declarations.union(*(c.declarations for c in self._codes.values()))
@@ -121,9 +128,12 @@ class _Module:
             f"define internal void {name}{_ARGUMENTS} nounwind noinline {{\n{body}\n}}"
             for body, name in self._names.items()
         ]
-        entry = f"define i32 @{ENTRY}{_ENTRY} {{\n{self.fn.body()}\n}}"
+        entry = f"define i32 @{ENTRY}({_ENTRY}) nounwind {{\n{self.fn.body()}\n}}"
         dispatch = [_DISPATCH] if self.most_threads > 1 else []
-        return "\n\n".join([*kernels, *dispatch, entry, "\n".join(sorted(declarations))]) + "\n"
+        return (
+            "\n\n".join([*kernels, *dispatch, *self._parts, entry, "\n".join(sorted(declarations))])
+            + "\n"
+        )
 
     def reports(self, model: ModelPlan) -> Iterator[StepInfo]:
         live, seen = live_bytes(model.steps, model.lifetimes), set[object]()
@@ -158,13 +168,37 @@ class _Module:
         return Pointer("%arena" if buffer.space is Space.ARENA else "%state", buffer.place)
 
     def _emit(self, steps: Sequence[Call | Control[Call]]) -> None:
+        for is_call, run in itertools.groupby(steps, lambda step: isinstance(step, Call)):
+            alike = list(run)
+            if not (is_call and self._sizes and len(self._codes) > _CALLS_PER_PART):
+                self._steps(alike)
+                continue
+            for first in range(0, len(alike), _CALLS_PER_PART):
+                self._part(alike[first : first + _CALLS_PER_PART])
+
+    def _part(self, calls: Sequence[Call | Control[Call]]) -> None:
+        """Make the calls from a function of their own."""
+        outside = fn, _, _, counters = self.fn, self._args, self._table, self._counters
+        self._counters = {counter: f"%counter{at}" for at, counter in enumerate(counters)}
+        inner, name = self._begin_function(), f"@part.{len(self._parts)}"
+        self._steps(calls)
+        inner.do("ret void")
+        taken, given = (
+            ", ".join([_ENTRY, *(f"{fn.index_type} {index}" for index in each.values())])
+            for each in (self._counters, counters)
+        )
+        head = f"define internal void {name}({taken}) nounwind noinline"
+        self._parts.append(f"{head} {{\n{inner.body()}\n}}")
+        self.fn, self._args, self._table, self._counters = outside
+        fn.declarations |= inner.declarations
+        fn.do(f"call void {name}({given})")
+
+    def _steps(self, steps: Sequence[Call | Control[Call]]) -> None:
         fn = self.fn
         for step in steps:
-            if self._table:
+            if self._table and not (isinstance(step, Call) and step is not steps[0]):
                 self._table.forget()
             if isinstance(step, Call):
-                # LLVM's time grows faster than the length of a block.
-                fn.begin_block()
                 with self._if_needed(step):
                     self._timed(step) if self._clock else self._call(step)
                 self._emitted += 1
@@ -206,14 +240,23 @@ class _Module:
     @contextlib.contextmanager
     def _if_needed(self, call: Call) -> Iterator[None]:
         """Skip a call that is for other sizes, or that has nothing to do."""
-        conditions = (*call.when, Condition(1, "<=", self._codes[call].items))
-        if self._table is None:
+        fn, code = self.fn, self._codes[call]
+        conditions = (*call.when, Condition(1, "<=", code.items))
+        tests = []
+        if self._table:
+            tests = [self._table.writer.holds(each) for each in conditions if not each.is_sure]
+            # Computed before the branch, these serve the next calls too.
+            places = (call.operands[at].buffer.root.place for at in code.operands)
+            names = (each for each in code.arguments if isinstance(each, Dim))
+            work = (call.operations, Dim.named(SCRATCH_BYTES)) if self._is_parallel(call) else ()
+            for size in (*places, *names, *work, self._scratch.offset, code.items):
+                fn.index(size)
+        if not tests:
+            # LLVM's time grows faster than the length of a block.
+            fn.begin_block()
             yield
             return
-        with self.fn.exits() as leave:
-            for condition in conditions:
-                if not condition.is_sure:
-                    leave(self.fn.emit(f"xor i1 {self._table.writer.holds(condition)}, true"))
+        with fn.when(functools.reduce(lambda a, b: fn.pure(f"and i1 {a}, {b}"), tests)):
             yield
 
     def _element(self, view: View) -> Pointer:
@@ -236,6 +279,7 @@ class _Module:
             backward = fn.add(fn.times(loop.index, -1), length - 1)
             self._counters[counter] = backward if counter.reverse else loop.index
             self._emit(step.blocks[0])
+        del self._counters[counter]
 
     def _timed(self, call: Call) -> None:
         assert self._clock is not None

@@ -10,7 +10,7 @@ from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Index, literal
 from qnn.dtypes import DType
 from qnn.errors import UnsupportedError
-from qnn.ir import Dim, Size
+from qnn.ir import Dim, Size, dims
 from qnn.ir.dims import Call, Condition, Factor, Formula, Real
 
 _FLOATS = {"float32": ("float", "f32"), "float64": ("double", "f64")}
@@ -96,6 +96,8 @@ class SizeWriter:
             predicate = "slt" if call.function == "min" else "sgt"
             return self._select(self._compare(predicate, left, right), left, right)
         if isinstance(right, int) and right > 0:
+            if dims.bounds(call.left)[0] >= 0:
+                return self._binary("udiv", left, right)
             # Complementing a negative number, before and after, makes the division floor.
             sign = self._binary("ashr", left, 8 * self._fn.index_dtype.itemsize - 1)
             quotient = self._binary("udiv", self._binary("xor", left, sign), right)

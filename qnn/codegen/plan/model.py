@@ -11,7 +11,7 @@ from qnn.codegen.plan import memory, typical
 from qnn.codegen.plan.aliasing import without_copies
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.outlining import Status
-from qnn.codegen.plan.schedule import Scheduler, counts_steps
+from qnn.codegen.plan.schedule import Scheduler, counted_steps
 from qnn.codegen.plan.selection import Choose, select
 from qnn.codegen.plan.task import Control, SizeGuard, flatten
 from qnn.codegen.plan.transaction import Mark, marked
@@ -85,11 +85,12 @@ def _plan(graph: Graph, isa: Isa, kernels: Sequence[type[KernelPlan]], choose: C
 
 def _defined(graph: Graph) -> Iterator[tuple[str, Size | None]]:
     """Each size that the code gives a value, with its bound, which uses only earlier ones."""
+    counted = counted_steps(graph)
     for node in graph.nodes:
         op = node.op
         if isinstance(op, prim.Scan):
             yield from ((name, None) for name in op.growing)
-            if op.steps and counts_steps(graph, op):
+            if op.steps and op.steps in counted:
                 yield op.steps, op.length
         for body in bodies(op):
             yield from _defined(body)

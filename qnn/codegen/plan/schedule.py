@@ -43,10 +43,12 @@ def _new(value: Value) -> View:
     return View.dense(value.shape, value.dtype)
 
 
-def counts_steps(graph: Graph, op: prim.Scan) -> bool:
-    """Whether anything needs the number of steps that a loop of this graph has taken."""
-    stacks = len(op.body.outputs) > op.carries
-    return stacks or any(op.steps in sizes_used(node) for node in graph.nodes)
+def counted_steps(graph: Graph) -> set[str]:
+    """The names of those counts of the graph's loops that anything needs."""
+    loops = [node.op for node in graph.nodes if isinstance(node.op, prim.Scan)]
+    stacks = {op.steps: len(op.body.outputs) > op.carries for op in loops if op.steps}
+    used = set[str]().union(*map(sizes_used, graph.nodes if stacks else ()))
+    return {name for name, is_stacked in stacks.items() if is_stacked or name in used}
 
 
 class Scheduler:
@@ -67,6 +69,7 @@ class Scheduler:
         self.preamble = "the model does not take these sizes"
         #: The node that defines each size, of those that are not known at the start.
         self.definers = {name: node for node in graph.nodes for name in node.op.defines}
+        self.counted = counted_steps(graph)
         self.unchecked: dict[Condition, str] = {}
         for node in graph.nodes:
             self.unchecked |= node.op.conditions if isinstance(node.op, Require) else {}
@@ -304,7 +307,7 @@ class Scheduler:
         self.views.update(zip(node.outputs, (*carries, *stacks), strict=True))
         self._resize(op.growing, operands[: op.carries], carries)
         counting: list[Task | Control[Task]] = []
-        if op.steps and counts_steps(self.graph, op):
+        if op.steps and op.steps in self.counted:
             self.steps.append(Define({op.steps: 0}, self._no_room()))
             counting.append(Define({op.steps: Dim.named(op.steps) + 1}, self._no_room()))
         if counter.length == 0:
