@@ -90,6 +90,8 @@ def arithmetic_of(node: Node) -> str:
     """Whether a node computes in "float" or "integer", "converts" between them, or "moves"."""
     if node.op.name.startswith("prim.") and node.op.shares_parameters:
         return "moves"
+    if getattr(node.op, "x_block", None):
+        return "integer"
     reads, writes = (
         any(value.dtype.kind == "f" for value in values if value.data is None)
         for values in (node.inputs, node.outputs)

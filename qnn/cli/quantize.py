@@ -112,7 +112,7 @@ def run(args: argparse.Namespace) -> None:
 def _check_usage(args: argparse.Namespace) -> None:
     if not (args.profile or args.data or args.dynamic):
         args.parser.error("one of the arguments --profile --data --dynamic is required")
-    static = (*_PASSED_ON, "profile", "max_error", "arithmetic")
+    static = sorted({*_PASSED_ON, "profile", "max_error", "arithmetic"} - {"keep_float"})
     for name in static if args.dynamic else ("bits", "block"):
         if (getattr(args, name) or None) != (args.parser.get_default(name) or None):
             relation = "does not go with" if args.dynamic else "needs"
@@ -133,7 +133,9 @@ def _quantized(
     if args.dynamic:
         if arithmetic == TFLITE:
             raise qnn.InputError(f"--dynamic writes .qnn or .onnx, and not {args.output}")
-        quantized = qnn.ptq.quantize_dynamic(graph, args.bits, args.block, batches)
+        quantized = qnn.ptq.quantize_dynamic(
+            graph, args.bits, args.block, batches, keep_float=args.keep_float
+        )
         return quantized, "with activations that are quantized as it runs"
     if args.profile:
         recorded = qnn.ptq.Profile.load(args.profile)

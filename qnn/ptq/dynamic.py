@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -25,8 +25,9 @@ from qnn.ptq import hessians
 from qnn.ptq.batches import Batch, calls
 from qnn.ptq.doubts import QuantizationWarning
 from qnn.ptq.feedback import Grid
+from qnn.ptq.quantizer.settings import selected
 from qnn.ptq.source.layers import is_embedding
-from qnn.ptq.source.naming import is_activation, tensor_keys
+from qnn.ptq.source.naming import all_keys, is_activation, tensor_keys
 from qnn.ptq.source.preparation import prepare
 
 BITS = (8, 4, 2)
@@ -43,11 +44,14 @@ def quantize_dynamic(
     bits: int = 8,
     block: int | None = None,
     batches: Iterable[Batch] | None = None,
+    *,
+    keep_float: Iterable[str] | None = (),
 ) -> Graph:
     """Return a graph of float inputs and outputs whose layers multiply integers. It needs no data.
 
     Weights take `bits`, with a scale for each output channel, or for each `block` along the summed
-    axis. Given `batches`, each is rounded so as to keep its layer's output close.
+    axis. Given `batches`, each is rounded so as to keep its layer's output close. `keep_float`
+    lists op kinds and node names.
     """
     if not isinstance(bits, int | np.integer) or bits not in BITS:
         raise InputError(f"bits is {bits!r}; expected 8, 4 or 2")
@@ -55,14 +59,16 @@ def quantize_dynamic(
         isinstance(block, int | np.integer) and block > 0 and block % 16 == 0
     ):
         raise InputError(f"block is {block!r}; expected a multiple of 16, such as 32, or None")
-    prepared, _ = prepare(graph)
+    prepared, invented = prepare(graph)
+    in_float = selected("keep_float", keep_float, graph, prepared, invented)
+    kept = {value for value, key in all_keys(prepared).items() if key in in_float}
     found = {}
     if batches is not None:
         found = hessians.collect(prepared, calls(prepared, batches, "rounding"))
     by_value = {value: found[key] for value, key in tensor_keys(prepared).items() if key in found}
-    quantizer = _Quantizer(int(bits), block and int(block), by_value)
+    quantizer = _Quantizer(int(bits), block and int(block), by_value, kept)
     result = rewrite(prepared, quantizer.visit)
-    if not quantizer.made:
+    if not (quantizer.made or kept):
         message = "no layer has constant float32 weights, so nothing was quantized"
         warnings.warn(message, QuantizationWarning, stacklevel=2)
     return result
@@ -74,6 +80,8 @@ class _Quantizer:
     block: int | None
     #: By the result of a layer.
     hessians: Mapping[Value, hessians.Hessian]
+    #: The results of the layers that stay in float.
+    kept: Collection[Value]
     #: The weights so far, by their source and their form, so that tied ones stay tied.
     made: dict[tuple[object, ...], Value] = attrs.Factory(dict)
 
@@ -81,6 +89,8 @@ class _Quantizer:
         op = node.op
         if bodies(op):
             return map_bodies(op, lambda body: rewrite(body, self.visit)).apply(*operands)
+        if node.outputs[0] in self.kept:
+            return None
         if is_embedding(node) and _is_weight(table := operands[0]):
             bits = self.bits if len(np.asarray(table.data)) >= _LONG_TABLE else 8
             return BlockedGather()(self._weights(node, table, bits, self.block), operands[1])

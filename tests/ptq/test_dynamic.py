@@ -66,6 +66,11 @@ def test_layers_stay_near_float_and_run_in_onnx_runtime(build, bits, block, boun
         assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
 
 
+def test_named_layers_stay_in_float():
+    quantized = quantize_dynamic(nets.mlp(), 4, keep_float=["y"])
+    assert nets.op_names(quantized) == ["qnn.blocked_dense", "nn.relu", "nn.dense"]
+
+
 def test_each_token_has_its_own_scale():
     graph, x = nets.mlp(), np.random.default_rng(0).normal(size=(4, 8)).astype("f")
     for quantized in (quantize_dynamic(graph), quantize_dynamic(graph, 4, 32)):

@@ -17,7 +17,7 @@ from qnn.frontend.onnx import operator_support
 #: The exceptions, as docs/onnx.md names them: by the message of the refusal, or by the test's name.
 REFUSALS = {
     "A 16-bit float result": "the result is a 16-bit float",
-    "An element type that qnn lacks": "the element type .* is not supported",
+    "An element type that qnn lacks": "the element type .* is not supported|2-bit inputs are not",
     "An input or output that is no tensor": "is not a tensor",
     "Training mode": "training mode",
     "`Resize` with `tf_crop_and_resize`": "is 'tf_crop_and_resize'",
@@ -122,6 +122,8 @@ def _compare(got, expected, case):
     assert got.shape == expected.shape
     if expected.dtype.name in ("float16", "bfloat16"):
         raise qnn.UnsupportedError("the result is a 16-bit float, which is returned as float32")
+    if expected.dtype.name in qnn.dtypes.NARROW:
+        expected = expected.astype(qnn.dtypes.NARROW[expected.dtype.name][0])
     assert got.dtype == expected.dtype
     if got.dtype.kind == "f":
         np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol)

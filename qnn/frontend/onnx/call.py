@@ -92,7 +92,7 @@ class OnnxNode:
         return self.value(index) if self.has(index) else None
 
     def stored_type(self, index: int) -> int:
-        """The ONNX element type of an input that the file stores, or 0 for any other."""
+        """The ONNX element type of an input that the file stores or that is narrow, or else 0."""
         return self.scope.stored_type(self.node.input[index]) if self.has(index) else 0
 
     def array(self, index: int) -> Array:

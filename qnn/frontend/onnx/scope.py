@@ -109,6 +109,8 @@ class Scope:
     def stored_type(self, name: str) -> int:
         if name in self._stored:
             return self._stored[name].data_type
+        if (declared := self._float_types.get(name, 0)) in NARROW:
+            return declared
         return self.parent.stored_type(name) if self.parent and name not in self._tensors else 0
 
     def float_type(self, name: str) -> int:

@@ -39,6 +39,11 @@ def element_type(code: int) -> DType:
     return dtypes.as_dtype(dtype)
 
 
+def carrier(code: int) -> tuple[DType, int]:
+    """Like `element_type`, for a tensor that may be narrow, and with the bits of an element."""
+    return dtypes.carrier(NARROW.get(code) or element_type(code))
+
+
 def read_tensor(tensor: TensorProto, files: DataFiles) -> Array:
     """The tensor's elements, read-only. 16-bit floats and narrow integers are widened."""
     try:
@@ -49,7 +54,7 @@ def read_tensor(tensor: TensorProto, files: DataFiles) -> Array:
 
 
 def _read(tensor: TensorProto, files: DataFiles) -> Array:
-    dtype, bits = dtypes.carrier(NARROW.get(tensor.data_type) or element_type(tensor.data_type))
+    dtype, bits = carrier(tensor.data_type)
     shape = tuple(tensor.dims)
     limits.check("rank", len(shape), f"the tensor {tensor.name!r}")
     if any(size < 0 for size in shape):

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from onnx import GraphProto, ValueInfoProto
 
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
-from qnn.frontend.onnx.file.constants import element_type
+from qnn.frontend.onnx.file.constants import carrier
 from qnn.frontend.onnx.file.repeated_dims import Repeats
 from qnn.frontend.onnx.file.structure import checked_name
 from qnn.ir import Dim, Shape, Size, Value, dims, input
@@ -50,7 +50,7 @@ def declare_inputs(
     known, inputs = repeats.separated(known), []
     for entry in entries:
         try:
-            dtype = element_type(entry.type.tensor_type.elem_type)
+            dtype, _ = carrier(entry.type.tensor_type.elem_type)
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"the input {entry.name!r}: {error}") from None
         inputs.append(input(entry.name, known[entry.name], dtype))

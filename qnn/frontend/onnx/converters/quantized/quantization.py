@@ -55,7 +55,7 @@ def quantize(call: OnnxNode) -> Permuted:
     if call.integer("precision", 0) not in (0, TensorProto.FLOAT):
         raise UnsupportedError("only division in float32 is supported")
     narrow = constants.NARROW.get(code)
-    dtype = dtypes.carrier(narrow or constants.element_type(code))[0] if code else None
+    dtype = constants.carrier(code)[0] if code else None
     given = Parameters.read(call, 1, dtype)
     placed, axis = _placed(call, x, given)
     data = b.cast(x.stored, FLOAT32) if x.stored.dtype == INT32 else x.stored
