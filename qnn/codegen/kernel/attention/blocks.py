@@ -29,7 +29,7 @@ from qnn.ir import dims
 from qnn.op import nn
 
 #: The most rows of a work item, which share the cost of packing a block.
-_ROWS = 240
+_ROWS = 504
 
 
 class Operands(NamedTuple):
@@ -46,7 +46,8 @@ def emit_attention(frame: Frame, layer: nn.Attention, tiles: Tiles, operands: Op
     fn, (*outer, length, group, _) = frame.fn, operands.queries.shape
     count = ceil_div(length * group, tiles.rows)
     most = _ROWS // tiles.rows if tiles.packs else 1
-    runs = ceil_div(count, most)
+    # Half as many rows are worth a second item, for threads to share.
+    runs = dims.maximum(ceil_div(count, most), dims.minimum(ceil_div(2 * count, most + 1), 2))
     with frame.items([*outer, runs]) as (*head, run):
         first, end = (
             quotient(fn, fn.times(fn.add(run, step), count), fn.index(runs)) for step in (0, 1)
