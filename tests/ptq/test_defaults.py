@@ -174,3 +174,61 @@ def test_too_few_samples_draw_a_warning():
     graph = graph_of(lambda x: nets.dense("y", x, 4), 1, 8)
     with pytest.warns(QuantizationWarning, match=r"too few samples \(3\)"):
         quantize(graph, profile_of(graph, data(graph, 3)))
+
+
+@pytest.mark.parametrize("other_reader", ["output", "layer"])
+def test_equalizing_leaves_a_tensor_alone_for_its_other_readers(other_reader):
+    def wide(name, x):
+        return nn.Dense()(x, qnn.const(nets.weights(name, 8, 8).data / GAINS))
+
+    def network(x):
+        shared = nn.Dense()(x, qnn.const(nets.weights("a", 8, 8).data * GAINS[:, None])).named("a")
+        first = wide("b", nn.Mul()(shared, number(2)))
+        if other_reader == "layer":
+            return nn.Add()(first, wide("c", nn.Mul()(shared, number(-3))))
+        return nn.Add()(first, nn.Div()(shared, number(GAINS)))
+
+    graph = graph_of(network, 1, 64, 8)
+    assert error(graph, quantize(graph, profile_of(graph, data(graph, 64)))) < 0.04
+
+
+def test_tflite_rounds_a_spelled_out_function_once():
+    def spelled_out(x):
+        return nn.Mul()(nn.Mul()(x, number(1 / 6)), nn.Clip(0, 6)(nn.Add()(number(3), x)))
+
+    def another(x):
+        return nn.Mul()(nn.Mul()(x, number(1 / 6)), nn.Clip(0, 20)(nn.Add()(number(3), x)))
+
+    ops = []
+    for chain in (nn.HardSwish(), spelled_out, another):
+        graph = graph_of(lambda x, f=chain: nets.dense("b", f(nets.dense("a", x, 8)), 8), 1, 64, 8)
+        quantized = quantize(graph, profile_of(graph), arithmetic="tflite")
+        assert error(graph, quantized) < 0.05
+        ops.append(op_names(quantized))
+    assert ops[0] == ops[1] != ops[2]
+
+
+@pytest.mark.parametrize("side", ["dense", "left", "right"])
+def test_tflite_folds_a_division_into_the_layer_before(side):
+    w, column = nets.weights("w", 8, 8).data * GAINS[:, None], number(GAINS[:, None])
+
+    def network(x):
+        if side == "left":
+            return nn.Div()(nn.MatMul()(number(w), x), column)
+        if side == "right":
+            return nn.Div()(nn.MatMul()(x, number(w.T)), number(GAINS))
+        return nn.Sub()(nn.Div()(nn.Dense()(x, number(w)), number(GAINS)), number(GAINS))
+
+    graph = graph_of(network, 8, 8, 8)
+    assert error(graph, quantize(graph, profile_of(graph), arithmetic="tflite")) < 0.03
+
+
+def test_integer_ports_keep_the_scaling_factors():
+    def network(x):
+        x = nn.Add()(nn.Gelu()(nets.dense("a", x, 8)).named("gelu"), nets.weights("shift", 8))
+        return nets.dense("b", x.named("shifted"), 8)
+
+    graph = graph_of(network, 1, 64, 8)
+    for io in ("float", "int8"):
+        factors = scaling_factors(quantize(graph, profile_of(graph), io=io))
+        assert {"a", "gelu", "shift", "shifted", "b"} <= factors.keys()

@@ -5,6 +5,7 @@ into a norm's own scale; or else into a product of its own. Constant scales and 
 layer fold into it on the way.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -21,6 +22,7 @@ from qnn.ptq.profiler.channels import Channels
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import noise
+from qnn.ptq.quantizer.chains import affine
 from qnn.ptq.quantizer.noise import Reader
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.placement import place
@@ -57,6 +59,8 @@ class _Intake:
     scale: Array
     offset: Array
     channels: Channels
+    #: Of the product, if it takes one.
+    name: str = ""
 
 
 def equalize(graph: Graph, profile: Profile, settings: Settings) -> Equalized:
@@ -125,7 +129,8 @@ class _Equalizer:
         free &= self.keys[layers[0].outputs[0]] not in self.head
         # An input keeps the type that users expect, unless its features differ in kind.
         free &= source.node is not None or _is_uneven(seen)
-        path = self._path(source) if free and (sole or source is not x) else []
+        unshared = sole if source is x else self._only_user(source)
+        path = self._path(source) if free and unshared else []
         maker = path[-1].node if path else None
         for centered in (False, True)[: 1 + may_shift] if free else ():
             folds = maker is not None and not (centered and len(path) > 1)
@@ -154,7 +159,11 @@ class _Equalizer:
             self.rescaled.update(each.name for each in path)
             intake = attrs.evolve(intake, shift=plain.shift, gain=plain.gain)
         elif best is not plain:
-            self.histograms[self.keys[source] + EQUALIZED] = extremes
+            # One tensor may be rescaled in several ways, for different layers.
+            key = self.keys[source]
+            stems = itertools.chain([key], (f"{key}#{count}" for count in itertools.count(2)))
+            name = next(s + EQUALIZED for s in stems if s + EQUALIZED not in self.histograms)
+            intake, self.histograms[name] = attrs.evolve(intake, name=name), extremes
         self.intakes.update(dict.fromkeys(layers, intake))
 
     def _reader(self, layer: Node, scale: Array) -> Reader:
@@ -228,10 +237,9 @@ class _Equalizer:
     def _taken(self, intake: _Intake, x: Value) -> Value:
         if not intake.shift.any() and (intake.gain == 1).all():
             return x
-        name = self.keys[intake.source] + EQUALIZED
         if intake.shift.any():
-            x = nn.Sub()(x, const(intake.shift, FLOAT32)).named(f"{name}/centered")
-        return nn.Mul()(x, const(intake.gain, FLOAT32)).named(name)
+            x = nn.Sub()(x, const(intake.shift, FLOAT32)).named(f"{intake.name}/centered")
+        return nn.Mul()(x, const(intake.gain, FLOAT32)).named(intake.name)
 
     def _layer_constants(self, layer: Node) -> list[Value]:
         _, w, *given = layer.inputs
@@ -277,23 +285,10 @@ def _scaled(layer: Node, factors: Array) -> Array:
 
 def _affine(value: Value) -> tuple[Value, Array, Array] | None:
     """x, a and b if `value` is a * x + b, with constants that vary by channel at most."""
-    node = value.node
-    if node is None or not isinstance(node.op, nn.Add | nn.Sub | nn.Mul | nn.Div):
+    step = value.node and affine(value.node, value.node.inputs)
+    if not step or any(n != 1 for each in step[1:] for n in each.shape[:-1]):
         return None
-    flipped = node.inputs[0].data is not None
-    x, other = node.inputs[::-1] if flipped else node.inputs
-    if other.data is None or x.shape != value.shape or any(n != 1 for n in other.shape[:-1]):
-        return None
-    c, one = other.data.astype(float).ravel(), np.ones(1)
-    if not np.isfinite(c).all():
-        return None
-    if isinstance(node.op, nn.Add):
-        return x, one, c
-    if isinstance(node.op, nn.Sub):
-        return (x, -one, c) if flipped else (x, one, -c)
-    if not c.all() or (flipped and isinstance(node.op, nn.Div)):
-        return None
-    return x, c if isinstance(node.op, nn.Mul) else 1 / c, 0 * one
+    return step[0], step[1].ravel(), step[2].ravel()
 
 
 def _commutes(node: Node) -> bool:

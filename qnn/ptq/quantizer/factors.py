@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from qnn.dtypes import INT32
+from qnn.dtypes import FLOAT32, INT32
 from qnn.ir import Graph, QType
 from qnn.ir.graph import all_nodes, require_graph
 from qnn.op.quantized.quantization import Dequantize, Quantize
@@ -68,4 +68,10 @@ def with_source_names(
         is_read = value in parts.graph.results or any(x in placed for x in parts.users[value])
         if value.name not in found or (is_read and found[value.name].dtype == INT32):
             unrounded[value.name] = types.of(value)
+    taken = {"", *found}
+    for node in placed:
+        for value in node.inputs if settings.role(node.op) == "cheap" else ():
+            if value.data is not None and value.dtype == FLOAT32 and value.name not in taken:
+                ends = value.data.min(initial=0), value.data.max(initial=0)
+                unrounded[value.name] = settings.schema.activation(*ends)
     return quantized.noting(unrounded=unrounded)

@@ -80,4 +80,5 @@ def with_integer_ports(
         else:
             state = State(state.value, update, state.initial)
         states.append(state)
-    return Graph(inputs, outputs, states)
+    ported = Graph(inputs, outputs, states, definitions=list(memo.values()))
+    return ported.noting(unrounded=graph.notes.unrounded)

@@ -15,7 +15,7 @@ from qnn.ptq import doubts, hessians
 from qnn.ptq.batches import Batch, Call, calls
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer import equalization, raising, search
+from qnn.ptq.quantizer import chains, equalization, raising, search
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.factors import with_source_names
@@ -137,7 +137,9 @@ def _quantized(
     fallback: str,
     progress: bool,
 ) -> Graph:
-    source, trial = equalization.equalize(prepared, profile, settings), list[Call]()
+    given = (prepared, profile)
+    shortened = chains.shorten(*given, settings) if settings.integers_only else given
+    source, trial = equalization.equalize(*shortened, settings), list[Call]()
     most = _TRIAL_SAMPLES if max_error is None else math.inf
     found = {} if data is None else hessians.collect(source.graph, _keeping(data, trial, most))
     rounder = Rounder(found, settings.bias_correction, progress)
