@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from qnn.ir import Graph
+from qnn.ir.graph import all_nodes
 from qnn.op import nn
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.source.naming import kind_of, short_name, tensor_keys
@@ -60,7 +61,7 @@ def check_error(error: float, causes: Sequence[str]) -> None:
 
 
 def check_integers_only(quantized: Graph) -> None:
-    floats = (node for node in quantized.nodes if node.op.name.startswith("nn."))
+    floats = (node for node in all_nodes(quantized) if node.op.name.startswith("nn."))
     kinds = {
         kind_of(node.op)
         for node in floats
@@ -70,6 +71,16 @@ def check_integers_only(quantized: Graph) -> None:
         warn(
             f"TFLite has no integer form of {_listed(sorted(kinds))} here, so the graph is not of "
             "integers only; replace such ops in the model, or register a qnn.quantized_form"
+        )
+
+
+def check_logarithms(layers: Sequence[str]) -> None:
+    """`layers` are those that feed a logarithm and were rounded to 8 bits."""
+    if layers:
+        names = _listed([repr(short_name(each)) for each in layers])
+        warn(
+            f"a logarithm reads {names}, whose small values 8 bits lose; name the layers and log "
+            "in keep_float (--keep-float), or compute these features outside the model"
         )
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from qnn.dtypes import Array
 from qnn.errors import InputError
 from qnn.ir import Graph
@@ -37,3 +39,11 @@ def stream(graph: Graph, engine: str, feedback: Mapping[int, int] | None = None)
         return results[:outputs]
 
     return step
+
+
+def of_one_shape(a: Array, b: Array) -> list[Array]:
+    """Where data decides a size, the shorter result is filled up with zeros."""
+    if a.shape == b.shape:
+        return [a, b]
+    shape = np.maximum(a.shape, b.shape)
+    return [np.pad(x, [(0, more) for more in shape - x.shape]) for x in (a, b)]

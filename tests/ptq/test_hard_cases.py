@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
 
@@ -60,3 +61,33 @@ def test_defaults_reach_the_index(name, with_batches, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "q.onnx", options)
     theirs = least_snr(name, lambda given: session.run(None, dict(zip(names, given, strict=True))))
     assert min(ours, theirs) >= float(case["least_db"])
+
+
+def test_a_profile_of_version_1_serves_weights_that_a_cast_rounds():
+    profile = qnn.ptq.Profile.load(Path(__file__).parent / "fp16_model.version1.profile.json")
+    with pytest.warns(qnn.ptq.QuantizationWarning, match="version 1"):
+        quantized = qnn.ptq.quantize(qnn.load(FOLDER / "fp16_model.onnx"), profile)
+    assert least_snr("fp16_model", lambda given: [qnn.interpret(quantized, *given)]) >= 33
+
+
+def test_tflite_warns_of_what_feeds_a_logarithm():
+    graph = qnn.load(FOLDER / "logmel_front_end.onnx")
+    profile = qnn.ptq.profile(graph, samples("logmel_front_end", "calibration"))
+    with pytest.warns(qnn.ptq.QuantizationWarning, match="a logarithm reads.*keep_float"):
+        qnn.ptq.quantize(graph, profile, arithmetic="tflite")
+
+
+def test_outputs_whose_size_changes_with_rounding_are_measured():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (float[n, 2] x) => (float[k, 2] y) <float[2, 2] w = {1, 0.3, -0.7, 1}, float c = {0}> {
+            s = MatMul(x, w)
+            top = ReduceMax<axes = [1], keepdims = 0>(s)
+            kept = Greater(top, c)
+            y = Compress<axis = 0>(s, kept)
+        }""")
+    graph = qnn.load(model.SerializeToString())
+    batches = [np.random.default_rng(0).normal(size=(2000, 2)).astype("f")]
+    with warnings.catch_warnings(action="ignore"):
+        quantized = qnn.ptq.quantize(graph, qnn.ptq.profile(graph, batches), batches=batches)
+    assert len(qnn.interpret(quantized, *batches)) != len(qnn.interpret(graph, *batches))
+    assert qnn.ptq.compare(graph, quantized, batches).outputs[0].differing > 0

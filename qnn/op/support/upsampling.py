@@ -59,7 +59,8 @@ class Upsampling:
         require(w.shape[0] % self.groups == 0, "w", w, f"filters in {self.groups} equal groups")
         channels = w.shape[3] * self.groups
         takes = f"{channels} channels, for w of shape {w.shape} and groups={self.groups}"
-        require(dims.may_equal(x.shape[3], channels) and 0 not in x.shape[1:3], "x", x, takes)
+        require(dims.may_equal(x.shape[3], channels), "x", x, takes)
+        require(0 not in x.shape[1:3], "x", x, "an image that is not empty")
         image = self._image(x.shape, w.shape)
         visible = all(not isinstance(size, int) or size > 0 for size in image)
         require(visible, "padding", self.padding, "less than the whole result")

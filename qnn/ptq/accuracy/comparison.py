@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from qnn.dtypes import FLOAT32, Array, int_range
 from qnn.errors import InputError, QnnError
-from qnn.ir import Graph, QType, Shape, Value, retype
+from qnn.ir import Graph, QType, Shape, Value, dims, retype
 from qnn.ir.graph import require_graph
 from qnn.ptq import engines
 from qnn.ptq.accuracy.causes import Cause, find_causes
@@ -91,7 +91,11 @@ def compare(
     require_graph("second", second)
     classes = _classes(labels)
     pairs, outputs = pair_tensors(first, second), pair_outputs(first, second)
-    tallies = {pair.first: _Tally(pair) for pair in pairs}
+    decided = first.defined_sizes
+    tallies = {
+        pair.first: _Tally(pair, any(decided & dims.names(size) for size in pair.first.shape))
+        for pair in pairs
+    }
     ours = _returning(first, [pair.first for pair in pairs])
     theirs = _returning(second, [pair.second for pair in pairs])
     run_first, run_second = engines.runner(ours, "native"), engines.runner(theirs, "native")
@@ -108,7 +112,7 @@ def compare(
             tally.add(one, other)
         samples += call.samples
         scores = (_real(a[scored], outputs[0].first), _real(b[scored], outputs[0].second))
-        if holds_scores(scores[0].shape):
+        if holds_scores(scores[0].shape) and scores[0].shape == scores[1].shape:
             if classes is not None and not answers:
                 require_classes(classes, math.prod(scores[0].shape[1:]))
             answers.append(
@@ -198,6 +202,8 @@ def _converted(array: Array, given: Value, wanted: Value) -> Array:
 @attrs.define
 class _Tally:
     pair: Pair
+    #: Whether data decides its size, which may then differ between the graphs.
+    ragged: bool
     #: Sums of a * a, b * b, a * b and (a - b) ** 2, and counts: clipped, differing and all.
     sums: Array = attrs.Factory(lambda: np.zeros(7))
     max_error: float = 0.0
@@ -206,9 +212,9 @@ class _Tally:
     moments: Array | float = 0.0
 
     def add(self, one: Array, other: Array) -> None:
-        if one.shape != other.shape:
+        if one.shape != other.shape and not (self.ragged and one.ndim == other.ndim):
             raise InputError(f"{self.pair.name!r} has the shapes {one.shape} and {other.shape}")
-        a, b = _real(one, self.pair.first), _real(other, self.pair.second)
+        a, b = engines.of_one_shape(_real(one, self.pair.first), _real(other, self.pair.second))
         gain, shift = self._fitted(a, b) if self.pair.equalized else (np.ones(()), np.zeros(()))
         a = a * gain + shift if self.pair.equalized else a
         self.histogram = self.histogram.merge(Histogram.of(a))

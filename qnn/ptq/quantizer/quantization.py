@@ -15,15 +15,16 @@ from qnn.ptq import doubts, hessians
 from qnn.ptq.batches import Batch, Call, calls
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer import chains, equalization, raising, search
+from qnn.ptq.quantizer import chains, equalization, raising, search, unrounded
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.factors import with_source_names
+from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.ports import PORTS, with_integer_ports
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS, Schema
 from qnn.ptq.quantizer.settings import ARITHMETICS, Settings, choice, selected
 from qnn.ptq.quantizer.weights import Rounder
-from qnn.ptq.source.layers import checksums
+from qnn.ptq.source.layers import checksums, is_layer, with_half_weights
 from qnn.ptq.source.naming import as_kinds, as_names, kind_of, tensor_keys
 from qnn.ptq.source.preparation import prepare
 
@@ -94,9 +95,7 @@ def quantize(
         isinstance(max_error, numbers.Real) and 0 < max_error < math.inf
     ):
         raise InputError(f"max_error is {max_error!r}; expected a positive number, such as 0.05")
-    # A profile may leave out what bodies hold, which then stays in float.
-    outer = {*tensor_keys(prepared).values(), *profile.checksums}
-    profile.require_weights({key: crc for key, crc in checksums(prepared).items() if key in outer})
+    _require_same_model(prepared, profile)
     profile = _with_moved_tensors(profile, prepared)
     for key in tensor_keys(prepared).values():
         profile.histogram(key)
@@ -105,9 +104,30 @@ def quantize(
     result = _quantized(prepared, profile, settings, data, max_error, fallback, progress)
     if for_tflite and not keep_float:
         doubts.check_integers_only(result)
+        parts = Parts(prepared, profile, settings)
+        feeding = unrounded.before_a_logarithm(parts) if precision == "int8" else set()
+        keys = {parts.owners[node] for node in feeding if is_layer(node)}
+        doubts.check_logarithms(sorted(keys - settings.in_int16))
     if io != "float" or (for_tflite and result.states):
         result = with_integer_ports(result, prepared, profile, settings, PORTS[io])
     return result.noting(half_ports=graph.notes.half_ports)
+
+
+def _require_same_model(prepared: Graph, profile: Profile) -> None:
+    # A profile may leave out what bodies hold, which then stays in float.
+    outer = {*tensor_keys(prepared).values(), *profile.checksums}
+    sums = {key: crc for key, crc in checksums(prepared).items() if key in outer}
+    differing = [key for key, crc in sums.items() if profile.checksums.get(key, crc) != crc]
+    # Version 1, which has no squares, took weights as they were before a cast to 16 bits.
+    is_first = not any(each.squares for each in profile.channels.values())
+    if differing and is_first and with_half_weights(prepared).issuperset(differing):
+        profile.require_weights(sums | {key: profile.checksums[key] for key in differing})
+        doubts.warn(
+            "the profile is of version 1, which cannot tell whether the 16-bit weights of "
+            f"{differing[0]!r} are this model's; profile again if they may not be"
+        )
+    else:
+        profile.require_weights(sums)
 
 
 def _with_moved_tensors(profile: Profile, prepared: Graph) -> Profile:

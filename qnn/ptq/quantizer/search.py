@@ -87,7 +87,7 @@ def _error(expected: Sequence[Sequence[Array]], actual: Sequence[Sequence[Array]
     """The relative RMS error of the worst output. For integers, the share that differs."""
     errors: list[float] = []
     for wanted, got in zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True):
-        pairs = map(_of_one_shape, wanted, got)
+        pairs = map(engines.of_one_shape, wanted, got)
         a, b = (np.concatenate([x.ravel() for x in side]) for side in zip(*pairs, strict=True))
         if a.dtype.kind != "f":
             errors.append(int(np.count_nonzero(a != b)) / max(a.size, 1))
@@ -96,14 +96,6 @@ def _error(expected: Sequence[Sequence[Array]], actual: Sequence[Sequence[Array]
         noise, signal = np.linalg.norm(a - b), np.linalg.norm(a)
         errors.append(float(noise / signal if signal else noise))
     return float(np.nan_to_num(errors, nan=np.inf).max())
-
-
-def _of_one_shape(a: Array, b: Array) -> list[Array]:
-    """Where data decides a size, the shorter result is filled up with zeros."""
-    if a.shape == b.shape:
-        return [a, b]
-    shape = np.maximum(a.shape, b.shape)
-    return [np.pad(x, [(0, more) for more in shape - x.shape]) for x in (a, b)]
 
 
 def sensitivities(converter: Converter, data: Sequence[Call]) -> dict[str, float]:

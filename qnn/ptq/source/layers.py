@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from qnn.dtypes import FLOAT32
 from qnn.ir import Graph, Node
 from qnn.ir.graph import all_nodes
 from qnn.op import nn, prim
@@ -42,6 +43,17 @@ def checksums(graph: Graph) -> dict[str, int]:
                     key = keys[node.outputs[0]]
                     data = np.ascontiguousarray(value.data, "<f4")
                     found[key] = zlib.crc32(data.data, found.get(key, 0))
+    return found
+
+
+def with_half_weights(graph: Graph) -> set[str]:
+    """The keys of the layers whose weights float16 or bfloat16 holds exactly."""
+    keys, found = all_keys(graph), set()
+    for node in all_nodes(graph):
+        w = node.inputs[1].data if node.outputs[0] in keys and len(node.inputs) > 1 else None
+        # Float16 has 13 bits of mantissa fewer than float32, and bfloat16 16.
+        if w is not None and w.dtype == FLOAT32 and not (w.view(np.uint32) % 2**13).any():
+            found.add(keys[node.outputs[0]])
     return found
 
 
