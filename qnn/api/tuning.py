@@ -110,7 +110,7 @@ def tune(
 
 
 def _in_turns(builds: Sequence[tuple[StepClock, _Choices]], arrays: Sequence[Array]) -> list[Array]:
-    """The ticks of each task in each build. The lower quartile leaves interruptions out."""
+    """The ticks of each task in each build. The least leaves interruptions out."""
     samples: list[list[Array]] = [[] for _ in builds]
     start = time.perf_counter()
     while len(samples[0]) < _ROUNDS or time.perf_counter() < start + _SECONDS:
@@ -118,6 +118,6 @@ def _in_turns(builds: Sequence[tuple[StepClock, _Choices]], arrays: Sequence[Arr
             clock.run(arrays)  # which brings its weights back into the caches
             own.append(clock.run(arrays))
     return [
-        np.bincount(choices.owners, np.quantile(own, 0.25, axis=0), len(choices.counts))
+        np.bincount(choices.owners, np.min(own, 0), len(choices.counts))
         for (_, choices), own in zip(builds, samples, strict=True)
     ]

@@ -8,6 +8,7 @@ from qnn.codegen.emit.module import emit_program
 from qnn.codegen.kernel.table import KERNELS
 from qnn.codegen.kernel.widening import keeps_bytes
 from qnn.codegen.passes import signs
+from qnn.codegen.passes.dead_channels import drop_dead_channels
 from qnn.codegen.passes.foreign import imports_of, refuse_unknown_primitives
 from qnn.codegen.passes.legalize import legalize
 from qnn.codegen.passes.open_sizes import OpenSizesPass
@@ -50,6 +51,7 @@ PIPELINE = (
     *TO_PRIMITIVES,
     OpenSizesPass("conform", then=[SIMPLIFY]),
     _for_target("tabulate", _with_tables),
+    _for_target("prune", drop_dead_channels),
     _for_target("legalize", _legalized, SIMPLIFY),
 )
 

@@ -4,13 +4,15 @@ import functools
 from typing import NamedTuple
 
 from qnn.codegen.plan.views import ceil_div
-from qnn.codegen.target import DotStep, Isa
+from qnn.codegen.target import ChainStep, DotStep, Isa
 from qnn.ir import Size, dims
 
 #: With this few pixels to share them, weights stay 8-bit in memory and widen in registers.
 FEW_PIXELS = 4
 #: What the second-level cache delivers to a loop that also loads from the first.
 _STREAMED_BYTES_PER_CYCLE = 20
+#: And to one that loads little else.
+_LONE_BYTES_PER_CYCLE = 32
 #: What the last-level cache and memory deliver, between them.
 _COLD_BYTES_PER_CYCLE = 7
 _LOADS_PER_CYCLE = 1.7
@@ -92,6 +94,9 @@ def _tile_cycles(isa: Isa, step: DotStep, problem: Problem, pixels: int, vectors
         (effort.loads + effort.folded) / _LOADS_PER_CYCLE,
         _LATENCY if step.cost == 1 else 1,
     )
+    if isinstance(step, ChainStep) and problem.height * problem.width == 1:
+        # Its weights arrive no faster for a longer chain, which only has more excess.
+        busy = max(busy, step_bytes / _LONE_BYTES_PER_CYCLE)
     # Narrow results are packed and stored four vectors at a time.
     finish = totals * problem.tail + 4 * ceil_div(totals, 4) + pixels * (vectors % 4 != 0)
     if problem.excess:

@@ -15,6 +15,10 @@ _MAX_TILE_PIXELS = 6
 _MAX_STRIP_PIXELS = 96
 #: The instructions to guard one record: a third of this at best, and half as many again at worst.
 _GUARD = 48
+#: A projection to this few filters mostly follows a ReLU6, whose values fill their range and fail.
+_NARROW, _BOTTLENECK = 48, 1.3
+#: Timed beside the other 8-bit steps on Zen 3, its instructions take this share of their estimate.
+_FITTED = 0.93
 #: Cycles of overhead.
 _PER_PIXEL, _PER_TILE, _PER_BLOCK, _PER_RECORD = 3, 4, 14, 40
 
@@ -34,6 +38,7 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
         return
     count, records = shape.height * shape.width, shape.taps * ceil_div(shape.run, TERMS)
     needed = ceil_div(shape.filters, isa.lanes)
+    is_bottleneck = shape.taps == 1 and 3 * shape.filters <= min(shape.run, 3 * _NARROW)
     for vectors, blocks in _PANELS:
         if vectors * (blocks - 1) >= needed:
             continue
@@ -48,9 +53,11 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
         finish = (width * (tail + 1) + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
         guard = records * (count * _GUARD / isa.ports + strips * _PER_RECORD)
         cycles = guard + ceil_div(needed, width) * (sums + count * finish)
-        yield Layout(cycles, routines, blocks, capacity)
+        yield Layout(cycles * (_BOTTLENECK if is_bottleneck else 1), routines, blocks, capacity)
 
 
 def _tile(isa: Isa, pixels: int, vectors: int) -> float:
     arithmetic = pixels * vectors * (2 * STEPS + 1)
-    return (arithmetic + isa.load_cost * STEPS * (pixels + vectors)) / isa.ports + _PER_TILE
+    return (
+        _FITTED * (arithmetic + isa.load_cost * STEPS * (pixels + vectors)) / isa.ports + _PER_TILE
+    )
