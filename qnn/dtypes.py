@@ -30,6 +30,7 @@ QUANTIZED = (INT8, UINT8, INT16, UINT16, INT32, UINT32)
 SUPPORTED = (BOOL, *QUANTIZED, INT64, UINT64, FLOAT32, FLOAT64)
 #: float16 is storage: it is moved, selected and cast, but nothing is computed in it.
 STORED = (*SUPPORTED, FLOAT16)
+_STORED_BY_ID = {id(each): each for each in STORED}
 
 #: Types of less than a byte, which only a QType can have: the dtype of their arrays, and the bits.
 NARROW = {f"{byte.name[:-1]}{bits}": (byte, bits) for bits in (4, 2) for byte in (INT8, UINT8)}
@@ -37,6 +38,8 @@ NARROW = {f"{byte.name[:-1]}{bits}": (byte, bits) for bits in (4, 2) for byte in
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """Return `dtype` as one of the NumPy dtypes that a tensor may have."""
+    if id(dtype) in _STORED_BY_ID:  # as nearly all are: every new node asks
+        return _STORED_BY_ID[id(dtype)]
     try:
         found: DType | None = None if dtype is None else np.dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError):

@@ -31,6 +31,8 @@ _MIN_PARALLEL_CYCLES = 6_000
 _CYCLES_PER_THREAD = 600
 #: With open sizes each call branches, and LLVM's time grows faster than a function's branches.
 _CALLS_PER_PART = 16
+#: Without them, it grows faster than a function's calls only once there are many.
+_STATIC_CALLS_PER_PART = 200
 
 _ARGUMENTS = "(ptr %args, i32 %begin, i32 %end, ptr %scratch)"
 _ENTRY = "ptr %constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool"
@@ -168,13 +170,14 @@ class _Module:
         return Pointer("%arena" if buffer.space is Space.ARENA else "%state", buffer.place)
 
     def _emit(self, steps: Sequence[Call | Control[Call]]) -> None:
+        most = _CALLS_PER_PART if self._sizes else _STATIC_CALLS_PER_PART
         for is_call, run in itertools.groupby(steps, lambda step: isinstance(step, Call)):
             alike = list(run)
-            if not (is_call and self._sizes and len(self._codes) > _CALLS_PER_PART):
+            if not (is_call and len(self._codes) > most):
                 self._steps(alike)
                 continue
-            for first in range(0, len(alike), _CALLS_PER_PART):
-                self._part(alike[first : first + _CALLS_PER_PART])
+            for first in range(0, len(alike), most):
+                self._part(alike[first : first + most])
 
     def _part(self, calls: Sequence[Call | Control[Call]]) -> None:
         """Make the calls from a function of their own."""

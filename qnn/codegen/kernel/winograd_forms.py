@@ -5,6 +5,7 @@ Sums wrap at 32 bits, which loses nothing but the top bits that the even part of
 pushes out: its odd part is undone by a product with the modular inverse.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol, Self, TypeVar
 
@@ -49,6 +50,7 @@ class Form:
         return len(self.weights[0])
 
 
+@functools.cache
 def instructions(transform: Callable[..., object], size: int) -> int:
     """How many additions and shifts a transform takes."""
     count = 0
