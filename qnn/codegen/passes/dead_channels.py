@@ -136,12 +136,9 @@ def _channelwise(node: Node) -> Sequence[Value]:
 def _channels_read(node: Node, filters: Array | None) -> Array:
     w, zero = node.inputs[1].data, node.inputs[3].data
     assert w is not None and zero is not None
-    if isinstance(node.op, prim.MatMul):
-        counts = (w != zero).T
-    else:
-        counts = w != zero.reshape(-1, 1, 1, 1)
-    counts = counts if filters is None else counts[filters]
-    return np.asarray(counts.reshape(-1, counts.shape[-1]).any(0))
+    reads = (w != zero).T if w.ndim == 2 else w != zero.reshape(-1, 1, 1, 1)
+    reads = reads if filters is None else reads[filters]
+    return np.asarray(reads.reshape(-1, reads.shape[-1]).any(0))
 
 
 def _rounded_up(read: Array, multiple: int) -> Array | None:

@@ -15,8 +15,9 @@ _MAX_TILE_PIXELS = 6
 _MAX_STRIP_PIXELS = 96
 #: The instructions to guard one record: a third of this at best, and half as many again at worst.
 _GUARD = 48
-#: A projection to this few filters mostly follows a ReLU6, whose values fill their range and fail.
-_NARROW, _BOTTLENECK = 48, 1.3
+#: Values that fill their range fail often. They are likely before a projection to this few filters,
+#: which mostly follows a ReLU6, and in a sum shorter than a record, which mostly reads raw data.
+_NARROW, _OFTEN_FAILING = 48, 1.3
 #: Timed beside the other 8-bit steps on Zen 3, its instructions take this share of their estimate.
 _FITTED = 0.93
 #: Cycles of overhead.
@@ -39,6 +40,7 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
     count, records = shape.height * shape.width, shape.taps * ceil_div(shape.run, TERMS)
     needed = ceil_div(shape.filters, isa.lanes)
     is_bottleneck = shape.taps == 1 and 3 * shape.filters <= min(shape.run, 3 * _NARROW)
+    risk = _OFTEN_FAILING if is_bottleneck or shape.taps * shape.run < TERMS else 1
     for vectors, blocks in _PANELS:
         if vectors * (blocks - 1) >= needed:
             continue
@@ -53,7 +55,7 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
         finish = (width * (tail + 1) + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
         guard = records * (count * _GUARD / isa.ports + strips * _PER_RECORD)
         cycles = guard + ceil_div(needed, width) * (sums + count * finish)
-        yield Layout(cycles * (_BOTTLENECK if is_bottleneck else 1), routines, blocks, capacity)
+        yield Layout(cycles * risk, routines, blocks, capacity)
 
 
 def _tile(isa: Isa, pixels: int, vectors: int) -> float:
