@@ -23,6 +23,7 @@ N = TypeVar("N", bound=Number)
 
 class Transform(Protocol):
     def __call__(self, values: Sequence[N], /) -> list[N]: ...
+    def __hash__(self) -> int: ...
 
 
 @attrs.frozen

@@ -9,9 +9,9 @@ from qnn.codegen.kernel.guarded.weights import STEPS, TERMS
 from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.target import Isa
 
-#: The vectors in a block, and the blocks in a panel.
-_PANELS = ((2, 1), (2, 2), (2, 3), (2, 4), (3, 1), (3, 2))
-_MAX_TILE_PIXELS = 6
+#: With the weights, a word and a product, this tile takes 16 registers.
+_PIXELS, _VECTORS = 6, 2
+_MAX_BLOCKS = 4
 _MAX_STRIP_PIXELS = 96
 #: The instructions to guard one record: a third of this at best, and half as many again at worst.
 _GUARD = 48
@@ -41,25 +41,19 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
     needed = ceil_div(shape.filters, isa.lanes)
     is_bottleneck = shape.taps == 1 and 3 * shape.filters <= min(shape.run, 3 * _NARROW)
     risk = _OFTEN_FAILING if is_bottleneck or shape.taps * shape.run < TERMS else 1
-    for vectors, blocks in _PANELS:
-        if vectors * (blocks - 1) >= needed:
-            continue
-        pixels = min((isa.target.registers - vectors - 2) // vectors, _MAX_TILE_PIXELS)
-        routines = Routines(step, signed, pixels, vectors, isa.lanes)
-        fit = isa.target.l2_bytes // 3 // (records * routines.record_bytes)
-        capacity = max(min(fit, _MAX_STRIP_PIXELS) // pixels, 2) * pixels
-        strips, (tiles, rest) = ceil_div(count, capacity), divmod(count, pixels)
-        block = tiles * _tile(isa, pixels, vectors) + rest * _tile(isa, 1, vectors)
-        sums = records * blocks * (block + strips * _PER_BLOCK)
-        width = vectors * blocks
+    routines = Routines(step, signed, _PIXELS, _VECTORS, isa.lanes)
+    fit = isa.target.l2_bytes // 3 // (records * routines.record_bytes)
+    capacity = max(min(fit, _MAX_STRIP_PIXELS) // _PIXELS, 2) * _PIXELS
+    strips, (tiles, rest) = ceil_div(count, capacity), divmod(count, _PIXELS)
+    block = tiles * _tile(isa, _PIXELS) + rest * _tile(isa, 1) + strips * _PER_BLOCK
+    guard = records * (count * _GUARD / isa.ports + strips * _PER_RECORD)
+    for blocks in range(1, min(ceil_div(needed, _VECTORS), _MAX_BLOCKS) + 1):
+        width = _VECTORS * blocks
         finish = (width * (tail + 1) + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
-        guard = records * (count * _GUARD / isa.ports + strips * _PER_RECORD)
-        cycles = guard + ceil_div(needed, width) * (sums + count * finish)
+        cycles = guard + ceil_div(needed, width) * (records * blocks * block + count * finish)
         yield Layout(cycles * risk, routines, blocks, capacity)
 
 
-def _tile(isa: Isa, pixels: int, vectors: int) -> float:
-    arithmetic = pixels * vectors * (2 * STEPS + 1)
-    return (
-        _FITTED * (arithmetic + isa.load_cost * STEPS * (pixels + vectors)) / isa.ports + _PER_TILE
-    )
+def _tile(isa: Isa, pixels: int) -> float:
+    arithmetic, loads = pixels * _VECTORS * (2 * STEPS + 1), STEPS * (pixels + _VECTORS)
+    return _FITTED * (arithmetic + isa.load_cost * loads) / isa.ports + _PER_TILE
