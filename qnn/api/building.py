@@ -10,12 +10,13 @@ import attrs
 
 from qnn import files
 from qnn.api.loading import Source, as_graph
-from qnn.api.recipe import program_for
+from qnn.api.recipe import program_for, programs_for
 from qnn.codegen import llvm
-from qnn.codegen.aot import footprint, objects, sources
+from qnn.codegen.aot import budget, footprint, objects, sources
 from qnn.codegen.aot.bounds import Bounds
 from qnn.codegen.aot.bundle import Bundle
 from qnn.codegen.passes.open_sizes import given_names
+from qnn.codegen.program import Program
 from qnn.codegen.target import host
 from qnn.codegen.target.machine import Machine
 from qnn.errors import InputError, ModelError, TargetError
@@ -43,7 +44,7 @@ class Build:
     #: On one thread.
     arena_bytes: int
     state_bytes: int
-    #: The inputs and outputs.
+    #: The inputs and outputs, unless they lie in the arena.
     io_bytes: int
     #: An upper bound, which is known only for microcontrollers.
     stack_bytes: int | None
@@ -66,6 +67,7 @@ def build(
     name: str = "model",
     softfp: bool = False,
     bounds: Mapping[str, int] | None = None,
+    ram: int | None = None,
 ) -> Build:
     """Write `NAME.o`, `NAME.h` and an example `main.c` for a graph, or anything that `load` takes.
 
@@ -75,22 +77,35 @@ def build(
 
     `bounds` gives the most that open sizes may be, by name, and the C function then takes those
     sizes. An open first dimension without a bound is built as 1.
+
+    `ram` bounds the arena, state, inputs, outputs and stack together, in bytes. The inputs and
+    outputs then lie in the arena, and layers run in bands of rows as far as that needs.
     """
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name)):
         raise InputError(
             f"the name {name!r} cannot start a C identifier; "
             "expected a letter, then up to 99 letters, digits and underscores"
         )
+    if ram is not None and (
+        isinstance(ram, bool) or not isinstance(ram, numbers.Integral) or ram < 0
+    ):
+        raise InputError(f"ram is {ram!r}; expected a number of bytes")
     folder = files.as_path(folder)
     chosen, machine = _with_softfp(target, triple) if softfp else _platform(target, triple)
     graph = as_graph(graph)
     bounds = _checked(bounds, graph)
     graph = with_batch_of_one(graph, bounds)
-    program = program_for(graph, chosen)
-    bundle = Bundle(
-        name, program, graph.inputs, graph.outputs, chosen, machine, Bounds.of(program, bounds)
-    )
-    code = objects.object_file(bundle)
+
+    def bundled(program: Program) -> Bundle:
+        ports, most = (graph.inputs, graph.outputs), Bounds.of(program, bounds)
+        return Bundle(name, program, *ports, chosen, machine, most, inside=ram is not None)
+
+    if ram is None:
+        bundle = bundled(program_for(graph, chosen))
+    else:
+        program_within = programs_for(graph, chosen)
+        bundle = budget.within(int(ram), lambda limit: bundled(program_within(limit)))
+    program, code = bundle.program, objects.object_file(bundle)
     routines = footprint.routine_bytes(bundle, code)
     result = Build(
         object_file=folder / f"{name}.o",
@@ -101,9 +116,9 @@ def build(
         cpu_features=machine.requires,
         flash_bytes=footprint.object_bytes(code) + routines,
         constant_bytes=program.constants.size,
-        arena_bytes=bundle.memory.arena_bytes(1),
+        arena_bytes=bundle.arena_bytes,
         state_bytes=program.initial_state.size,
-        io_bytes=sum(sources.size_in_bytes(bundle, value) for value in bundle.ports.values()),
+        io_bytes=0 if bundle.inside else sum(map(bundle.size_in_bytes, bundle.ports.values())),
         stack_bytes=footprint.stack_bytes(bundle),
         routine_bytes=routines,
         layers=footprint.layers(bundle, code),

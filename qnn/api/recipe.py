@@ -7,7 +7,7 @@ while no plug-in has a say in them. Otherwise the key is the graph that the plug
 import functools
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakValueDictionary
@@ -224,6 +224,12 @@ def _read_unless_extended(key: str | None) -> tuple[Any, Array] | None:
 def program_for(graph: Graph, target: Target, *, timed: bool = False) -> Program:
     """Generate code for a graph that is within the limits."""
     return _checked(generate_legal(_legal(graph, target), target, timed))
+
+
+def programs_for(graph: Graph, target: Target) -> Callable[[int], Program]:
+    """Give a function that generates code for a limit on the bytes of the tensors."""
+    legal = _legal(graph, target)
+    return lambda limit: _checked(generate_legal(legal, target, False, tensor_limit=limit))
 
 
 def compile_binary(graph: Graph, target: Target, *, timed: bool = False) -> Binary:

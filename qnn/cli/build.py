@@ -39,7 +39,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=MOST",
         help="the most that an open size may be, such as sequence=128; repeat it for each",
     )
+    parser.add_argument(
+        "--ram",
+        type=_bytes,
+        metavar="BYTES",
+        help="the most RAM for the arena, state, inputs, outputs and stack together",
+    )
     parser.add_argument("--layers", action="store_true", help="list each layer's flash and RAM")
+
+
+def _bytes(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes, like 65536")
+    return int(text)
 
 
 def _bound(text: str) -> tuple[str, int]:
@@ -59,6 +71,7 @@ def run(args: argparse.Namespace) -> None:
         name=args.name,
         softfp=args.softfp,
         bounds=dict(args.bound),
+        ram=args.ram,
     )
     if args.json:
         fields = attrs.asdict(built, filter=lambda field, _: args.layers or field.name != "layers")

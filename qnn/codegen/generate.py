@@ -80,6 +80,7 @@ def generate_legal(
     timed: bool,
     choose: Choose = cheapest,
     weights_apart: bool = False,
+    tensor_limit: int | None = None,
 ) -> Program:
-    planned = plan_model(legal, isa_for(target), KERNELS, choose)
+    planned = plan_model(legal, isa_for(target), KERNELS, choose, tensor_limit)
     return attrs.evolve(emit_program(planned, timed, weights_apart), imports=imports_of(legal))

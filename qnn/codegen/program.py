@@ -83,6 +83,8 @@ class Program:
     weights: "tuple[Weights, ...]" = ()
     #: With open sizes, the address of their table follows the outputs' in `io`. Ticks follow it.
     sizes: "OpenSizes | None" = None
+    #: Where the inputs and outputs lie in the arena, if they do. Then `io` is not read.
+    offsets: tuple[int, ...] = ()
 
     def arena_bytes(self, workers: int) -> int:
         """With open sizes, only the part that does not depend on them."""

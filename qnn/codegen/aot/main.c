@@ -8,16 +8,14 @@
 
 #include "${name}.h"
 
-/* One spare element each, since C has no empty arrays. */
-${buffers}
-
-/* C99 cannot align an array, so these have room to be aligned by hand. */
+${buffers}/* C99 cannot align an array, so these have room to be aligned by hand. */
 static unsigned char arena[${NAME}_ARENA_BYTES + ${NAME}_ALIGNMENT];
 static unsigned char state[${NAME}_STATE_BYTES + ${NAME}_ALIGNMENT];
 
+/* A tensor without data of its own lies in the arena. */
 static const struct {
     void *data;
-    size_t bytes, element_bytes;
+    size_t offset, bytes, element_bytes;
 } tensors[] = {
 ${tensors}
 };
@@ -59,6 +57,12 @@ enum { SIZES = 0 };
 static void *aligned(unsigned char *block)
 {
     return block + (${NAME}_ALIGNMENT - (uintptr_t)block % ${NAME}_ALIGNMENT) % ${NAME}_ALIGNMENT;
+}
+
+static void *data_of(int tensor)
+{
+    void *own = tensors[tensor].data;
+    return own ? own : (unsigned char *)aligned(arena) + tensors[tensor].offset;
 }
 
 static int may_use_the_cpu(void)
@@ -112,7 +116,7 @@ int main(int argc, char **argv)
     if (!read_sizes(argv + 1 + TENSORS) || !may_use_the_cpu())
         return 1;
     for (i = 0; i < INPUTS; i++)
-        if (!read_file(argv[1 + i], tensors[i].data, bytes_of(i)))
+        if (!read_file(argv[1 + i], data_of(i), bytes_of(i)))
             return 1;
 
     ${name}_reset(aligned(state));
@@ -123,7 +127,7 @@ int main(int argc, char **argv)
     }
 
     for (i = INPUTS; i < TENSORS; i++)
-        if (!write_file(argv[1 + i], tensors[i].data, bytes_of(i)))
+        if (!write_file(argv[1 + i], data_of(i), bytes_of(i)))
             return 1;
     return 0;
 }

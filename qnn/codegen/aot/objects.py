@@ -4,7 +4,7 @@ import re
 
 from qnn.codegen import llvm
 from qnn.codegen.aot import square_root
-from qnn.codegen.aot.bundle import Bundle
+from qnn.codegen.aot.bundle import MISPLACED, Bundle
 from qnn.codegen.llvm.text import Function, Pointer
 from qnn.codegen.program import ALIGNMENT, ENTRY
 from qnn.dtypes import Array
@@ -89,13 +89,17 @@ def _run(bundle: Bundle) -> str:
         "%parallel_for",
         "%pool",
     ]
+    for address, offset in zip(addresses, bundle.offsets, strict=False):
+        with fn.when(fn.emit(f"icmp ne ptr {address}, {fn.address(Pointer('%arena', offset))}")):
+            fn.return_now(f"i32 {bundle.errors.index(MISPLACED) + 1}")
+    arena = fn.address(Pointer("%arena", bundle.front_bytes))
     if bounds:
         addresses.append(bounds.fill_table(fn, len(bundle.errors)).ref)
     io = fn.at_entry(f"alloca ptr, i32 {len(addresses)}")
     for index, address in enumerate(addresses):
         fn.do(f"store ptr {address}, ptr {fn.emit(f'getelementptr ptr, ptr {io}, i32 {index}')}")
     arguments = (
-        f"ptr @qnn.constants, ptr %arena, ptr %state, ptr {io}, ptr %parallel_for, ptr %pool"
+        f"ptr @qnn.constants, ptr {arena}, ptr %state, ptr {io}, ptr %parallel_for, ptr %pool"
     )
     status = fn.emit(f"call i32 @qnn.run({arguments})")
     if bounds:

@@ -32,15 +32,16 @@ def header(bundle: Bundle) -> str:
         features=_string(",".join(bundle.machine.requires)),
         uses_amx=int("amx-tile" in bundle.machine.requires),
         alignment=ALIGNMENT,
-        arena_bytes=bundle.memory.arena_bytes(1),
-        tensor_bytes=bundle.memory.tensor_bytes,
+        arena_bytes=bundle.arena_bytes,
+        tensor_bytes=bundle.front_bytes + bundle.memory.tensor_bytes,
         scratch_bytes=bundle.memory.scratch_bytes,
         state_bytes=program.initial_state.size,
         input_count=len(bundle.inputs),
         output_count=len(bundle.outputs),
         tensors="\n\n".join(
             _macros(bundle, f"{prefix}_{port.upper()}", value) for port, value in ports
-        ),
+        )
+        + _offsets(bundle),
         parameters="\n".join(
             f"    {'const ' if port.startswith('input') else ''}{_c_type(value.dtype)} *{port},"
             for port, value in ports
@@ -57,24 +58,34 @@ def header(bundle: Bundle) -> str:
 def example(bundle: Bundle) -> str:
     macros = {port: f"{bundle.name}_{port}".upper() for port in bundle.ports}
     given = len(bundle.bounds.sizes.given) if bundle.bounds else 0
+    # Where each tensor lies: in an array of its own, or at an offset in the arena.
+    places = {
+        port: f"NULL, {macro}_OFFSET" if bundle.inside else f"{port}, 0"
+        for port, macro in macros.items()
+    }
+    buffers = [f"static {macro}_TYPE {port}[{macro}_SIZE + 1];" for port, macro in macros.items()]
+    own = ["/* One spare element each, since C has no empty arrays. */", *buffers, "", ""]
+    addresses = (f"({x}_TYPE *)data_of({at})" for at, x in enumerate(macros.values()))
     return _fill(
         "main.c",
         bundle,
-        buffers="\n".join(
-            f"static {macro}_TYPE {port}[{macro}_SIZE + 1];" for port, macro in macros.items()
-        ),
+        buffers="" if bundle.inside else "\n".join(own),
         tensors="\n".join(
-            f"    {{{port}, {macro}_BYTES, sizeof({macro}_TYPE)}},"
+            f"    {{{places[port]}, {macro}_BYTES, sizeof({macro}_TYPE)}},"
             for port, macro in macros.items()
         ),
         usage=" ".join([*macros, *(f"size_{at}" for at in range(given))]).upper(),
         rank=max(value.rank for value in bundle.ports.values()) + 1,
-        arguments=", ".join([*macros, *["sizes"] * bool(bundle.bounds)]),
+        arguments=", ".join([*addresses, *["sizes"] * bool(bundle.bounds)]),
     )
 
 
-def size_in_bytes(bundle: Bundle, value: Value) -> int:
-    return bundle.most(dims.product(value.shape)) * value.dtype.itemsize
+def _offsets(bundle: Bundle) -> str:
+    macros = [
+        f"#define {bundle.name.upper()}_{port.upper()}_OFFSET {offset}"
+        for port, offset in zip(bundle.ports, bundle.offsets, strict=False)
+    ]
+    return _fill("offsets.h", bundle, macros="\n".join(macros)) if macros else ""
 
 
 def _sizes(bundle: Bundle) -> str:
@@ -103,7 +114,7 @@ def _macros(bundle: Bundle, prefix: str, value: Value) -> str:
         "RANK": len(shape),
         "SHAPE": _initializer(shape or (1,)),
         "SIZE": bundle.most(dims.product(value.shape)),
-        "BYTES": size_in_bytes(bundle, value),
+        "BYTES": bundle.size_in_bytes(value),
     }
     if (qtype := value.qtype) and qtype.channels is None:
         macros |= {"SCALE": qtype.scale, "ZERO_POINT": f"({qtype.zero_point})"}

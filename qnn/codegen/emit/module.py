@@ -18,9 +18,9 @@ from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.memory import live_bytes
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
-from qnn.codegen.plan.task import Control, Define, Guard, Repeat, SizeGuard
+from qnn.codegen.plan.task import Control, Define, Every, Guard, Repeat, SizeGuard, flatten
 from qnn.codegen.plan.transaction import Mark
-from qnn.codegen.plan.views import Buffer, Counter, Space, View
+from qnn.codegen.plan.views import Beat, Buffer, Counter, Space, View
 from qnn.codegen.program import ALIGNMENT, ENTRY, Program, StepInfo
 from qnn.ir import Dim, Size, dims
 from qnn.ir.dims import Condition
@@ -64,7 +64,18 @@ def emit_program(model: ModelPlan, timed: bool = False, weights_apart: bool = Fa
         most_threads=module.most_threads,
         sizes=model.sizes and attrs.evolve(model.sizes, scratch=module.scratch),
         weights=module.constants.weights,
+        offsets=dims.static(x.buffer.place for x in model.io if x.buffer.space is Space.ARENA),
     )
+
+
+def _bands(steps: Sequence[Call | Control[Call]]) -> Iterator[tuple[Call, Size]]:
+    """The calls that do a band at a time, and how many bands there are."""
+    for step in steps:
+        for block in step.blocks if isinstance(step, Control) else ():
+            if isinstance(step, Every):
+                yield from ((call, step.beat.length or 1) for call in flatten(block))
+            else:
+                yield from _bands(block)
 
 
 def _growth(call: Call) -> float:
@@ -139,6 +150,7 @@ class _Module:
 
     def reports(self, model: ModelPlan) -> Iterator[StepInfo]:
         live, seen = live_bytes(model.steps, model.lifetimes), set[object]()
+        bands = dict(_bands(model.steps))
         for call, code in self._codes.items():
             read = (call.operands[at].buffer for at in code.operands)
             weights = {each.packing.key: each for each in read if isinstance(each, Weights)}
@@ -146,7 +158,9 @@ class _Module:
             own = code.parameter_bytes + sum(new)
             seen.update(weights)
             sizes = (self._names[code.body][1:], own, live[call] + code.scratch_bytes)
-            yield StepInfo(call.name, call.plan.algorithm, call.operations, *sizes)
+            yield StepInfo(
+                call.name, call.plan.algorithm, call.operations * bands.get(call, 1), *sizes
+            )
 
     def _is_parallel(self, call: Call) -> bool:
         return self._codes[call].items != 1 and (
@@ -156,9 +170,8 @@ class _Module:
     def _pointer(self, buffer: Buffer) -> Pointer:
         fn = self.fn
         if buffer.parent is not None:
-            return fn.advance(
-                self._pointer(buffer.parent), self._counters[buffer.counter], buffer.stride
-            )
+            index = self._count(buffer.counter)
+            return fn.advance(self._pointer(buffer.parent), index, buffer.stride)
         if isinstance(buffer, Weights):
             place = Pointer("%constants", self.constants.places[buffer.packing.key])
             if not self.constants.weights:
@@ -168,6 +181,13 @@ class _Module:
             slot = fn.emit(f"getelementptr ptr, ptr %io, i32 {buffer.place}")
             return Pointer(fn.emit(f"load ptr, ptr {slot}"))
         return Pointer("%arena" if buffer.space is Space.ARENA else "%state", buffer.place)
+
+    def _count(self, counter: Counter | None) -> Index:
+        if not isinstance(counter, Beat):
+            return self._counters[counter]
+        fn = self.fn
+        since = fn.add(self._counters[counter.clock], -counter.start)
+        return fn.pure(f"udiv {fn.index_type} {since}, {counter.period}")
 
     def _emit(self, steps: Sequence[Call | Control[Call]]) -> None:
         most = _CALLS_PER_PART if self._sizes else _STATIC_CALLS_PER_PART
@@ -214,6 +234,8 @@ class _Module:
                 self._table.define(step, source, self._pointer(self._status))
             elif isinstance(step, Repeat):
                 self._repeat(step)
+            elif isinstance(step, Every):
+                self._every(step)
             elif isinstance(step, Mark):
                 self._mark(step)
             elif isinstance(step, Guard):
@@ -283,6 +305,15 @@ class _Module:
             self._counters[counter] = backward if counter.reverse else loop.index
             self._emit(step.blocks[0])
         del self._counters[counter]
+
+    def _every(self, step: Every[Call]) -> None:
+        fn, beat = self.fn, step.beat
+        assert beat.length is not None
+        since = fn.add(self._counters[beat.clock], -beat.start)
+        running = fn.compare_indices("ult", since, beat.length * beat.period)
+        due = fn.compare_indices("eq", since, fn.times(self._count(beat), beat.period))
+        with fn.when(fn.pure(f"and i1 {running}, {due}")):
+            self._emit(step.blocks[0])
 
     def _timed(self, call: Call) -> None:
         assert self._clock is not None

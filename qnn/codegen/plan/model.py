@@ -9,6 +9,7 @@ from qnn.codegen.open_sizes import OpenSizes
 from qnn.codegen.passes.open_sizes import given_names
 from qnn.codegen.plan import memory, typical
 from qnn.codegen.plan.aliasing import without_copies
+from qnn.codegen.plan.bands.fitting import fit
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.outlining import Status
 from qnn.codegen.plan.schedule import Scheduler, counted_steps
@@ -43,14 +44,28 @@ class ModelPlan:
 
 
 def plan_model(
-    graph: Graph, isa: Isa, kernels: Sequence[type[KernelPlan]], choose: Choose
+    graph: Graph,
+    isa: Isa,
+    kernels: Sequence[type[KernelPlan]],
+    choose: Choose,
+    tensor_limit: int | None = None,
 ) -> ModelPlan:
-    """Schedule a legalized graph, select its kernels, and place its buffers."""
+    """Schedule a legalized graph, select its kernels, and place its buffers.
+
+    With `tensor_limit` and no open size, inputs and outputs lie in the arena, and the plan
+    is the fastest whose `tensor_bytes` are no more. If there is none, it is the smallest.
+    """
     with typical.sizes_of(graph):
-        return _plan(graph, isa, kernels, choose)
+        return _plan(graph, isa, kernels, choose, tensor_limit)
 
 
-def _plan(graph: Graph, isa: Isa, kernels: Sequence[type[KernelPlan]], choose: Choose) -> ModelPlan:
+def _plan(
+    graph: Graph,
+    isa: Isa,
+    kernels: Sequence[type[KernelPlan]],
+    choose: Choose,
+    tensor_limit: int | None,
+) -> ModelPlan:
     io = [
         View.dense(value.shape, value.dtype, Space.CALLER, index)
         for index, value in enumerate((*graph.inputs, *graph.outputs))
@@ -74,13 +89,25 @@ def _plan(graph: Graph, isa: Isa, kernels: Sequence[type[KernelPlan]], choose: C
         tasks = marked(tasks, mark, status)
         initial.append((mark, np.zeros((), BOOL)))
 
-    steps = list(select(tasks, kernels, choose))
-    spans = memory.lifetimes(steps, status.view.buffer)
-    fixed = {buffer: span for buffer, span in spans.items() if isinstance(buffer.size, int)}
-    areas = memory.share_areas({b: span for b, span in spans.items() if b not in fixed})
-    tensor_bytes = memory.place_buffers(fixed) + OVERREAD
-    sizes = _open_sizes(graph, steps, status, areas)
-    return ModelPlan(isa, steps, status, io, initial, spans, tensor_bytes, sizes)
+    first, last = ([x.buffer for x in (status.view, *ends)] for ends in (io[:inputs], io[inputs:]))
+    if (tensor_limit is not None or isa.target.small) and not _has_open_sizes(graph):
+        for view in io if tensor_limit is not None else ():
+            view.buffer.space = Space.ARENA
+        limit = None if tensor_limit is None else tensor_limit - OVERREAD
+        (steps, spans, arena), sizes = fit(tasks, kernels, choose, first, last, limit), None
+    else:
+        steps = list(select(tasks, kernels, choose))
+        spans = memory.lifetimes(steps, first, last)
+        fixed = {buffer: span for buffer, span in spans.items() if isinstance(buffer.size, int)}
+        areas = memory.share_areas({b: span for b, span in spans.items() if b not in fixed})
+        arena, sizes = memory.largest_first(fixed), _open_sizes(graph, steps, status, areas)
+    for buffer, place in arena.places.items():
+        buffer.place = place
+    return ModelPlan(isa, steps, status, io, initial, spans, arena.size + OVERREAD, sizes)
+
+
+def _has_open_sizes(graph: Graph) -> bool:
+    return bool(given_names(graph)) or any(True for _ in _defined(graph))
 
 
 def _defined(graph: Graph) -> Iterator[tuple[str, Size | None]]:

@@ -17,6 +17,16 @@ def cheapest(task: Task, candidates: Sequence[Candidate]) -> Candidate:
     return min(candidates, key=lambda candidate: candidate.cost)
 
 
+def candidates_for(task: Task, kernels: Sequence[type[KernelPlan]]) -> list[Candidate]:
+    able = [kernel for kernel in kernels if kernel.takes_open_sizes or task.is_static]
+    candidates = [candidate for kernel in able for candidate in kernel.candidates(task)]
+    if not candidates:
+        what = f"{task.op.name} {task.name!r}" if task.op else repr(task.name)
+        kernel = "kernel" if task.is_static else "kernel for open sizes"
+        raise UnsupportedError(f"{what} has no {kernel} on the target {task.isa.target.name!r}")
+    return candidates
+
+
 def select(
     steps: Sequence[Task | Control[Task]], kernels: Sequence[type[KernelPlan]], choose: Choose
 ) -> Iterator[Call | Control[Call]]:
@@ -25,13 +35,7 @@ def select(
             blocks = tuple(list(select(block, kernels, choose)) for block in task.blocks)
             yield attrs.evolve(cast(Control[Call], task), blocks=blocks)
             continue
-        able = [kernel for kernel in kernels if kernel.takes_open_sizes or task.is_static]
-        candidates = [candidate for kernel in able for candidate in kernel.candidates(task)]
-        if not candidates:
-            what = f"{task.op.name} {task.name!r}" if task.op else repr(task.name)
-            kernel = "kernel" if task.is_static else "kernel for open sizes"
-            raise UnsupportedError(f"{what} has no {kernel} on the target {task.isa.target.name!r}")
-        chosen = choose(task, candidates)
+        chosen = choose(task, candidates_for(task, kernels))
         for source, destination in chosen.copies:
             yield from select(copy_tasks(task.name, task.isa, source, destination), kernels, choose)
         for call in chosen.build():

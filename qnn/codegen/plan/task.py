@@ -9,7 +9,7 @@ import attrs
 
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.outlining import copy_epilogue
-from qnn.codegen.plan.views import Buffer, Counter, View
+from qnn.codegen.plan.views import Beat, Buffer, Counter, View
 from qnn.codegen.target import Isa
 from qnn.ir import Op, Size
 from qnn.ir.dims import Condition
@@ -66,6 +66,13 @@ class Repeat(Control[Step]):
     """A loop over one block, which ends early once its condition, if it has one, is false."""
 
     counter: Counter
+
+
+@attrs.frozen(eq=False)
+class Every(Control[Step]):
+    """Inside a loop, runs its block at the steps at which the beat takes each of its values."""
+
+    beat: Beat
 
 
 @attrs.frozen(eq=False)

@@ -9,7 +9,7 @@ from qnn.codegen.plan.call import Call, KernelPlan, Operand
 from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
-from qnn.codegen.plan.task import Control, Define, Guard, Repeat, SizeGuard
+from qnn.codegen.plan.task import Control, Define, Every, Guard, Repeat, SizeGuard
 from qnn.codegen.plan.transaction import Mark
 from qnn.codegen.plan.views import Space
 from qnn.codegen.target import DotStep
@@ -62,6 +62,8 @@ def _heading(step: Control[Call]) -> str:
         return f"{'define' if step.takes_effect else 'make room for'} {', '.join(values)}"
     if isinstance(step, Mark):
         return f"{step.action} the mark at {test}"
+    if isinstance(step, Every):
+        return f"{step.beat.length} times, every {step.beat.period} from {step.beat.start}:"
     if isinstance(step, Repeat):
         count = "" if step.counter.length is None else f" {step.counter.length}"
         return f"repeat{count}{' backward' * step.counter.reverse}{f' while {test}' * bool(test)}:"

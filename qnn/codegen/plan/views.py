@@ -55,6 +55,15 @@ class Counter:
     reverse: bool
 
 
+@attrs.frozen(eq=False)
+class Beat(Counter):
+    """Counts every `period` steps of another loop, from its step `start` on."""
+
+    clock: Counter
+    start: int
+    period: int
+
+
 @attrs.define(eq=False)
 class Buffer:
     space: Space

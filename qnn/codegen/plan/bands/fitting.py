@@ -1,0 +1,107 @@
+"""Chooses the chains that bring a model's arena under a limit at the least cost."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from qnn.codegen.plan import memory
+from qnn.codegen.plan.bands.loop import Step
+from qnn.codegen.plan.bands.segments import Segment, Segments
+from qnn.codegen.plan.call import Call, KernelPlan
+from qnn.codegen.plan.selection import Choose, candidates_for, select
+from qnn.codegen.plan.task import Control, Task
+from qnn.codegen.plan.views import Buffer
+
+#: Once the peak is at its least, the rest may shrink to these parts of it, to leave fewer gaps.
+_SQUEEZES = (0.9, 0.75, 0.5)
+
+
+class Placed(NamedTuple):
+    steps: list[Call | Control[Call]]
+    lifetimes: dict[Buffer, range]
+    arena: memory.Places
+
+
+def fit(
+    steps: Sequence[Step],
+    kernels: Sequence[type[KernelPlan]],
+    choose: Choose,
+    first: Sequence[Buffer],
+    last: Sequence[Buffer],
+    limit: int | None,
+) -> Placed:
+    """The fastest plan within the limit or, if there is none, the smallest.
+
+    The default limit is what an interpreter would need. The plans to choose from do not depend on
+    the limit, so the size of the smallest is a limit that can be met.
+    """
+
+    def cycles_of(task: Task) -> float:
+        return min(candidate.cost for candidate in candidates_for(task, kernels))
+
+    segments = Segments(steps, first, last, cycles_of)
+    limit = segments.peak_without_borders() if limit is None else limit
+
+    @functools.cache
+    def calls_of(segment: Segment) -> list[Call | Control[Call]]:
+        return list(select(segments.steps(segment), kernels, choose))
+
+    @functools.cache
+    def placed(*route: Segment) -> Placed:
+        calls = [call for segment in route for call in calls_of(segment)]
+        spans = memory.lifetimes(calls, first, last)
+        leads = {pair: n for x in route if x.chain for pair, n in x.chain.leads.items()}
+        return Placed(calls, spans, memory.tightest_places(spans, leads, _peak(route)))
+
+    routes, smallest = [], None
+    for route in _routes(segments):
+        routes.append(route)
+        if _peak(route) <= limit and (plan := placed(*route)).arena.size <= limit:
+            return plan
+    for route in reversed(routes):
+        if smallest is None or _peak(route) <= smallest.arena.size:
+            plan = placed(*route)
+            smallest = (
+                plan if smallest is None or plan.arena.size <= smallest.arena.size else smallest
+            )
+    assert smallest is not None
+    return smallest
+
+
+def _peak(route: Sequence[Segment]) -> int:
+    return max((segment.size for segment in route), default=0)
+
+
+def _routes(segments: Segments) -> Iterator[list[Segment]]:
+    """Ways to cover all steps with segments, from the fastest to the smallest."""
+    route, count = segments.plain, len(segments.plain)
+    yield route
+    least = [0.0] + [math.inf] * count
+    for each in segments.all:
+        least[each.stop] = min(least[each.stop], max(least[each.start], each.size))
+    floor = int(least[count])
+    while (peak := _peak(route)) > floor:
+        limit = max(peak - 1 - peak // 100, floor)
+        yield (route := _fastest(segments.all, count, limit, limit))
+    for part in _SQUEEZES:
+        yield _fastest(segments.all, count, floor, int(floor * part))
+
+
+def _fastest(segments: Sequence[Segment], count: int, limit: int, aim: int) -> list[Segment]:
+    """Of the routes within `limit`, the fastest of those that exceed `aim` least."""
+    costs: dict[int, tuple[int, float]] = {0: (0, 0.0)}
+    last: dict[int, Segment] = {}
+    for each in segments:
+        if each.size <= limit and each.start in costs:
+            excess, cycles = costs[each.start]
+            cost = (excess + max(each.size - aim, 0) ** 2, cycles + each.cycles)
+            if each.stop not in costs or cost < costs[each.stop]:
+                costs[each.stop], last[each.stop] = cost, each
+    route = []
+    while count:
+        route.append(last[count])
+        count = route[-1].start
+    return route[::-1]
