@@ -131,9 +131,7 @@ class Segments:
                 if len(table.stages) == _MAX_STAGES or not table.add(rows, band):
                     return
                 cycles += self._band_cycles(rows, band)
-            elif not _is_border(step):
-                return
-            elif isinstance(step, Task) and step.operands[1].buffer in table.writers:
+            elif not _is_border(step) or not self._fills.isdisjoint(table.writers):
                 return
             live |= self._live[at]
             for buffer in [each for each in table.readers if self._uses[each][-1] == at]:
