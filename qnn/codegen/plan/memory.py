@@ -71,10 +71,10 @@ def live_bytes(
 def _covered(buffers: set[Buffer]) -> Size:
     """Bytes that a result shares with its source count once."""
     known = [dims.static([x.place, x.size]) for x in buffers if isinstance(x.size, int)]
-    total, end = sum(x.size for x in buffers if not isinstance(x.size, int)), 0
+    total = end = 0
     for place, size in sorted(known):
         total, end = total + max(place + size - max(place, end), 0), max(end, place + size)
-    return total
+    return total + sum(x.size for x in buffers if not isinstance(x.size, int))
 
 
 def _size(buffer: Buffer) -> int:
