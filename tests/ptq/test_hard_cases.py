@@ -64,7 +64,7 @@ def test_defaults_reach_the_index(name, with_batches, tmp_path):
 
 
 def test_a_profile_of_version_1_serves_weights_that_a_cast_rounds():
-    profile = qnn.ptq.Profile.load(Path(__file__).parent / "fp16_model.version1.profile.json")
+    profile = qnn.ptq.Profile.load(Path(__file__).parent / "version1/fp16_model.profile.json")
     with pytest.warns(qnn.ptq.QuantizationWarning, match="version 1"):
         quantized = qnn.ptq.quantize(qnn.load(FOLDER / "fp16_model.onnx"), profile)
     assert least_snr("fp16_model", lambda given: [qnn.interpret(quantized, *given)]) >= 33
@@ -91,3 +91,14 @@ def test_outputs_whose_size_changes_with_rounding_are_measured():
         quantized = qnn.ptq.quantize(graph, qnn.ptq.profile(graph, batches), batches=batches)
     assert len(qnn.interpret(quantized, *batches)) != len(qnn.interpret(graph, *batches))
     assert qnn.ptq.compare(graph, quantized, batches).outputs[0].differing > 0
+
+
+@pytest.mark.filterwarnings("ignore::qnn.ptq.QuantizationWarning")
+@pytest.mark.parametrize("name", ["conv_3d_transpose", "rfft2d", "segment_sum"])
+def test_a_profile_of_version_1_serves_operators_that_it_knows_by_other_steps(name):
+    stem = Path(__file__).parent / "version1" / name
+    graph = qnn.load(stem.with_suffix(".tflite"))
+    quantized = qnn.ptq.quantize(graph, qnn.ptq.Profile.load(stem.with_suffix(".profile.json")))
+    x = np.random.default_rng(0).uniform(0.1, 0.9, graph.inputs[0].shape).astype("f")
+    wanted, found = (np.array(qnn.interpret(each, x)) for each in (graph, quantized))
+    assert np.linalg.norm(wanted - found) < 0.02 * np.linalg.norm(wanted)

@@ -4,27 +4,24 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import attrs
-
 from qnn.errors import InputError
 from qnn.ir import Graph
 from qnn.op import nn
-from qnn.op.prim.movement import Movement
 from qnn.op.runtimes import TFLITE
 from qnn.ptq import doubts, hessians
 from qnn.ptq.batches import Batch, Call, calls
-from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import chains, equalization, raising, search, unrounded
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.factors import with_source_names
+from qnn.ptq.quantizer.matching import matched
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.ports import PORTS, with_integer_ports
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS, Schema
 from qnn.ptq.quantizer.settings import ARITHMETICS, Settings, choice, selected
 from qnn.ptq.quantizer.weights import Rounder
-from qnn.ptq.source.layers import checksums, is_layer, with_half_weights
+from qnn.ptq.source.layers import is_layer
 from qnn.ptq.source.naming import as_kinds, as_names, kind_of, tensor_keys
 from qnn.ptq.source.preparation import prepare
 
@@ -95,10 +92,8 @@ def quantize(
         isinstance(max_error, numbers.Real) and 0 < max_error < math.inf
     ):
         raise InputError(f"max_error is {max_error!r}; expected a positive number, such as 0.05")
-    _require_same_model(prepared, profile)
-    profile = _with_moved_tensors(profile, prepared)
-    for key in tensor_keys(prepared).values():
-        profile.histogram(key)
+    profile, unknown = matched(profile, graph, prepared)
+    settings = raising.raised(settings, unknown, "float")
     doubts.check_data(prepared, profile)
     data = None if batches is None else calls(prepared, batches, "rounding" * progress)
     result = _quantized(prepared, profile, settings, data, max_error, fallback, progress)
@@ -111,41 +106,6 @@ def quantize(
     if io != "float" or (for_tflite and result.states):
         result = with_integer_ports(result, prepared, profile, settings, PORTS[io])
     return result.noting(half_ports=graph.notes.half_ports)
-
-
-def _require_same_model(prepared: Graph, profile: Profile) -> None:
-    # A profile may leave out what bodies hold, which then stays in float.
-    outer = {*tensor_keys(prepared).values(), *profile.checksums}
-    sums = {key: crc for key, crc in checksums(prepared).items() if key in outer}
-    differing = [key for key, crc in sums.items() if profile.checksums.get(key, crc) != crc]
-    # Version 1, which has no squares, took weights as they were before a cast to 16 bits.
-    is_first = not any(each.squares for each in profile.channels.values())
-    if differing and is_first and with_half_weights(prepared).issuperset(differing):
-        profile.require_weights(sums | {key: profile.checksums[key] for key in differing})
-        doubts.warn(
-            "the profile is of version 1, which cannot tell whether the 16-bit weights of "
-            f"{differing[0]!r} are this model's; profile again if they may not be"
-        )
-    else:
-        profile.require_weights(sums)
-
-
-def _with_moved_tensors(profile: Profile, prepared: Graph) -> Profile:
-    """Give a tensor that the profile lacks the values that it is moved from.
-
-    The steps within one of a file's operators may have had other names when it was made.
-    """
-    keys, tensors = tensor_keys(prepared), dict(profile.tensors)
-    for node in prepared.nodes:
-        key = keys.get(node.outputs[0])
-        if key and key not in tensors and isinstance(node.op, Movement | nn.UpdateCache):
-            sources = [x for x in node.inputs if x.dtype == node.outputs[0].dtype]
-            if all(x.data is not None or keys[x] in tensors for x in sources):
-                first, *rest = (
-                    tensors[keys[x]] if x.data is None else Histogram.of(x.data) for x in sources
-                )
-                tensors[key] = first.merge(*rest) if rest else first
-    return attrs.evolve(profile, tensors=tensors)
 
 
 def _quantized(
