@@ -7,8 +7,8 @@ extern void _start(void);
 
 static void reset(void)
 {
-#ifdef __ARM_FP
-    *(volatile uint32_t *)0xE000ED88 |= 0xFu << 20; /* turns the floating-point unit on */
+#if defined __ARM_FP || defined __ARM_FEATURE_MVE
+    *(volatile uint32_t *)0xE000ED88 |= 0xFu << 20; /* turns floats and Helium on */
     __asm__ volatile("dsb\n isb");
 #endif
     _start();

@@ -11,6 +11,7 @@ import numpy as np
 STRICT = ("-O1", "-Wall", "-Wextra", "-Werror")
 EXAMPLES = Path(__file__).parents[2] / "examples/deploy"
 _START = EXAMPLES / "cortex_m_start.c"
+_M55F = ("-mcpu=cortex-m55", "-mfloat-abi=hard")
 
 
 @attrs.frozen
@@ -77,11 +78,18 @@ def _aarch64(target, cpu):
     )
 
 
-def _cortex_m(triple, *flags, machine="mps2-an386"):
+def _cortex_m(triple, *flags, machine="mps2-an386", target=None):
     vectors = "0x10000000" if machine == "mps2-an521" else "0"
     link = ("--specs=rdimon.specs", f"-Wl,--section-start=.vectors={vectors}", str(_START))
     board = ("-machine", machine, "-nographic", "-semihosting", "-kernel")
-    return Platform(triple, None, ("arm-none-eabi-gcc", *flags, *link), ("qemu-system-arm", *board))
+    compiler = ("arm-none-eabi-gcc", *flags, *link)
+    return Platform(triple, target, compiler, ("qemu-system-arm", *board))
+
+
+def _cortex_m55(triple, target, *flags):
+    """The memory at address 0 is small and holds the heap, so code and constants go elsewhere."""
+    place = "-Wl,-Ttext-segment=0x60000000,-Tdata=0x1000"
+    return _cortex_m(triple, *flags, place, machine="mps3-an547", target=target)
 
 
 def _armv7(target):
@@ -134,4 +142,10 @@ PLATFORMS = {
     "cortex-m33": _cortex_m("thumbv8m.main-none-eabi", "-march=armv8-m.main", machine="mps2-an521"),
     "cortex-m4": _cortex_m("thumbv7em-none-eabi", "-mcpu=cortex-m4"),
     "cortex-m4f": _cortex_m("thumbv7em-none-eabihf", "-mcpu=cortex-m4", "-mfloat-abi=hard"),
+    "cortex-m4-generic": _cortex_m("thumbv7em-none-eabi", "-mcpu=cortex-m4", target="generic"),
+    "cortex-m33-dsp": _cortex_m55("thumbv8m.main-none-eabi", "dsp", "-mcpu=cortex-m33"),
+    "cortex-m55": _cortex_m55("thumbv8.1m.main-none-eabi", None, "-mcpu=cortex-m55"),
+    "cortex-m55-generic": _cortex_m55("thumbv8.1m.main-none-eabi", "generic", "-mcpu=cortex-m55"),
+    "dsp": _cortex_m55("thumbv8.1m.main-none-eabihf", "dsp", *_M55F),
+    "helium": _cortex_m55("thumbv8.1m.main-none-eabihf", "helium", *_M55F),
 }

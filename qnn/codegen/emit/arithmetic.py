@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Vec, like
-from qnn.codegen.passes.ops import DotPair, Flip, ScaleFloor, ScaleTrunc, ScaleWide
+from qnn.codegen.passes.ops import DotPair, Flip, ScaleFloor, ScaleTrunc, ScaleWide, ScaleWord
 from qnn.codegen.plan.proofs import Proof
 from qnn.codegen.target import Isa
 from qnn.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT16, INT32, UINT32, DType
@@ -86,6 +86,8 @@ class Arithmetic:
                 return fn.binary("xor", x, 128)._replace(dtype=node.outputs[0].dtype)
             case ScaleFloor():
                 return self._scale_floor(op.signed, *operands)
+            case ScaleWord():
+                return self._scale_word(op, *operands)
             case ScaleTrunc():
                 return self._scale_trunc(op.signed, *operands)
             case ScaleWide():
@@ -186,6 +188,13 @@ class Arithmetic:
         if signed:
             high = fn.binary("add", high, fn.binary("ashr", x, 31))
         return fn.binary("ashr", high, shift)
+
+    def _scale_word(self, op: ScaleWord, x: Vec, multiplier: Vec, addend: Vec, shift: Vec) -> Vec:
+        fn = self.fn
+        high = self.isa.high_word(fn, x, multiplier, addend, op.doubled, op.rounded)
+        if op.signed:
+            high = fn.binary("add", high, fn.binary("ashr", x, 31))
+        return fn.binary("ashr", high, fn.resize(shift, INT32))
 
     def _scale_wide(self, signed: bool, x: Vec, ratio: Vec, offset: Vec) -> Vec:
         fn = self.fn

@@ -62,7 +62,7 @@ class Cursor:
     def store(self, points: Sequence[Point], known: Known | None = None) -> None:
         view = self.epilogue.views[0]
         base = self.frame.pointer(view, self._indices)
-        narrowing = self.epilogue.narrowing
+        narrowing = self.epilogue.narrowing if self.frame.isa.narrows_together else None
         size = _BUNDLE if narrowing is None else 4 // view.dtype.itemsize
         if narrowing is None and self.epilogue.cost > _LONG:
             size = ceil_div(len(points), ceil_div(len(points), _LONG_BUNDLE))

@@ -21,6 +21,7 @@ from qnn.codegen.emit.blocks import accumulate, product_block
 from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.tiling import Tiling, tilings
+from qnn.codegen.kernel.strip.depthwise import takes_strips
 from qnn.codegen.llvm.text import Index, Pointer, Vec
 from qnn.codegen.passes.legalize import is_depthwise
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
@@ -101,7 +102,7 @@ class Depthwise(KernelPlan):
     @classmethod
     def candidates(cls, task: Task) -> Iterator[Candidate]:
         op, epilogue, lanes, copies = task.op, task.epilogue, task.isa.lanes, Copies()
-        if epilogue is None or not isinstance(op, prim.Conv):
+        if epilogue is None or not isinstance(op, prim.Conv) or takes_strips(task):
             return
         x, w = task.operands[:2]
         if w.buffer.data is None or not (w.is_static and is_depthwise(op, w.shape, w.dtype)):

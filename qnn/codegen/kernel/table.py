@@ -14,6 +14,8 @@ from qnn.codegen.kernel.guarded.product import GuardedGemm
 from qnn.codegen.kernel.matrix_unit import MatrixUnitGemm
 from qnn.codegen.kernel.row import Rows
 from qnn.codegen.kernel.scatter import Scatter
+from qnn.codegen.kernel.strip.depthwise import StripDepthwise
+from qnn.codegen.kernel.strip.product import StripProduct
 from qnn.codegen.kernel.winograd import Winograd
 from qnn.codegen.plan.call import KernelPlan
 
@@ -22,6 +24,8 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     GuardedGemm,
     MatrixUnitGemm,
     Winograd,
+    StripProduct,
+    StripDepthwise,
     Depthwise,
     BlockedProduct,
     BlockedRows,

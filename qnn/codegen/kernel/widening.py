@@ -21,6 +21,8 @@ from qnn.op import prim
 def keeps_bytes(
     op: prim.Conv | prim.MatMul, x: DType, center: Value | None, w: Array, result: Shape, isa: Isa
 ) -> bool:
+    if isa.strip_dots and w.dtype == INT8:
+        return True
     runs = _runs(op, w)
     if (
         isinstance(op, prim.Conv)

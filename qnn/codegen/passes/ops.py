@@ -51,6 +51,23 @@ class ScaleFloor(_Int32):
 
 
 @attrs.frozen
+class ScaleWord(_Int32):
+    """`ScaleFloor` with an addend whose low word is 2^31 if `rounded`, or else 0.
+
+    It takes the addend's high word, and an int8 shift. If `doubled`, 2x stands in for x.
+    """
+
+    name = "cpu.scale_word"
+    signed: bool
+    doubled: bool
+    rounded: bool
+
+    def evaluate(self, x: Array, multiplier: Array, addend: Array, shift: Array) -> Array:
+        product = (x.astype(np.int64) << self.doubled) * multiplier + self.rounded * 2**31
+        return np.asarray((product >> 32) + addend - (self.signed & (x < 0)) >> shift).astype(INT32)
+
+
+@attrs.frozen
 class ScaleTrunc(_Int32):
     """The integer part of f * high + fma(f, low, offset), where f is float32(x).
 

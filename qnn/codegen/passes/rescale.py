@@ -7,10 +7,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from qnn.codegen.passes.ops import ScaleFloor, ScaleTrunc, ScaleWide
+from qnn.codegen.passes.ops import ScaleFloor, ScaleTrunc, ScaleWide, ScaleWord
 from qnn.codegen.passes.ranges import Bounds, Ranges
 from qnn.codegen.target import TowardZero
-from qnn.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
+from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, Array, DType
 from qnn.ir import Value, const
 from qnn.op import prim
 from qnn.rewrite import Pattern, constant, either, match, where
@@ -93,12 +93,12 @@ def cheaper_form(
         form = _wide_form(rescale, first, last, reached, Bounds(least, most))
         if form is not None:
             return form + offset if offset else form
-    elif few and rounding is not TowardZero.UNAVAILABLE:
+    elif few and rounding in (TowardZero.BY_INSTRUCTION, TowardZero.BY_MODE):
         op = ScaleTrunc(low < 0, rounding is TowardZero.BY_MODE)
         form = _float_form(op, rescale, first, last, range(low + 1, high + 1))
         if form is not None:
             return form + offset if offset else form
-    return _integer_form(rescale, offset, first, last, Bounds(least, most))
+    return _integer_form(rescale, offset, first, last, Bounds(least, most), rounding)
 
 
 def _constant(values: Array, dtype: DType) -> Value:
@@ -107,24 +107,37 @@ def _constant(values: Array, dtype: DType) -> Value:
 
 
 def _integer_form(
-    rescale: Rescale, offset: int, first: Array, last: Array, x: Bounds
+    rescale: Rescale, offset: int, first: Array, last: Array, x: Bounds, rounding: TowardZero
 ) -> Value | None:
     # Dead channels have huge biases and shifts, but only one result.
     dead = (first == last) & (np.abs(first) < 2**20)
     multiplier = np.where(dead, 0, rescale.multiplier)
     shift = np.where(dead, 34, rescale.shift)
     addend = np.where(dead, (first << 34) + 2**33, rescale.addend)
-    if rescale.signed and not (dead | ((x.low > -(2**30)) & (x.high < 2**30))).all():
+    may_double = (dead | ((x.low > -(2**30)) & (x.high < 2**30))).all()
+    if rescale.signed and not may_double:
         return None
     folded = offset if (abs(offset) * 2.0**shift <= 2.0**59).all() else 0
     addend = addend + (folded << shift)
-    if rescale.signed:
-        if (shift > 61).any():
-            return None
+    if rescale.signed and (shift > 61).any():
+        return None
+    in_words = rounding is TowardZero.IN_WORDS
+    quarters = in_words and (addend % 2**31 != 0).any() and may_double and (shift <= 61).all()
+    if doubled := bool(rescale.signed or (quarters and _low_word(2 * addend, dead) is not None)):
         addend, shift = 2 * addend, shift + 1
-    operands = _constant(multiplier, INT32), _constant(addend, INT64), _constant(shift - 32, INT32)
-    form = ScaleFloor(rescale.signed)(rescale.x, *operands)
+    factor = _constant(multiplier, INT32)
+    if in_words and (low := _low_word(addend, dead)) is not None:
+        op = ScaleWord(rescale.signed, doubled, rounded=low != 0)
+        form = op(rescale.x, factor, _constant(addend >> 32, INT32), _constant(shift - 32, INT8))
+    else:
+        operands = factor, _constant(addend, INT64), _constant(shift - 32, INT32)
+        form = ScaleFloor(rescale.signed)(rescale.x, *operands)
     return form if folded == offset else form + offset
+
+
+def _low_word(addend: Array, dead: Array) -> int | None:
+    """That of every live channel's addend, if it is 0 or one half."""
+    return next((low for low in (0, 2**31) if (dead | (addend % 2**32 == low)).all()), None)
 
 
 def _float_form(

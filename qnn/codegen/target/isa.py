@@ -11,6 +11,7 @@ from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Pointer, Vec, like, splat
 from qnn.codegen.target.amx import MatrixUnit
 from qnn.codegen.target.steps import ChainStep, DotStep, portable_dot
+from qnn.codegen.target.strips import StripDots
 from qnn.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
 from qnn.errors import TargetError
 from qnn.target import Target, define_target
@@ -25,6 +26,8 @@ class TowardZero(enum.Enum):
     BY_MODE = enum.auto()
     #: It cannot, but float64 vectors have the bits to spare, and beat 64-bit products.
     IN_FLOAT64 = enum.auto()
+    #: It cannot, but one instruction gives the high word of a product.
+    IN_WORDS = enum.auto()
 
 
 class Isa:
@@ -39,6 +42,9 @@ class Isa:
         #: Whether `multiply_rounding` and `shift_rounding` are cheap enough to use as they are.
         self.rounds_integers = False
         self.matrix_unit: type[MatrixUnit] | None = None
+        self.strip_dots: type[StripDots] | None = None
+        #: Whether `narrow` beats narrowing each vector as it is stored.
+        self.narrows_together = True
         #: Off where memory is scarcer than time: it multiplies the size of weights.
         self.winograd = False
         #: Sums four 8-bit products a lane without saturating, if the target can.
@@ -82,10 +88,16 @@ class Isa:
         if self.toward_zero is TowardZero.BY_MODE:
             twin.toward_zero = TowardZero.BY_INSTRUCTION
         twin.matrix_unit = self.matrix_unit and MatrixUnit
+        twin.strip_dots = None
         return twin
 
     def function(self) -> Function:
         return Function(self.target.pointer_bytes)
+
+    @property
+    def register_lanes(self) -> int:
+        """Vectors of eight bytes are really pairs of scalar registers."""
+        return 1 if self.target.vector_bytes <= 8 else self.lanes
 
     @property
     def stored_bytes(self) -> DType | None:
@@ -123,6 +135,12 @@ class Isa:
         """The low word of (x * y + addend) >> shift: int32 x and y, int64 addend, shift <= 32."""
         total = fn.binary("add", fn.binary("mul", fn.resize(x, INT64), fn.resize(y, INT64)), addend)
         return fn.resize(fn.binary("lshr", total, shift), INT32)
+
+    def high_word(self, fn: Function, x: Vec, y: Vec, z: Vec, doubled: bool, rounded: bool) -> Vec:
+        """z plus the high word of x * y, or of 2x * y, rounded to nearest or else down."""
+        addend = fn.binary("shl", fn.resize(z, INT64), 32)
+        addend = fn.binary("or", addend, 2**31) if rounded else addend
+        return self.multiply_high(fn, fn.binary("add", x, x) if doubled else x, y, addend, 32)
 
     def multiply_rounding(self, fn: Function, x: Vec, y: Vec) -> Vec:
         """The high half of 2 * x * y, ties up. The one product that overflows may wrap."""

@@ -1,0 +1,1 @@
+"""Kernels for microcontrollers with dot instructions."""

@@ -1,0 +1,49 @@
+"""Addresses that LLVM's loop optimizer cannot see through.
+
+It would give many of their offsets a counter of its own, and there is no register to spare.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import attrs
+
+from qnn.codegen.llvm.text import Function, Pointer, Vec
+
+
+def opaque(fn: Function, pointer: Pointer) -> Pointer:
+    return Pointer(fn.pure(f"freeze ptr {fn.address(pointer)}"))
+
+
+@attrs.define
+class Walk:
+    """Inside the loop, replace these with the next trip's. Afterwards, they are the last ones."""
+
+    pointers: list[Pointer]
+    values: list[Vec]
+
+
+@contextmanager
+def walk(
+    fn: Function, trips: int, pointers: Sequence[Pointer], values: Sequence[Vec] = ()
+) -> Iterator[Walk]:
+    """A loop that carries each pointer in one register, as a vector of one integer."""
+
+    def packed(state: Walk) -> list[Vec]:
+        casts = (f"ptrtoint ptr {fn.address(each)} to {fn.index_type}" for each in state.pointers)
+        return [*state.values, *(fn.spread(fn.pure(each), fn.index_dtype, 1) for each in casts)]
+
+    def unpack(carried: list[Vec]) -> None:
+        state.values, numbers = carried[: len(values)], carried[len(values) :]
+        casts = (f"inttoptr {fn.index_type} {fn.extract(each, 0)} to ptr" for each in numbers)
+        state.pointers = [Pointer(fn.pure(each)) for each in casts]
+
+    state = Walk(list(pointers), list(values))
+    if trips <= 1:
+        yield state
+        return
+    with fn.loop(trips, packed(state)) as loop:
+        unpack(loop.values)
+        yield state
+        loop.values = packed(state)
+    unpack(loop.values)

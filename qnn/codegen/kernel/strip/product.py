@@ -1,0 +1,236 @@
+"""Convolutions and dense layers where dot instructions add into scalar registers.
+
+A strip of a few pixels meets all the filters, a chunk at a time. A routine leaves the chunk's sums
+in scratch memory, and the epilogue takes them from there. So the inner loop has every register to
+itself, layers with as many terms share it, and the epilogue loads a filter's scales once a strip.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from qnn.codegen.emit.access import Point
+from qnn.codegen.emit.cursor import Cursor
+from qnn.codegen.emit.frame import Frame
+from qnn.codegen.emit.tiling import Tiling
+from qnn.codegen.kernel.product import Product, product_of
+from qnn.codegen.kernel.strip.pointers import walk
+from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
+from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
+from qnn.codegen.plan.epilogue import Epilogue
+from qnn.codegen.plan.packing import Packing
+from qnn.codegen.plan.task import Task
+from qnn.codegen.plan.views import View, aligned, ceil_div
+from qnn.codegen.target import Isa
+from qnn.codegen.target.strips import StripDots
+from qnn.dtypes import INT8, INT16, INT32, Array
+from qnn.ir import dims
+
+#: The most filters whose sums wait in scratch memory, for each lane of the epilogue.
+_CHUNK = 32
+#: A strip of more than one pixel may gather this many bytes.
+_MAX_GATHERED = 5 << 10
+#: Roughly, the instructions around a strip's work.
+_STRIP_OVERHEAD = 50
+
+
+def fits_bytes(w: Array) -> bool:
+    return w.dtype == INT8 or (w.dtype == INT16 and -128 <= w.min() <= w.max() < 128)
+
+
+def _pack(w: Array, dots: StripDots) -> Array:
+    """Turn (..., *taps, run, filters) into (..., block, step, filter, depth)."""
+    filters = w.shape[-1]
+    w = w.astype(INT8).reshape(-1, dots.runs * dots.run, filters)
+    w = np.pad(w, ((0, 0), (0, 1), (0, -filters % dots.filters)))[:, dots.order()]
+    w = w.reshape(len(w), dots.steps, dots.depth, -1, dots.filters)
+    return np.ascontiguousarray(dots.arrange(w.transpose(0, 3, 1, 4, 2)))
+
+
+@attrs.frozen
+class StripProduct(KernelPlan):
+    dots: StripDots
+    rows: Tiling[int]
+    columns: Tiling[int]
+    #: Over the filters, and the zeros that fill their last block.
+    chunks: Tiling[int]
+    x: View
+    #: Shaped (*pixel axes, filter, term), though the filters of a block are interleaved.
+    w: View
+    epilogue: Epilogue
+
+    @classmethod
+    def candidates(cls, task: Task) -> Iterator[Candidate]:
+        isa, copies = task.isa, Copies()
+        if isa.strip_dots is None or (product := product_of(task, copies)) is None:
+            return
+        x, w = product.x, product.constant_weights()
+        if w is None or x.dtype not in (INT8, INT16) or not fits_bytes(w.array()):
+            return
+        *outer, height, width, filters, run = dims.static((*product.epilogue.shape, product.run))
+        loops = map(dims.static, product.taps)
+        taps = tuple((count, stride * x.dtype.itemsize) for count, stride in loops if count > 1)
+        if product.step.total != INT32 or any(stride == 0 for _, stride in taps):
+            return
+        for (pixels, block), down in itertools.product(isa.strip_dots.tiles, (1, 2, 3, 4)):
+            dots = isa.strip_dots(pixels, block, x.dtype, taps, run, x.may_overread)
+            if pixels % down or down > height or pixels // down > width:
+                continue
+            if pixels > 1 and not dots.in_place and dots.gathered_bytes > _MAX_GATHERED:
+                continue
+            rows, columns = Tiling(height, down), Tiling(width, pixels // down)
+            chunks = _chunks(filters, block, isa.lanes)
+            strips = math.prod(outer) * rows.count * columns.count
+            cycles = strips * _instructions(dots, chunks, product.epilogue, isa) / isa.ports
+            shared = math.prod((*outer, height, width, filters)) * product.epilogue.cost
+            build = functools.partial(cls._calls, product, w, dots, rows, columns, chunks, cycles)
+            yield Candidate(cycles - shared / isa.lanes / isa.ports, build, copies)
+
+    @classmethod
+    def _calls(
+        cls,
+        product: Product,
+        w: View,
+        dots: StripDots,
+        rows: Tiling[int],
+        columns: Tiling[int],
+        chunks: Tiling[int],
+        cycles: float,
+    ) -> list[Call]:
+        shape = (*dims.static(w.shape[: product.axes]), chunks.length, dots.steps * dots.depth)
+        # Bands of one layer must name the same packing, so all that it does not depend on goes.
+        source = w.split([size for size in w.shape[:-1] if size != 1] + [w.shape[-1]])
+        taps = tuple((count, 1) for count, _ in dots.taps)
+        alike = attrs.evolve(dots, taps=taps, may_overread=False, pixels=min(dots.pixels, 2))
+        packed = product.over_pixels(Packing(_pack, source, (alike,)).view(shape, INT8))
+        plan = cls(dots, rows, columns, chunks, product.x, packed, product.epilogue)
+        return [Call.of(plan, 2 * dims.product(product.epilogue.shape) * product.terms, cycles)]
+
+    @property
+    def algorithm(self) -> str:
+        return f"strip {self.dots.x} {self.dots.pixels}x{self.dots.filters}"
+
+    def emit(self, frame: Frame) -> None:
+        fn, dots, chunks, outer = frame.fn, self.dots, self.chunks, self.epilogue.shape[:-3]
+        corners = itertools.product(range(self.rows.tile), range(self.columns.tile))
+        places = [(*[0] * len(outer), row, column, 0) for row, column in corners]
+        gathered = frame.scratch(0 if dots.in_place else dots.gathered_bytes)
+        sums = frame.scratch(4 * dots.pixels * chunks.tile)
+        with frame.items([*outer, self.rows.count]) as item, fn.loop(self.columns.count) as column:
+            pixel = [
+                *item[:-1],
+                self.rows.start(fn, item[-1]),
+                self.columns.start(fn, column.index),
+            ]
+            x = frame.pointer(self.x, pixel)
+            streams = [x.plus(Point(place, 1).distance(self.x)) for place in places]
+            if not dots.in_place:
+                streams = dots.gather(fn, streams, gathered)
+            with fn.loop(chunks.count) as chunk:
+                first = chunks.start(fn, chunk.index)
+                self._call_routine(frame, [sums, frame.pointer(self.w, [*pixel, first]), *streams])
+                self._finish(frame, pixel, places, first, sums)
+
+    def _call_routine(self, frame: Frame, operands: Sequence[Pointer]) -> None:
+        inner, fn = frame.isa.function(), frame.fn
+        names = [f"%p{at}" for at in range(len(operands))]
+        sums, w, *streams = map(Pointer, names)
+        _write_sums(inner, self.dots, self.chunks.tile, sums, w, streams)
+        body = inner.body()
+        name = f"@sums.{hashlib.sha256(body.encode()).hexdigest()[:12]}"
+        head = f"void {name}({', '.join(f'ptr {each}' for each in names)}) nounwind noinline"
+        fn.declarations |= {*inner.declarations, f"define internal {head} {{\n{body}\n}}"}
+        fn.do(f"call void {name}({', '.join(f'ptr {fn.address(each)}' for each in operands)})")
+
+    def _finish(
+        self,
+        frame: Frame,
+        pixel: Sequence[Index],
+        places: Sequence[tuple[int, ...]],
+        first: Index,
+        sums: Pointer,
+    ) -> None:
+        fn, chunks, (filters,) = frame.fn, self.chunks, dims.static(self.epilogue.shape[-1:])
+        lanes = frame.isa.register_lanes
+        vectors = Tiling(min(chunks.tile, filters), min(lanes, filters))
+        with fn.loop(vectors.count) as vector:
+            at = vectors.start(fn, vector.index)
+            if chunks.count > 1 and chunks.length > filters:
+                at = fn.at_most(at, fn.add(fn.times(first, -1), filters - vectors.tile))
+            cursor = Cursor(frame, self.epilogue, [*pixel, fn.add(first, at)], lanes)
+            for index, place in enumerate(places):
+                row = fn.advance(sums, at, 4).plus(4 * index * chunks.tile)
+                total = fn.load(row, INT32, lanes, fixed=False)
+                cursor.finish_from_zero([Point(place, vectors.tile)], [total])
+
+
+def _chunks(filters: int, block: int, lanes: int) -> Tiling[int]:
+    """The chunks that redo the fewest filters."""
+    length, most = aligned(filters, block), _CHUNK * min(lanes, 2)
+    if length <= most:
+        return Tiling(length, length)
+    unit = math.lcm(block, lanes)
+    tilings = (Tiling(length, tile) for tile in range(aligned(most // 3, unit), most + 1, unit))
+    return min(tilings, key=lambda each: each.count * (each.tile + 1))
+
+
+def _instructions(dots: StripDots, chunks: Tiling[int], epilogue: Epilogue, isa: Isa) -> float:
+    """Those of one strip."""
+    (gathering, multiplying), filters = dots.instructions, chunks.count * chunks.tile
+    block = dots.steps * multiplying + dots.pixels * ceil_div(dots.filters, 2) + 4
+    finishing = (dots.pixels * epilogue.cost + 6) / isa.lanes
+    work = filters * (block / dots.filters + finishing) + _STRIP_OVERHEAD
+    return work if dots.in_place else work + dots.steps * gathering
+
+
+def _write_sums(
+    fn: Function, dots: StripDots, filters: int, sums: Pointer, w: Pointer, xs: Sequence[Pointer]
+) -> None:
+    """The routine, which leaves a row of `filters` sums for each pixel."""
+    weight_bytes, span = dots.filters * dots.depth, dots.span
+    distances = [step * dots.step_bytes for step in range(dots.steps)]
+    ragged = dots.in_place and dots.run % dots.depth > 0
+    if ragged:
+        distances[-1] = (dots.run - dots.depth) * dots.x.itemsize
+    # The first step starts the sums and a ragged one steps back, so neither is in the loop.
+    trips = max(dots.steps - 1 - ragged, 0) // span
+    head = dots.steps - ragged - trips * span
+
+    def take(
+        steps: range, totals: Sequence[Vec | None], weights: Pointer, streams: Sequence[Pointer]
+    ) -> list[Vec]:
+        for step in steps:
+            moved = [stream.plus(distances[step]) for stream in streams]
+            totals = dots.multiply(fn, totals, moved, weights.plus(step * weight_bytes))
+        return [total for total in totals if total is not None]
+
+    for distance in distances:
+        dots.hold(fn, [x.plus(distance) for x in xs])
+    # The streams of x are carried only if the inner loop moves them.
+    with walk(fn, filters // dots.filters, [sums, w, *(xs if trips > 1 else ())]) as block:
+        row, w, *carried = block.pointers
+        streams = carried or xs
+        totals = take(range(head), [None] * (dots.pixels * dots.filters), w, streams)
+        if trips:
+            with walk(fn, trips, [w, *streams], totals) as trip:
+                w, *streams = trip.pointers
+                trip.values = take(range(head, head + span), trip.values, w, streams)
+                moved = (stream.plus(span * dots.step_bytes) for stream in streams)
+                trip.pointers = [w.plus(span * weight_bytes), *moved]
+            totals, (w, *streams) = trip.values, trip.pointers
+            w = w.plus(-trips * span * weight_bytes)
+            streams = [stream.plus(-trips * span * dots.step_bytes) for stream in streams]
+        totals = take(range(dots.steps - ragged, dots.steps), totals, w, streams)
+        for at, total in enumerate(totals):
+            pixel, filter_ = divmod(at, dots.filters)
+            fn.store(row.plus(4 * (pixel * filters + filter_)), total)
+        following = row.plus(4 * dots.filters), w.plus(dots.steps * weight_bytes)
+        block.pointers = [*following, *streams[: len(carried)]]
+    fn.do("ret void")
