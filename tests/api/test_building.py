@@ -207,7 +207,7 @@ def test_the_command_reports_flash_and_ram(tmp_path, capsys):
     command += ["--triple", "thumbv7em-none-eabi"]
     assert main([*command, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["target"], report["io_bytes"]) == ("generic", 2 * 8 * 8 * 5)
+    assert (report["target"], report["io_bytes"]) == ("dsp", 2 * 8 * 8 * 5)
     assert report["ram_bytes"] == report["arena_bytes"] + report["io_bytes"] + report["stack_bytes"]
     assert sorted(path.name for path in (tmp_path / "a/b").iterdir()) == [
         "main.c",

@@ -84,7 +84,7 @@ def test_the_layers_add_up_to_the_whole(triple, tmp_path, capsys):
     assert 0 <= report["constant_bytes"] - sum(constants) <= 128 * len(constants)
     assert 0.5 * report["arena_bytes"] < max(arena) <= report["arena_bytes"]
     assert main([*command, "--layers"]) == 0
-    assert re.search(rf"(gemm|winograd) .* {max(constants):,} ", capsys.readouterr().out)
+    assert re.search(rf"(gemm|winograd|strip) .* {max(constants):,} ", capsys.readouterr().out)
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")

@@ -144,8 +144,11 @@ PLATFORMS = {
     "cortex-m4f": _cortex_m("thumbv7em-none-eabihf", "-mcpu=cortex-m4", "-mfloat-abi=hard"),
     "cortex-m4-generic": _cortex_m("thumbv7em-none-eabi", "-mcpu=cortex-m4", target="generic"),
     "cortex-m33-dsp": _cortex_m55("thumbv8m.main-none-eabi", "dsp", "-mcpu=cortex-m33"),
-    "cortex-m55": _cortex_m55("thumbv8.1m.main-none-eabi", None, "-mcpu=cortex-m55"),
+    "cortex-m55": _cortex_m55(
+        "thumbv8.1m.main-none-eabi", None, "-mcpu=cortex-m55", "-mfloat-abi=softfp"
+    ),
     "cortex-m55-generic": _cortex_m55("thumbv8.1m.main-none-eabi", "generic", "-mcpu=cortex-m55"),
-    "dsp": _cortex_m55("thumbv8.1m.main-none-eabihf", "dsp", *_M55F),
+    "cortex-m55-dsp": _cortex_m55("thumbv8.1m.main-none-eabihf", "dsp", *_M55F),
+    "dsp": _cortex_m("thumbv7em-none-eabihf", "-mcpu=cortex-m4", "-mfloat-abi=hard", target="dsp"),
     "helium": _cortex_m55("thumbv8.1m.main-none-eabihf", "helium", *_M55F),
 }

@@ -103,7 +103,8 @@ class Arithmetic:
             y = fn.select(fn.binary("or", zero, minus_one) if signed else zero, like(y, 1), y)
         elif divisor.rank:  # the lanes past the end of a row may hold zeros
             y = fn.maximum(y, like(y, 1))
-        if x.dtype.itemsize == 8 or (divisor.data is not None and divisor.rank == 0):
+        by_constant = divisor.data is not None and divisor.rank == 0
+        if x.dtype.itemsize == 8 or by_constant or self.isa.target.small:
             result = fn.binary("sdiv" if signed else "udiv", x, y)
         else:
             # No CPU divides integer vectors, and float64 is exact for 32 bits.

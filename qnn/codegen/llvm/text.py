@@ -88,6 +88,8 @@ class Loop:
 
     index: Index
     values: list[Vec]
+    #: A condition that holds on the last trip alone, and so spares the index its register.
+    done: str | None = None
 
 
 class Function:
@@ -180,7 +182,8 @@ class Function:
             f"  {name} = phi {type_} [{first}, %{before}], [{last}, %{self._block}]"
             for name, type_, first, last in edges
         ]
-        done, after = self.emit(f"icmp eq {self.index_type} {following}, {stop}"), self._fresh("b")
+        done = loop.done or self.emit(f"icmp eq {self.index_type} {following}, {stop}")
+        after = self._fresh("b")
         self.do(f"br i1 {done}, label %{after}, label %{header}")
         self._enter(after)
 

@@ -24,8 +24,6 @@ class StripDots(abc.ABC):
 
     #: The pixels and filters whose sums fit the registers together.
     tiles: ClassVar[tuple[tuple[int, int], ...]]
-    #: The steps in one trip of the inner loop.
-    span: ClassVar[int]
 
     pixels: int
     filters: int
@@ -49,6 +47,11 @@ class StripDots(abc.ABC):
         """The terms in a step."""
 
     @property
+    @abc.abstractmethod
+    def span(self) -> int:
+        """The steps in one trip of the inner loop."""
+
+    @property
     def in_place(self) -> bool:
         """Whether x is read where it lies. A ragged last step then steps back."""
         return self.runs == 1 and self.run >= self.depth
@@ -62,6 +65,11 @@ class StripDots(abc.ABC):
     def step_bytes(self) -> int:
         """How far a step moves each stream of x."""
         return self.depth * self.x.itemsize
+
+    @property
+    def spares_counter(self) -> bool:
+        """Whether the tile leaves a register to count the inner loop's trips."""
+        return True
 
     @property
     @abc.abstractmethod

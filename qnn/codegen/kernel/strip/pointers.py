@@ -3,7 +3,7 @@
 It would give many of their offsets a counter of its own, and there is no register to spare.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import attrs
@@ -15,12 +15,23 @@ def opaque(fn: Function, pointer: Pointer) -> Pointer:
     return Pointer(fn.pure(f"freeze ptr {fn.address(pointer)}"))
 
 
+def remembered(fn: Function, pointer: Pointer) -> Callable[[Pointer], str]:
+    """Keep an address on the stack, and return a test of whether another equals it."""
+    slot = fn.at_entry("alloca ptr")
+    fn.do(f"store volatile ptr {fn.address(pointer)}, ptr {slot}")
+    return lambda other: fn.emit(
+        f"icmp eq ptr {fn.address(other)}, {fn.emit(f'load volatile ptr, ptr {slot}')}"
+    )
+
+
 @attrs.define
 class Walk:
     """Inside the loop, replace these with the next trip's. Afterwards, they are the last ones."""
 
     pointers: list[Pointer]
     values: list[Vec]
+    #: As `Loop.done`.
+    done: str | None = None
 
 
 @contextmanager
@@ -45,5 +56,5 @@ def walk(
     with fn.loop(trips, packed(state)) as loop:
         unpack(loop.values)
         yield state
-        loop.values = packed(state)
+        loop.values, loop.done = packed(state), state.done
     unpack(loop.values)

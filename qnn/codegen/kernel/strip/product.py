@@ -21,7 +21,7 @@ from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.kernel.product import Product, product_of
-from qnn.codegen.kernel.strip.pointers import walk
+from qnn.codegen.kernel.strip.pointers import remembered, walk
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
@@ -213,6 +213,9 @@ def _write_sums(
 
     for distance in distances:
         dots.hold(fn, [x.plus(distance) for x in xs])
+    at_end = None
+    if trips > 1 and not dots.spares_counter:
+        at_end = remembered(fn, xs[0].plus(trips * span * dots.step_bytes))
     # The streams of x are carried only if the inner loop moves them.
     with walk(fn, filters // dots.filters, [sums, w, *(xs if trips > 1 else ())]) as block:
         row, w, *carried = block.pointers
@@ -224,6 +227,7 @@ def _write_sums(
                 trip.values = take(range(head, head + span), trip.values, w, streams)
                 moved = (stream.plus(span * dots.step_bytes) for stream in streams)
                 trip.pointers = [w.plus(span * weight_bytes), *moved]
+                trip.done = at_end(trip.pointers[1]) if at_end else None
             totals, (w, *streams) = trip.values, trip.pointers
             w = w.plus(-trips * span * weight_bytes)
             streams = [stream.plus(-trips * span * dots.step_bytes) for stream in streams]

@@ -38,7 +38,11 @@ class _Dots(StripDots):
     """Gathering widens x, once for all filters. A word of weights has two terms of two filters."""
 
     tiles = ((4, 2), (3, 2), (2, 2), (1, 6), (1, 4), (1, 2))
-    span = 2
+
+    @property
+    def span(self) -> int:
+        """In a longer trip, LLVM spills some sums of the larger tiles."""
+        return 1 if self.pixels * self.filters >= 6 else 2
 
     @property
     def depth(self) -> int:
@@ -57,8 +61,14 @@ class _Dots(StripDots):
         return self.steps * self.step_bytes
 
     @property
+    def spares_counter(self) -> bool:
+        return self.pixels * self.filters < 8
+
+    @property
     def instructions(self) -> tuple[float, float]:
-        return 4 * self.pixels + 3, self.filters * (3 + 2 * self.pixels) + 2 * self.pixels + 2
+        return 4 * self.pixels + 3, self.filters * (
+            3 + 2 * self.pixels
+        ) + 2 * self.pixels + 4 / self.span
 
     def order(self) -> list[int]:
         """The whole steps of every run come first, and then what is left of each."""

@@ -30,7 +30,10 @@ class _Dots(StripDots):
     """Each pixel is a stream of its own. Sums take even registers, of which there are seven."""
 
     tiles = ((3, 2), (2, 2), (4, 1), (1, 6), (1, 4), (1, 2))
-    span = 4
+
+    @property
+    def span(self) -> int:
+        return 4
 
     @property
     def depth(self) -> int:
