@@ -5,6 +5,7 @@ import pytest
 
 import qnn
 from qnn.codegen.generate import generate
+from tests.codegen import test_rescale
 from tests.support.native import TARGETS, Case
 
 both_targets = pytest.mark.parametrize("target", ["dsp", "helium"])
@@ -77,3 +78,20 @@ def test_weights_take_a_byte_each(dtype, target):
     total = qnn.op.conv2d(activations(case, (1, 9, 9, 32), dtype), weights(case, (32, 3, 3, 32)))
     program = generate(qnn.Graph(case.values, [rescaled(case, total, dtype)]), TARGETS[target])
     assert program.constants.size < 1.15 * 32 * 9 * 32
+
+
+@both_targets
+@pytest.mark.parametrize("zero, low", [(-128, -128), (-3, -128)])
+def test_rescales_in_words_around_every_step(zero, low, target):
+    test_rescale.test_double_rounding(zero, low, target)
+
+
+@both_targets
+def test_an_add_on_every_pair(target):
+    test_rescale.test_a_sum_of_two_rescaled_tensors_on_every_pair(target)
+
+
+def test_helium_selects_wide_lanes_by_narrow_floats():
+    case, b = Case(), qnn.Builder()
+    x, y = case.input((9,), "float32"), case.input((9,), "int64")
+    case.check([b.select(b.lt(x, 0.0), y, y * 3), b.cast(x * 1e19, "int64")], "helium")

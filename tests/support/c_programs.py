@@ -87,9 +87,9 @@ def _cortex_m(triple, *flags, machine="mps2-an386", target=None):
 
 
 def _cortex_m55(triple, target, *flags):
-    """The memory at address 0 is small and holds the heap, so code and constants go elsewhere."""
-    place = "-Wl,-Ttext-segment=0x60000000,-Tdata=0x1000"
-    return _cortex_m(triple, *flags, place, machine="mps3-an547", target=target)
+    """The program and its heap lie in the board's large memory."""
+    place = ("-Wl,-Ttext-segment=0x60000000", Path(__file__).with_name("large_heap.c"))
+    return _cortex_m(triple, *flags, *place, machine="mps3-an547", target=target)
 
 
 def _armv7(target):

@@ -31,7 +31,7 @@ TARGETS["armv7-neon"] = qnn.find_target("neon", "armv7-linux-gnueabihf")
 every_target = pytest.mark.parametrize("target", TARGETS)
 #: For code that does not depend on dot steps: one target of each vector width and architecture.
 every_family = pytest.mark.parametrize(
-    "target", ["avx512", "avx2", "neon", "armv7-neon", "rvv", "simd128", "helium", "generic"]
+    "target", ["avx512", "avx2", "neon", "armv7-neon", "rvv", "simd128", "generic"]
 )
 
 _PROTECT = ctypes.CDLL(None).mprotect

@@ -54,7 +54,7 @@ class ScaleFloor(_Int32):
 class ScaleWord(_Int32):
     """`ScaleFloor` with an addend whose low word is 2^31 if `rounded`, or else 0.
 
-    It takes the addend's high word, and an int8 shift. If `doubled`, 2x stands in for x.
+    It takes the addend's high word, and a shift that may be int8. If `doubled`, 2x stands in for x.
     """
 
     name = "cpu.scale_word"

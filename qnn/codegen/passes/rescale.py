@@ -128,7 +128,8 @@ def _integer_form(
     factor = _constant(multiplier, INT32)
     if in_words and (low := _low_word(addend, dead)) is not None:
         op = ScaleWord(rescale.signed, doubled, rounded=low != 0)
-        form = op(rescale.x, factor, _constant(addend >> 32, INT32), _constant(shift - 32, INT8))
+        count = _constant(shift - 32, INT8 if np.ptp(shift) else INT32)
+        form = op(rescale.x, factor, _constant(addend >> 32, INT32), count)
     else:
         operands = factor, _constant(addend, INT64), _constant(shift - 32, INT32)
         form = ScaleFloor(rescale.signed)(rescale.x, *operands)

@@ -42,7 +42,7 @@ class _Dots(StripDots):
     @property
     def span(self) -> int:
         """In a longer trip, LLVM spills some sums of the larger tiles."""
-        return 1 if self.pixels * self.filters >= 6 else 2
+        return 1 if self.pixels > 3 or self.filters > 4 else 2
 
     @property
     def depth(self) -> int:
@@ -62,7 +62,7 @@ class _Dots(StripDots):
 
     @property
     def spares_counter(self) -> bool:
-        return self.pixels * self.filters < 8
+        return self.pixels < 3
 
     @property
     def instructions(self) -> tuple[float, float]:

@@ -29,11 +29,12 @@ def _mve(fn: Function, name: str, x: Vec, *others: Vec | str) -> Vec:
 class _Dots(StripDots):
     """Each pixel is a stream of its own. Sums take even registers, of which there are seven."""
 
-    tiles = ((3, 2), (2, 2), (4, 1), (1, 6), (1, 4), (1, 2))
+    tiles = ((3, 2), (2, 2), (4, 1), (1, 4), (1, 2))
 
     @property
     def span(self) -> int:
-        return 4
+        """Short enough that every weight lies within reach of one pointer."""
+        return 2 if self.x != INT8 and self.filters > 2 else 4
 
     @property
     def depth(self) -> int:
@@ -83,6 +84,11 @@ class _Dots(StripDots):
         for stream in streams if self._holds else ():
             fn.load(stream, self.x, self.depth)
 
+    def _weights(self, fn: Function, place: Pointer) -> Vec:
+        if self.x == INT8:  # a load of words reaches four times as far from its pointer
+            return fn.bitcast(fn.load_afresh(place, INT32, 4), INT8)
+        return fn.resize(fn.load_afresh(place, INT8, self.depth), self.x)
+
     def multiply(
         self, fn: Function, sums: Sequence[Vec | None], streams: Sequence[Pointer], w: Pointer
     ) -> list[Vec]:
@@ -95,9 +101,7 @@ class _Dots(StripDots):
             if pixel not in xs:
                 xs[pixel] = load(streams[pixel], self.x, depth)
             if filter_ not in ws:
-                ws[filter_] = fn.resize(
-                    fn.load_afresh(w.plus(filter_ * depth), INT8, depth), self.x
-                )
+                ws[filter_] = self._weights(fn, w.plus(filter_ * depth))
             x, start = xs[pixel], 0 if total is None else fn.extract(total, 0)
             name, signed_plain_sum = f"llvm.arm.mve.vmldava.{x.suffix}", ["i32 0"] * 3
             added = fn.call_scalar("i32", name, *signed_plain_sum, f"i32 {start}", x, ws[filter_])
