@@ -4,10 +4,12 @@
 
 The folders hold the files that `SUITES` names, and any that they lack is left out. Each engine gets
 one first call, from an empty cache, and then the two take turns on each request. A ratio above 1
-means that qnn is faster. "Binaries" counts what qnn compiled. Speech needs espeak-ng.
+means that qnn is faster. "Binaries" counts what qnn compiled. Speech needs espeak-ng, and
+Kokoro fetches its table of phonemes from the Hugging Face Hub.
 """
 
 import argparse
+import json
 import os
 import sys
 import tempfile
@@ -16,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from huggingface_hub import hf_hub_download
 
 import qnn
 from benchmarks import speech
@@ -27,6 +30,7 @@ SENTENCE = (
 )
 #: Whisper's tokens for the start, English, transcription and no timestamps, and for the end.
 PROMPT, END = (50258, 50259, 50359, 50363), 50257
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 ENGINES = ("qnn", "onnxruntime")
 
 
@@ -144,13 +148,15 @@ def piper(pair, args):
 
 
 def kokoro(pair, args):
-    rng, gaps = np.random.default_rng(0), []
-    style = rng.normal(0, 0.1, (1, 256)).astype(np.float32)
-    for length in (20, 6, 13, 31):
-        tokens = np.pad(rng.integers(43, 120, (1, length)), ((0, 0), (1, 1)))
-        ours, theirs = pair.both({"input_ids": tokens, "style": style, "speed": np.float32([1])})
-        gaps.append(decibels(*map(_spectrum, (ours, theirs))))
-    return f"{min(gaps):.0f} dB at worst between the spectra"
+    vocabulary = json.loads(Path(hf_hub_download(KOKORO, "tokenizer.json")).read_text())
+    ids = vocabulary["model"]["vocab"]
+    worst, no_voice = np.inf, np.zeros((1, 256), np.float32)
+    for words in ("Good morning", "Hello", "The sun came out", "We stayed at home and read a book"):
+        tokens = [0, *(ids[sound] for sound in speech.phonemes(words) if sound in ids), 0]
+        feeds = {"input_ids": np.array([tokens]), "style": no_voice}
+        ours, theirs = pair.both(feeds | {"speed": np.float32([1])})
+        worst = min(worst, decibels(_spectrum(ours), _spectrum(theirs)))
+    return f"{worst:.0f} dB at worst between the spectra"
 
 
 def _spectrum(samples):

@@ -16,9 +16,19 @@ def spoken(text, rate=RATE):
     )
     with wave.open(io.BytesIO(done.stdout)) as clip:
         samples = np.frombuffer(clip.readframes(1 << 28), np.int16) / 32768
-        length = len(samples) * rate // clip.getframerate()
-    resampled = np.fft.irfft(np.fft.rfft(samples), length) * length / len(samples)
-    return resampled.astype(np.float32)
+        return resampled(samples, clip.getframerate(), rate)
+
+
+def phonemes(text):
+    command = ["espeak-ng", "-q", "--ipa", "-v", "en-us", text]
+    return " ".join(
+        subprocess.run(command, capture_output=True, check=True, text=True).stdout.split()
+    )
+
+
+def resampled(samples, old, new=RATE):
+    length = len(samples) * new // old
+    return (np.fft.irfft(np.fft.rfft(samples), length) * length / len(samples)).astype(np.float32)
 
 
 def log_mel(samples):

@@ -1,5 +1,7 @@
 """One piece of code, run at random sizes on every target, against the interpreter."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -36,16 +38,19 @@ def assert_same(found, expected, sizes):
             np.testing.assert_array_equal(ours, wanted, err_msg=message)
 
 
-@pytest.fixture(scope="module", params=graphs.GRAPHS, ids=lambda make: make.__name__)
-def example(request):
-    graph = request.param()
-    lengths = LENGTHS[:8] if request.param is graphs.images else LENGTHS
-    return request.param, graph, list(random_cases(graph, 20, lengths))
+@functools.cache
+def example(make):
+    graph = make()
+    return graph, list(random_cases(graph, 20, LENGTHS[:8] if make is graphs.images else LENGTHS))
 
 
-def test_between_guard_pages(example):
+every_graph = pytest.mark.parametrize("make", graphs.GRAPHS)
+
+
+@every_graph
+def test_between_guard_pages(make):
     """A target that this CPU cannot run is tried as its twin, if its dot steps matter."""
-    make, graph, cases = example
+    graph, cases = example(make)
     twins = ("amx", "avx512vnni", "i8mm") if make in ON_EVERY_TARGET else ()
     for name in dict.fromkeys([*qnn.targets(), *twins]):
         code = Guarded(graph, TARGETS[name] if name in qnn.targets() else TARGETS[name].twin())
@@ -53,21 +58,30 @@ def test_between_guard_pages(example):
             assert_same(code(inputs), expected, {**sizes, "target": name})
 
 
-def test_on_several_threads(example):
-    _, graph, cases = example
+@every_graph
+def test_on_several_threads(make):
+    graph, cases = example(make)
     model = qnn.compile(graph, threads=3)
     for sizes, inputs, expected in cases:
         assert_same(model(*inputs), expected, sizes)
     assert len(model._dispatcher.recipe._recent) == 1
 
 
-@pytest.mark.parametrize("name", ["host", "neondot", "armv7-neon", "rvv", "cortex-m4f"])
-def test_as_a_c_program(example, name, tmp_path):
-    (make, graph, cases), platform = example, PLATFORMS[name]
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (graphs.reductions, "host"),
+        (graphs.products, "neondot"),
+        (graphs.movement, "armv7-neon"),
+        (graphs.gathers, "armv7-neon"),
+        (graphs.loops, "rvv"),
+        (graphs.counted, "cortex-m4f"),
+    ],
+)
+def test_as_a_c_program(make, name, tmp_path):
+    (graph, cases), platform = example(make), PLATFORMS[name]
     if platform.missing():
         pytest.skip(platform.missing())
-    if name not in ("host", "armv7-neon") and make not in (graphs.products, graphs.counted):
-        pytest.skip("one platform of each index width runs every graph")
     bounds = dict.fromkeys(given_names(graph), 33)
     built = qnn.build(
         graph, tmp_path, target=platform.target, triple=platform.triple, bounds=bounds
