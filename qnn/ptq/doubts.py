@@ -79,8 +79,8 @@ def check_logarithms(layers: Sequence[str]) -> None:
     if layers:
         names = _listed([repr(short_name(each)) for each in layers])
         warn(
-            f"a logarithm reads {names}, whose small values 8 bits lose; name the layers and log "
-            "in keep_float (--keep-float), or compute these features outside the model"
+            f"a logarithm reads {names}, whose small values 8 bits lose; compute these features "
+            "outside the model, or take the default arithmetic, which leaves them in float"
         )
 
 

@@ -73,7 +73,7 @@ def test_a_profile_of_version_1_serves_weights_that_a_cast_rounds():
 def test_tflite_warns_of_what_feeds_a_logarithm():
     graph = qnn.load(FOLDER / "logmel_front_end.onnx")
     profile = qnn.ptq.profile(graph, samples("logmel_front_end", "calibration"))
-    with pytest.warns(qnn.ptq.QuantizationWarning, match="a logarithm reads.*keep_float"):
+    with pytest.warns(qnn.ptq.QuantizationWarning, match="a logarithm reads.*in float"):
         qnn.ptq.quantize(graph, profile, arithmetic="tflite")
 
 
