@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from qnn.codegen.plan import memory
@@ -76,28 +77,40 @@ def _peak(route: Sequence[Segment]) -> int:
 
 
 def _routes(segments: Segments) -> Iterator[list[Segment]]:
-    """Ways to cover all steps with segments, from the fastest to the smallest."""
-    route, count = segments.plain, len(segments.plain)
-    yield route
+    """Ways to cover all steps with segments, from the fastest to the smallest.
+
+    Overlaps save less than they promise where they follow each other, so one series trusts them
+    and another allows for that.
+    """
+    yield segments.plain
+    series = (
+        _shrinking({each: each.size + wary * each.drift for each in segments.all}, segments.plain)
+        for wary in (False, True)
+    )
+    yield from heapq.merge(*series, key=lambda route: sum(each.cycles for each in route))
+
+
+def _shrinking(sizes: Mapping[Segment, int], route: list[Segment]) -> Iterator[list[Segment]]:
+    count = len(route)
     least = [0.0] + [math.inf] * count
-    for each in segments.all:
-        least[each.stop] = min(least[each.stop], max(least[each.start], each.size))
+    for each, size in sizes.items():
+        least[each.stop] = min(least[each.stop], max(least[each.start], size))
     floor = int(least[count])
-    while (peak := _peak(route)) > floor:
+    while (peak := max((sizes[each] for each in route), default=0)) > floor:
         limit = max(peak - 1 - peak // 100, floor)
-        yield (route := _fastest(segments.all, count, limit, limit))
+        yield (route := _fastest(sizes, count, limit, limit))
     for part in _SQUEEZES:
-        yield _fastest(segments.all, count, floor, int(floor * part))
+        yield _fastest(sizes, count, floor, int(floor * part))
 
 
-def _fastest(segments: Sequence[Segment], count: int, limit: int, aim: int) -> list[Segment]:
+def _fastest(sizes: Mapping[Segment, int], count: int, limit: int, aim: int) -> list[Segment]:
     """Of the routes within `limit`, the fastest of those that exceed `aim` least."""
     costs: dict[int, tuple[int, float]] = {0: (0, 0.0)}
     last: dict[int, Segment] = {}
-    for each in segments:
-        if each.size <= limit and each.start in costs:
+    for each, size in sizes.items():
+        if size <= limit and each.start in costs:
             excess, cycles = costs[each.start]
-            cost = (excess + max(each.size - aim, 0) ** 2, cycles + each.cycles)
+            cost = (excess + max(size - aim, 0) ** 2, cycles + each.cycles)
             if each.stop not in costs or cost < costs[each.stop]:
                 costs[each.stop], last[each.stop] = cost, each
     route = []

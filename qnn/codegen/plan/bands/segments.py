@@ -20,6 +20,8 @@ from qnn.op import prim
 #: A chain's bands have at most one of these numbers of rows.
 _BAND_ROWS = (1, 2, 4, 8)
 _MAX_STAGES = 24
+#: How many more results in a row may each start below the last.
+_DRIFTS = 3
 _CALL_CYCLES = 100
 #: To load and store one vector of a slide, in its loop.
 _SLIDE_CYCLES = 3
@@ -38,6 +40,8 @@ class Segment:
     #: What it takes longer than its steps as they are.
     cycles: float = 0
     chain: Chain | None = None
+    #: What a run of such segments takes besides, if each result starts below its source.
+    drift: int = 0
 
 
 def _buffers(step: Step) -> set[Buffer]:
@@ -140,10 +144,11 @@ class Segments:
                     moved = line.kept * line.pitch / line.writer.rows.task.isa.target.vector_bytes
                     cycles += line.slides * (moved * _SLIDE_CYCLES + _CALL_CYCLES) + _LINE_CYCLES
             leads = self._leads(table, start, at)
-            saved = (min(_size(y) - aligned(lead), _size(x)) for (y, x), lead in leads.items())
+            overlaps = ((min(_size(y) - aligned(n), _size(x)), n) for (y, x), n in leads.items())
+            saved, lead = max([(0, 0), *overlaps])
             size = sum(aligned(lines[each].size) if each in lines else _size(each) for each in live)
             chain = Chain(tuple(table.stages), dict(lines), leads)
-            yield Segment(start, at + 1, size - max([0, *saved]), cycles, chain)
+            yield Segment(start, at + 1, size - saved, cycles, chain, min(saved, lead * _DRIFTS))
 
     def _line(self, table: Timetable, buffer: Buffer, start: int) -> Line | None:
         """For a buffer that has had its last use, unless it is better stored whole."""
