@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import heapq
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from qnn.codegen.plan import memory
@@ -18,6 +19,8 @@ from qnn.codegen.plan.views import Buffer
 
 #: Once the peak is at its least, the rest may shrink to these parts of it, to leave fewer gaps.
 _SQUEEZES = (0.9, 0.75, 0.5)
+#: Of an interpreter's arena, the part for tensors. The rest is for scratch memory and the stack.
+_DEFAULT_SHARE = 15 / 16
 
 
 class Placed(NamedTuple):
@@ -36,15 +39,14 @@ def fit(
 ) -> Placed:
     """The fastest plan within the limit or, if there is none, the smallest.
 
-    The default limit is what an interpreter would need. The plans to choose from do not depend on
-    the limit, so the size of the smallest is a limit that can be met.
+    The plans to choose from do not depend on the limit, so the size of the smallest can be met.
+    Without a limit, the aim is an interpreter's arena, or else to come near the smallest.
     """
 
     def cycles_of(task: Task) -> float:
         return min(candidate.cost for candidate in candidates_for(task, kernels))
 
     segments = Segments(steps, first, last, cycles_of)
-    limit = segments.peak_without_borders() if limit is None else limit
 
     @functools.cache
     def calls_of(segment: Segment) -> list[Call | Control[Call]]:
@@ -57,19 +59,20 @@ def fit(
         leads = {pair: n for x in route if x.chain for pair, n in x.chain.leads.items()}
         return Placed(calls, spans, memory.tightest_places(spans, leads, _peak(route)))
 
-    routes, smallest = [], None
-    for route in _routes(segments):
-        routes.append(route)
-        if _peak(route) <= limit and (plan := placed(*route)).arena.size <= limit:
-            return plan
-    for route in reversed(routes):
-        if smallest is None or _peak(route) <= smallest.arena.size:
-            plan = placed(*route)
-            smallest = (
-                plan if smallest is None or plan.arena.size <= smallest.arena.size else smallest
-            )
-    assert smallest is not None
-    return smallest
+    def fastest(routes: Iterable[list[Segment]], most: float) -> Placed | None:
+        plans = (placed(*route) for route in routes if _peak(route) <= most)
+        return next((plan for plan in plans if plan.arena.size <= most), None)
+
+    routes, again = itertools.tee(_routes(segments))
+    most = segments.peak_without_borders() * _DEFAULT_SHARE if limit is None else limit
+    if plan := fastest(routes, most):
+        return plan
+    tried, least = list(again), math.inf
+    for route in sorted(tried, key=_peak):
+        if _peak(route) < least:
+            least = min(least, placed(*route).arena.size)
+    plan = fastest(tried, least / _DEFAULT_SHARE if limit is None else least)
+    return plan or placed(*min(tried, key=lambda route: placed(*route).arena.size))
 
 
 def _peak(route: Sequence[Segment]) -> int:
