@@ -79,7 +79,9 @@ def test_the_layers_add_up_to_the_whole(triple, tmp_path, capsys):
         [layer[f"{kind}_bytes"] for layer in report["layers"]]
         for kind in ("code", "constant", "arena")
     )
-    kernels = re.findall(r"(\w+) t [a-z]+\d+$", run(["nm", "-S", tmp_path / "model.o"]), re.M)
+    kernels = re.findall(
+        r"(\w+) t (?:[a-z]+\d+|sums\.\w+)$", run(["nm", "-S", tmp_path / "model.o"]), re.M
+    )
     assert sum(code) == sum(int(size, 16) for size in kernels)
     assert 0 <= report["constant_bytes"] - sum(constants) <= 128 * len(constants)
     assert 0.5 * report["arena_bytes"] < max(arena) <= report["arena_bytes"]

@@ -75,9 +75,9 @@ def test_random_layers(kind, dtype, target, seed=0):
 @both_dtypes
 def test_weights_take_a_byte_each(dtype, target):
     case = Case()
-    total = qnn.op.conv2d(activations(case, (1, 9, 9, 32), dtype), weights(case, (32, 3, 3, 32)))
+    total = qnn.op.conv2d(activations(case, (1, 9, 9, 36), dtype), weights(case, (256, 1, 1, 36)))
     program = generate(qnn.Graph(case.values, [rescaled(case, total, dtype)]), TARGETS[target])
-    assert program.constants.size < 1.15 * 32 * 9 * 32
+    assert program.constants.size < 256 * (36 + 13) + 512  # 13 bytes of bias and scale
 
 
 @both_targets

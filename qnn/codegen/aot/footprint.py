@@ -14,7 +14,7 @@ from qnn.codegen.aot.bundle import Bundle
 _LOADED = re.compile(r"[._]+(text|s?rodata|rdata|const|literal|eh_frame)|CODE|DATA")
 #: The header's function calls the program's, which calls a kernel. Open sizes add a level.
 _CALL_DEPTH = 3
-#: An allowance for libgcc's arithmetic, which a kernel calls in turn.
+#: An allowance for what a kernel calls in turn: libgcc's arithmetic, or a routine of sums.
 _LIBGCC_STACK = 128
 
 
@@ -48,8 +48,11 @@ def routine_bytes(bundle: Bundle, code: bytes) -> int:
 def layers(bundle: Bundle, code: bytes) -> tuple[Layer, ...]:
     symbols, found = elf.symbols(code), []
     unclaimed = {name: symbol.size for name, symbol in symbols.items()}
+    bodies = re.findall(r"^define [^@]*@([\w.]+)(.*?)^}", bundle.program.llvm_ir, re.M | re.S)
+    callees = {name: re.findall(r"call void @([\w.]+)", body) for name, body in bodies}
     for step in bundle.program.steps:
-        size = unclaimed.pop(step.function, 0) if symbols else None
+        own = (step.function, *callees.get(step.function, ()))
+        size = sum(unclaimed.pop(name, 0) for name in own) if symbols else None
         sizes = (size, step.constant_bytes, bundle.most(step.arena_bytes))
         found.append(Layer(step.name, step.algorithm, bundle.most(step.operations), *sizes))
     return tuple(found)

@@ -10,12 +10,22 @@ import abc
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import attrs
 
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
 from qnn.dtypes import Array, DType
+
+
+class StripStep(NamedTuple):
+    """Where one step reads."""
+
+    streams: Sequence[Pointer]
+    w: Pointer
+    #: What `StripDots.hold` gave for it.
+    held: Sequence[Vec] | None
+    last: bool
 
 
 @attrs.frozen
@@ -52,6 +62,15 @@ class StripDots(abc.ABC):
         """The steps in one trip of the inner loop."""
 
     @property
+    def last_depth(self) -> int:
+        """The weights stored for each filter's last step. Only zeros may be left out."""
+        return self.depth
+
+    @property
+    def stored_terms(self) -> int:
+        return (self.steps - 1) * self.depth + self.last_depth
+
+    @property
     def in_place(self) -> bool:
         """Whether x is read where it lies. A ragged last step then steps back."""
         return self.runs == 1 and self.run >= self.depth
@@ -81,9 +100,9 @@ class StripDots(abc.ABC):
         """Copy the terms that start at each pixel, and return the streams that `multiply` reads."""
 
     def order(self) -> list[int]:
-        """The term in each place of each step. -1 is a place whose weight must be zero."""
+        """The term of each stored weight. -1 is a place whose weight must be zero."""
         terms = self.runs * self.run
-        spare = [-1] * (-terms % self.depth)
+        spare = [-1] * (self.stored_terms - terms)
         cut = terms - terms % self.depth if self.in_place else terms
         return [*range(cut), *spare, *range(cut, terms)]
 
@@ -91,15 +110,13 @@ class StripDots(abc.ABC):
         """Turn weights of the shape (..., filter, depth) into the order that a step reads."""
         return w
 
-    def hold(self, fn: Function, streams: Sequence[Pointer]) -> None:
-        """Load a step's x ahead of the loop over filters, if all steps' fit the registers."""
-        return
+    def hold(self, fn: Function, streams: Sequence[Pointer], last: bool) -> list[Vec] | None:
+        """A step's x, if it stays in registers throughout the loop over filters."""
+        return None
 
     @abc.abstractmethod
-    def multiply(
-        self, fn: Function, sums: Sequence[Vec | None], streams: Sequence[Pointer], w: Pointer
-    ) -> list[Vec]:
-        """One step. A sum of None starts here."""
+    def multiply(self, fn: Function, sums: Sequence[Vec | None], step: StripStep) -> list[Vec]:
+        """A sum of None starts here."""
 
     @contextmanager
     def each_run(

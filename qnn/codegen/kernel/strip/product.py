@@ -29,7 +29,7 @@ from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.target import Isa
-from qnn.codegen.target.strips import StripDots
+from qnn.codegen.target.strips import StripDots, StripStep
 from qnn.dtypes import INT8, INT16, INT32, Array
 from qnn.ir import dims
 
@@ -50,8 +50,11 @@ def _pack(w: Array, dots: StripDots) -> Array:
     filters = w.shape[-1]
     w = w.astype(INT8).reshape(-1, dots.runs * dots.run, filters)
     w = np.pad(w, ((0, 0), (0, 1), (0, -filters % dots.filters)))[:, dots.order()]
-    w = w.reshape(len(w), dots.steps, dots.depth, -1, dots.filters)
-    return np.ascontiguousarray(dots.arrange(w.transpose(0, 3, 1, 4, 2)))
+    blocks = w.reshape(*w.shape[:2], -1, dots.filters).transpose(0, 2, 3, 1)
+    whole, last = np.split(blocks, [dots.stored_terms - dots.last_depth], -1)
+    steps = whole.reshape(*whole.shape[:3], dots.steps - 1, dots.depth).swapaxes(2, 3)
+    parts = (dots.arrange(each).reshape(*blocks.shape[:2], -1) for each in (steps, last))
+    return np.concatenate(list(parts), -1)
 
 
 @attrs.frozen
@@ -104,7 +107,7 @@ class StripProduct(KernelPlan):
         chunks: Tiling[int],
         cycles: float,
     ) -> list[Call]:
-        shape = (*dims.static(w.shape[: product.axes]), chunks.length, dots.steps * dots.depth)
+        shape = (*dims.static(w.shape[: product.axes]), chunks.length, dots.stored_terms)
         # Bands of one layer must name the same packing, so all that it does not depend on goes.
         source = w.split([size for size in w.shape[:-1] if size != 1] + [w.shape[-1]])
         taps = tuple((count, 1) for count, _ in dots.taps)
@@ -196,10 +199,11 @@ def _write_sums(
     """The routine, which leaves a row of `filters` sums for each pixel."""
     weight_bytes, span = dots.filters * dots.depth, dots.span
     distances = [step * dots.step_bytes for step in range(dots.steps)]
-    ragged = dots.in_place and dots.run % dots.depth > 0
-    if ragged:
+    steps_back = dots.in_place and dots.run % dots.depth > 0
+    ragged = steps_back or dots.last_depth < dots.depth
+    if steps_back:
         distances[-1] = (dots.run - dots.depth) * dots.x.itemsize
-    # The first step starts the sums and a ragged one steps back, so neither is in the loop.
+    # The first step starts the sums and a ragged one is unlike the rest, so neither is in the loop.
     trips = max(dots.steps - 1 - ragged, 0) // span
     head = dots.steps - ragged - trips * span
 
@@ -208,11 +212,14 @@ def _write_sums(
     ) -> list[Vec]:
         for step in steps:
             moved = [stream.plus(distances[step]) for stream in streams]
-            totals = dots.multiply(fn, totals, moved, weights.plus(step * weight_bytes))
+            at, last = weights.plus(step * weight_bytes), step == dots.steps - 1
+            totals = dots.multiply(fn, totals, StripStep(moved, at, held[step], last))
         return [total for total in totals if total is not None]
 
-    for distance in distances:
-        dots.hold(fn, [x.plus(distance) for x in xs])
+    held = [
+        dots.hold(fn, [x.plus(distance) for x in xs], step == dots.steps - 1)
+        for step, distance in enumerate(distances)
+    ]
     at_end = None
     if trips > 1 and not dots.spares_counter:
         at_end = remembered(fn, xs[0].plus(trips * span * dots.step_bytes))
@@ -220,7 +227,7 @@ def _write_sums(
     with walk(fn, filters // dots.filters, [sums, w, *(xs if trips > 1 else ())]) as block:
         row, w, *carried = block.pointers
         streams = carried or xs
-        totals = take(range(head), [None] * (dots.pixels * dots.filters), w, streams)
+        totals = take(range(head or 1), [None] * (dots.pixels * dots.filters), w, streams)
         if trips:
             with walk(fn, trips, [w, *streams], totals) as trip:
                 w, *streams = trip.pointers
@@ -231,10 +238,10 @@ def _write_sums(
             totals, (w, *streams) = trip.values, trip.pointers
             w = w.plus(-trips * span * weight_bytes)
             streams = [stream.plus(-trips * span * dots.step_bytes) for stream in streams]
-        totals = take(range(dots.steps - ragged, dots.steps), totals, w, streams)
+        totals = take(range(max(dots.steps - ragged, 1), dots.steps), totals, w, streams)
         for at, total in enumerate(totals):
             pixel, filter_ = divmod(at, dots.filters)
             fn.store(row.plus(4 * (pixel * filters + filter_)), total)
-        following = row.plus(4 * dots.filters), w.plus(dots.steps * weight_bytes)
+        following = row.plus(4 * dots.filters), w.plus(dots.filters * dots.stored_terms)
         block.pointers = [*following, *streams[: len(carried)]]
     fn.do("ret void")

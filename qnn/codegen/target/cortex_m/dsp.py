@@ -7,7 +7,7 @@ import attrs
 
 from qnn.codegen.llvm.text import Function, Pointer, Vec, splat
 from qnn.codegen.target.isa import Scalar, TowardZero
-from qnn.codegen.target.strips import StripDots
+from qnn.codegen.target.strips import StripDots, StripStep
 from qnn.dtypes import INT8, INT16, INT32, Array
 from qnn.target import Target
 
@@ -112,10 +112,8 @@ class _Dots(StripDots):
             return [word, _word(fn, place.plus(4))]
         return [_bytes_as_pair(fn, word, first) for first in (0, 1)]
 
-    def multiply(
-        self, fn: Function, sums: Sequence[Vec | None], streams: Sequence[Pointer], w: Pointer
-    ) -> list[Vec]:
-        totals, (x,) = dict(enumerate(sums)), streams
+    def multiply(self, fn: Function, sums: Sequence[Vec | None], step: StripStep) -> list[Vec]:
+        totals, (x,), w = dict(enumerate(sums)), step.streams, step.w
         pairs = dict(enumerate(self._pairs(fn, x))) if self.in_place else {}
         results: dict[int, Vec] = {}
         for half, first in itertools.product((0, 1), range(0, self.filters, 2)):

@@ -10,7 +10,7 @@ import attrs
 
 from qnn.codegen.llvm.text import Function, Pointer, Vec, scalar_type
 from qnn.codegen.target.isa import Scalar, TowardZero
-from qnn.codegen.target.strips import StripDots
+from qnn.codegen.target.strips import StripDots, StripStep
 from qnn.dtypes import INT8, INT32
 from qnn.target import Target
 
@@ -39,6 +39,16 @@ class _Dots(StripDots):
     @property
     def depth(self) -> int:
         return _VECTOR_BYTES // self.x.itemsize
+
+    @property
+    def last_depth(self) -> int:
+        """In whole words, which keeps the weights aligned."""
+        return self.depth - (-self.runs * self.run) % self.depth // 4 * 4
+
+    @property
+    def _skipped(self) -> int:
+        """The lanes of the last step that come before its own."""
+        return self.depth - self.last_depth if self.in_place else 0
 
     @property
     def _piece(self) -> int:
@@ -80,28 +90,37 @@ class _Dots(StripDots):
                 copy(starts, place, min(first, last))
         return [scratch.plus(pixel * pitch) for pixel in range(self.pixels)]
 
-    def hold(self, fn: Function, streams: Sequence[Pointer]) -> None:
-        for stream in streams if self._holds else ():
-            fn.load(stream, self.x, self.depth)
+    def hold(self, fn: Function, streams: Sequence[Pointer], last: bool) -> list[Vec] | None:
+        """A short last step also reads other filters' weights, so x is zero where they lie."""
+        short = last and self.last_depth < self.depth
+        if not (short or self._holds):
+            return None
+        held = [fn.load_afresh(stream, self.x, self.depth) for stream in streams]
+        if not short:
+            return held
+        own = range(self._skipped, self._skipped + self.last_depth)
+        lanes = (f"{scalar_type(self.x)} {-(lane in own)}" for lane in range(self.depth))
+        mask = Vec(f"<{', '.join(lanes)}>", self.x, self.depth)
+        return [fn.binary("and", x, mask) for x in held]
 
     def _weights(self, fn: Function, place: Pointer) -> Vec:
         if self.x == INT8:  # a load of words reaches four times as far from its pointer
             return fn.bitcast(fn.load_afresh(place, INT32, 4), INT8)
         return fn.resize(fn.load_afresh(place, INT8, self.depth), self.x)
 
-    def multiply(
-        self, fn: Function, sums: Sequence[Vec | None], streams: Sequence[Pointer], w: Pointer
-    ) -> list[Vec]:
-        load, depth = fn.load if self._holds else fn.load_afresh, self.depth
-        xs: dict[int, Vec] = {}
+    def multiply(self, fn: Function, sums: Sequence[Vec | None], step: StripStep) -> list[Vec]:
+        w, apart = (
+            (step.w.plus(-self._skipped), self.last_depth) if step.last else (step.w, self.depth)
+        )
+        xs = dict(enumerate(step.held or ()))
         ws: dict[int, Vec] = {}
         totals = []
         places = itertools.product(range(self.pixels), range(self.filters))
         for (pixel, filter_), total in zip(places, sums, strict=True):
             if pixel not in xs:
-                xs[pixel] = load(streams[pixel], self.x, depth)
+                xs[pixel] = fn.load_afresh(step.streams[pixel], self.x, self.depth)
             if filter_ not in ws:
-                ws[filter_] = self._weights(fn, w.plus(filter_ * depth))
+                ws[filter_] = self._weights(fn, w.plus(filter_ * apart))
             x, start = xs[pixel], 0 if total is None else fn.extract(total, 0)
             name, signed_plain_sum = f"llvm.arm.mve.vmldava.{x.suffix}", ["i32 0"] * 3
             added = fn.call_scalar("i32", name, *signed_plain_sum, f"i32 {start}", x, ws[filter_])
