@@ -72,7 +72,7 @@ def build(
     """Write `NAME.o`, `NAME.h` and an example `main.c` for a graph, or anything that `load` takes.
 
     `triple` names another platform than this one, such as "aarch64-linux-gnu". The default target
-    is this CPU's best or, for another architecture, one that all its CPUs run. With `softfp`, an
+    is this CPU's best or, for another architecture, the triple's default. With `softfp`, an
     Arm triple that passes floats in integer registers still computes them in hardware.
 
     `bounds` gives the most that open sizes may be, by name, and the C function then takes those
