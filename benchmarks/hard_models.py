@@ -3,11 +3,12 @@
     python -m benchmarks.hard_models DATA_FOLDER MODEL.onnx... [--batches] [--onnxruntime] [--nncf]
 
 A model is told by its file's name: ppocr_rec, dinov2, vit, reranker or whisper_encoder. Each peer
-gets its best figure over its options. Whisper's clips are spoken by espeak-ng.
+gets its best figure: ONNX Runtime over its calibrations, but only min-max for a transformer. Whisper's clips are spoken by espeak-ng.
 """
 
 import argparse
 import io
+import itertools
 import re
 import subprocess
 import tempfile
@@ -63,7 +64,7 @@ def photos(normalize):
         calibration, evaluation, _ = pixels(folder, "imagenet_sample")
         return [
             [{"x": normalize(np.float32(image) / 255).transpose(2, 0, 1)[None]} for image in part]
-            for part in (calibration[::3], evaluation[::18])
+            for part in (calibration[::5], evaluation[::45])
         ]
 
     return load
@@ -194,7 +195,11 @@ def measure(path, args):
     with tempfile.TemporaryDirectory() as folder:
         only = {"op_types_to_quantize": ["MatMul", "Gemm", "Conv"]}
         peers = {
-            "onnxruntime": onnxruntime_runs(path, lambda: calibration, folder, **only),
+            # Its calibrations by histogram hold every tensor of every sample in memory.
+            "onnxruntime": itertools.islice(
+                onnxruntime_runs(path, lambda: calibration, folder, **only),
+                1 if task.is_transformer else None,
+            ),
             "nncf": nncf_runs(path, task, calibration, folder),
         }
         for runs in (runs for name, runs in peers.items() if getattr(args, name)):
