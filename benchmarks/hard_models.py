@@ -9,6 +9,7 @@ gets its best figure: ONNX Runtime over its calibrations, but only min-max for a
 import argparse
 import io
 import itertools
+import os
 import re
 import subprocess
 import tempfile
@@ -162,6 +163,7 @@ def layers_in_int8(graph):
 
 def nncf_runs(path, task, calibration, folder):
     """NNCF's result runs in ONNX Runtime without fusion, so that no sum saturates."""
+    os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
     import nncf
     import onnx
     import onnxruntime
