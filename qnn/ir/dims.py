@@ -28,6 +28,8 @@ _MAX_TEXT = 400
 _MAX_TERMS = 256
 _MAX_BITS, _MAX_DEGREE = 1024, 64
 _TOO_LARGE = "an open size grows past any integer"
+#: Importers put this in the name of each size that data defines.
+FROM_DATA = "#"
 _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {}
 _remembered = functools.lru_cache(1 << 14, typed=True)
 
@@ -609,6 +611,29 @@ def as_ints(values: Iterable[object]) -> tuple[int, ...]:
     return static(sizes)
 
 
+def _broadcast_parts(size: Size) -> set[Size]:
+    """The sizes whose broadcast this is."""
+    match size:
+        case Dim((((Call("min", Dim((((Call("max", a, b),), 1),)), both),), 1),)) if both == a * b:
+            return _broadcast_parts(a) | _broadcast_parts(b)
+    return {size}
+
+
+@_remembered
+def _broadcast_open(left: Dim, right: Dim) -> Size:
+    """The greater of two sizes, but 0 if either is.
+
+    For the sizes of inputs it is just the greater, which keeps expressions short: a call in which
+    a 0 meets a 1 is compiled for its own sizes. That cannot be done for a size that data defines.
+    """
+    ours, theirs = _broadcast_parts(left), _broadcast_parts(right)
+    if ours >= theirs or theirs >= ours:
+        return left if ours >= theirs else right
+    if not any(FROM_DATA in name for name in names(left) | names(right)):
+        return maximum(left, right)
+    return minimum(_call("max", left, right), left * right)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """Return the shape that NumPy's broadcasting gives."""
     rank = max(map(len, shapes), default=0)
@@ -621,7 +646,7 @@ def broadcast(*shapes: Shape) -> Shape:
             if known == 1 or (isinstance(known, Dim) and isinstance(size, int)):
                 result[axis] = size
             elif isinstance(known, Dim) and isinstance(size, Dim):
-                result[axis] = maximum(known, size)
+                result[axis] = _broadcast_open(known, size)
             elif isinstance(size, int):
                 raise GraphError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
     for shape in shapes if _conditions.get() is not None else ():

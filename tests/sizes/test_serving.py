@@ -4,6 +4,7 @@ import json
 
 import attrs
 import numpy as np
+import onnx.parser
 import pytest
 
 import qnn
@@ -34,6 +35,18 @@ def test_an_open_axis_of_one_is_broadcast():
     model = qnn.compile(qnn.Graph([x, y], [x - y]))
     assert binaries(model, calls) == 1
     assert model(counting(0, 4), counting(1, 4)).shape == (0, 4)
+
+
+def test_no_results_from_data_broadcast_against_a_size_of_one():
+    text = """<ir_version: 9, opset_import: ["": 18]>
+    g(float[n] x, int64[2] shape, float[m, 1] z) => (float[?, ?] y) {
+        found = NonZero(x) rows = Transpose(found) floats = Cast<to = 1>(rows)
+        wide = Expand(floats, shape) y = Add(wide, z)
+    }"""
+    model = qnn.compile(onnx.parser.parse_model(text).SerializeToString())
+    for x in ([1, 0, 2], [0, 0, 0], [0, 5]):
+        expected = np.argwhere(x) + np.full((1, 4), 7)
+        np.testing.assert_array_equal(model(np.float32(x), [1, 4], [[7.0]]), expected)
 
 
 UNFIT = {
