@@ -3,7 +3,8 @@
     python -m benchmarks.hard_models DATA_FOLDER MODEL.onnx... [--batches] [--onnxruntime] [--nncf]
 
 A model is told by its file's name: ppocr_rec, dinov2, vit, reranker or whisper_encoder. Each peer
-gets its best figure: ONNX Runtime over its calibrations, but only min-max for a transformer. Whisper's clips are spoken by espeak-ng.
+gets its best figure: ONNX Runtime over its calibrations, but only min-max for a transformer.
+Whisper's clips are spoken by espeak-ng.
 """
 
 import argparse
