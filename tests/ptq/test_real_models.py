@@ -15,4 +15,5 @@ def test_default_options_keep_the_accuracy(corpus, name):
         return np.mean([model.reset() or model(x).argmax() for x in evaluation()] == labels)
 
     assert accuracy(qnn.compile(quantized)) >= accuracy(qnn.compile(graph)) - 0.01
-    assert not [node for node in quantized.nodes if node.op.name.startswith("nn.")]
+    floats = [node.op.name for node in quantized.nodes if node.op.name.startswith("nn.")]
+    assert floats == ["nn.softmax"]  # a float output is not rounded

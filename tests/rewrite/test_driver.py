@@ -157,7 +157,8 @@ def test_quantization_applies_lossy_rules_before_and_after(rule):
     graph = graph_of(nn.Gelu()(nn.Dense()(x, qnn.const(np.eye(2), "float32"))))
     profile = qnn.ptq.profile(graph, [DATA], engine="interpreter")
     result = qnn.interpret(qnn.ptq.quantize(graph, profile), DATA)
-    np.testing.assert_allclose(result, [0, -2], atol=0.02)
+    # The last ReLU stays in float, so it comes after the negated dequantize.
+    np.testing.assert_allclose(result, np.maximum(-DATA, 0), atol=0.02)
 
 
 @pytest.mark.parametrize(
