@@ -2,7 +2,7 @@
 
     python -m benchmarks.accuracy DATA_FOLDER MODEL... [--batches] [--onnxruntime] [--variants]
 
-`benchmarks.samples` says which models it can feed. ONNX Runtime gets per-channel weights, exact
+support/samples.py says which models it can feed. ONNX Runtime gets per-channel weights, exact
 accumulators, and whichever of its calibrations scores best on the evaluation set. It is handed a
 TFLite model as qnn exports it in float. --variants makes every schema, precision and form of dense
 from one saved profile. --batches also rounds the weights on the calibration data.
@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import qnn
-from benchmarks.samples import TASKS
+from benchmarks.support.samples import TASKS
 from qnn.cli.output import table
 from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
 

@@ -17,7 +17,8 @@ import onnx
 import onnxruntime
 
 import qnn
-from benchmarks import memory, method
+from benchmarks import memory
+from benchmarks.support import method
 from qnn.cli.arguments import positive
 from qnn.cli.output import table
 

@@ -14,7 +14,7 @@ import resource
 import numpy as np
 
 import qnn
-from benchmarks import method
+from benchmarks.support import method
 from qnn.cli.arguments import positive
 from qnn.cli.output import table
 

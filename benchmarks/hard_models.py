@@ -24,7 +24,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import qnn
 from benchmarks.accuracy import onnxruntime_runs
-from benchmarks.samples import MEAN, STD, pixels
+from benchmarks.support.samples import MEAN, STD, pixels
 from qnn.cli.output import table
 from qnn.ir.graph import all_nodes
 

@@ -22,7 +22,7 @@ import llama_cpp
 import numpy as np
 
 import qnn
-from benchmarks import method
+from benchmarks.support import method
 from qnn.cli.output import table
 from qnn.codegen.target import host
 from qnn.llm.sources import read_checkpoint

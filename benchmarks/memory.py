@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import qnn
-from benchmarks import engines
+from benchmarks.support import engines
 from qnn.cli.output import size_text, table
 from qnn.codegen.generate import plan
 from qnn.codegen.target import host

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import qnn
-from benchmarks.inputs import END, START, tokens_of
+from benchmarks.support.inputs import END, START, tokens_of
 from tests.support.onnx_export import FORMS, SCHEMAS
 from tests.support.ort_quantized import session
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import engines, method
+from benchmarks.support import engines, method
 from qnn.cli.arguments import positive
 from qnn.cli.output import table
 

@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import qnn
-from benchmarks import method
+from benchmarks.support import method
 from qnn.cli.arguments import with_usual_sizes
 from qnn.cli.output import size_text, table
 from qnn.op import nn

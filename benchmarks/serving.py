@@ -21,7 +21,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import qnn
-from benchmarks import speech
+from benchmarks.support import speech
 from qnn.cli.output import table
 
 SENTENCE = (

@@ -19,7 +19,8 @@ import attrs
 import numpy as np
 
 import qnn
-from benchmarks import chart, engines, inputs, method, suites
+from benchmarks import chart
+from benchmarks.support import engines, inputs, method, suites
 from qnn.cli.arguments import named_shape, positive
 from qnn.cli.output import table
 from qnn.codegen.target import host

@@ -4,7 +4,7 @@
 
 Accuracy is that of qnn's compiled graph. The first N evaluation samples also go through LiteRT's
 reference kernels, against that graph, and through tflite-micro, against the file as qnn loads it
-with `reference="tflite-micro"`. A model that `benchmarks.samples` cannot feed gets normal numbers.
+with `reference="tflite-micro"`. A model that has no samples gets normal numbers.
 Vela (`pip install ethos-u-vela`) compiles the file for an Ethos-U55 with 128 multipliers.
 """
 
@@ -19,7 +19,7 @@ import numpy as np
 
 import qnn
 from benchmarks.accuracy import answers
-from benchmarks.samples import TASKS
+from benchmarks.support.samples import TASKS
 from qnn.cli.output import table
 from tests.support import tflite_oracle
 from tests.support.tflite_models import with_logits

@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from benchmarks import engines, inputs, method
+from benchmarks.support import engines, inputs, method
 from qnn.cli.arguments import positive
 from qnn.cli.output import table
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import qnn
-from benchmarks import engines, method
+from benchmarks.support import engines, method
 from qnn.cli.output import table
 
 

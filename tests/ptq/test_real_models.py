@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qnn
-from benchmarks.samples import TASKS
+from benchmarks.support.samples import TASKS
 
 
 @pytest.mark.parametrize("name", ["mlperf_resnet8_float", "tflm_mnist_lstm_float"])
