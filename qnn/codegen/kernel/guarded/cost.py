@@ -18,6 +18,8 @@ _GUARD = 48
 #: Values that fill their range fail often. They are likely before a projection to this few filters,
 #: which mostly follows a ReLU6, and in a sum shorter than a record, which mostly reads raw data.
 _NARROW, _OFTEN_FAILING = 48, 1.3
+#: A layer with no more terms and filters than this gains too little to pay for any failure.
+_SMALL = 64
 #: Timed beside the other 8-bit steps on Zen 3, its instructions take this share of their estimate.
 _FITTED = 0.93
 #: Cycles of overhead.
@@ -35,7 +37,8 @@ class Layout(NamedTuple):
 
 def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[Layout]:
     """`tail` is the instructions that each vector of totals takes in the epilogue."""
-    if (step := isa.saturating_step) is None:
+    is_small = max(shape.taps * shape.run, shape.filters) <= _SMALL
+    if (step := isa.saturating_step) is None or is_small:
         return
     count, records = shape.height * shape.width, shape.taps * ceil_div(shape.run, TERMS)
     needed = ceil_div(shape.filters, isa.lanes)
