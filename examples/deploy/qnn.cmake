@@ -13,7 +13,7 @@ endif()
 
 function(qnn_add_model name model)
   get_filename_component(model "${model}" ABSOLUTE)
-  set(folder "${CMAKE_CURRENT_BINARY_DIR}/qnn/${name}")
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/qnn-models/${name}")
   add_custom_command(
     OUTPUT "${folder}/${name}.o" "${folder}/${name}.h" "${folder}/main.c"
     COMMAND ${QNN_COMMAND} build "${model}" -o "${folder}" --name "${name}" ${ARGN}
