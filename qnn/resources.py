@@ -1,12 +1,17 @@
 """How large a model may be. Past a limit qnn refuses, before it spends the time or the memory."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from typing import TypeVar
 
 import attrs
 
 from qnn.errors import InputError, LimitError
+
+Result = TypeVar("Result")
 
 _MEANINGS = {
     "file_bytes": "bytes",
@@ -69,3 +74,14 @@ def refusing_when_memory_ends() -> Iterator[None]:
         yield
     except MemoryError as error:
         raise LimitError(f"out of memory: {str(error) or 'the model is too large'}") from error
+
+
+def beside(pool: Executor, function: Callable[..., Result], *args: object) -> Callable[[], Result]:
+    """Start a job, and return what waits for its result.
+
+    Pools take no work once the main thread has returned. Then that runs the job itself.
+    """
+    try:
+        return pool.submit(function, *args).result
+    except RuntimeError:
+        return functools.partial(function, *args)

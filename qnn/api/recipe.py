@@ -33,7 +33,7 @@ from qnn.ir.graph import all_nodes
 from qnn.ir.measure import check_limits
 from qnn.ir.ownership import snapshot
 from qnn.op.nn.random import is_seeded
-from qnn.resources import limits, refusing_when_memory_ends
+from qnn.resources import beside, limits, refusing_when_memory_ends
 from qnn.target import Target
 
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
@@ -175,10 +175,10 @@ class Recipe:
         held = store.recall()
         program = _checked(generate_legal(legal, self.target, False, winners or store.choose, True))
         # LLVM lets go of the GIL, so the weights are packed meanwhile.
-        with ThreadPoolExecutor(1) as beside:
-            compiling = beside.submit(_binary, program, graph, self.target)
+        with ThreadPoolExecutor(1) as pool:
+            compiled = beside(pool, _binary, program, graph, self.target)
             places, new = store.add(program.weights)
-        binary = attrs.evolve(compiling.result(), places=places).linked(store)
+        binary = attrs.evolve(compiled(), places=places).linked(store)
         assert binary is not None
         del held, new  # the binary keeps those that it reads
         return binary

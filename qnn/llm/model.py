@@ -147,6 +147,8 @@ class LanguageModel:
             raise InputError("a stop string is empty")
         if session is not None and not isinstance(session, Session):
             raise InputError(f"session is a {type(session).__name__}; expected a Session")
+        if session and session._decoder._dispatcher.recipe is not self._decoder._dispatcher.recipe:
+            raise InputError("the session is another model's")
         if not (tokens := self.prompt_tokens(prompt)):
             raise InputError("the prompt is empty, and the model has no token that begins a text")
         require_room(0, len(tokens), self.context)

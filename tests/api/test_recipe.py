@@ -119,3 +119,17 @@ def test_two_processes_fill_one_cache_and_a_third_compiles_nothing():
     """
     both = [start_python(script), start_python(script)]
     assert [*map(finish, both), finish(start_python(script, "cached"))] == ["[1, 2, 3, 4]\n"] * 3
+
+
+def test_a_thread_compiles_after_the_main_one_has_returned():
+    script = """
+        import threading, qnn
+        from tests.support.small_graphs import affine
+
+        def serve():
+            threading.main_thread().join()
+            print(qnn.compile(affine((1,)))([3]))
+
+        threading.Thread(target=serve).start()
+    """
+    assert finish(start_python(script)) == "[7.]\n"

@@ -17,10 +17,13 @@ from llvmlite import binding
 
 from qnn.codegen.llvm.splitting import split
 from qnn.errors import QnnError, TargetError
+from qnn.resources import beside
 
 VERSION: str = llvmlite.__version__
 
 _lock = threading.RLock()
+#: The trackers and linkers of libraries that were freed while LLVM was busy.
+_unused: list[tuple[Any, Any]] = []
 
 if hasattr(os, "register_at_fork"):
     # A child must not inherit LLVM from a thread that was halfway through a call.
@@ -107,8 +110,8 @@ def object_files(llvm_ir: str, machine: Machine, threads: int) -> tuple[bytes, .
         first, *others = jobs = [stack.enter_context(_parsed(part, machine)) for part in parts]
         declared = [each.name for module, _ in jobs for each in module.functions]
         with ThreadPoolExecutor(len(parts)) as pool:
-            pending = [pool.submit(_emit_unlocked, *job) for job in others]
-            codes = (_emit_unlocked(*first), *(each.result() for each in pending))
+            pending = [beside(pool, _emit_unlocked, *job) for job in others]
+            codes = (_emit_unlocked(*first), *(each() for each in pending))
     # LLVM takes an intrinsic that it does not know for a function defined elsewhere.
     for name in dict.fromkeys(declared):
         if name.startswith("llvm.") and any(name.encode() + b"\0" in code for code in codes):
@@ -204,6 +207,13 @@ class Library:
 
 
 def _unlink(tracker: Any, linker: Any) -> None:
-    with _undisturbed():
-        tracker.close()
-        linker.close()
+    # The collector may call this on a worker, for which the lock's holder is waiting.
+    _unused.append((tracker, linker))
+    if _lock.acquire(blocking=False):
+        try:
+            with _undisturbed():
+                while _unused:
+                    for each in _unused.pop():
+                        each.close()
+        finally:
+            _lock.release()
