@@ -26,10 +26,13 @@ def snapshot(array: Array) -> Array:
     """Return `array` if nothing can change it, and otherwise a copy that nothing can."""
     if _is_settled(array):
         return array
-    # A broadcast stays as small as it was.
-    compact = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    copy = compact.copy()
+    copy = unbroadcast(array).copy()
     return adopt(copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape))
+
+
+def unbroadcast(array: Array) -> Array:
+    """A view with one element along each axis that only repeats it."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 def _is_settled(array: Array) -> bool:

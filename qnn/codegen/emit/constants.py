@@ -10,6 +10,7 @@ from qnn.codegen.plan.packing import Weights, pack
 from qnn.codegen.plan.views import OVERREAD, aligned
 from qnn.codegen.program import ALIGNMENT
 from qnn.dtypes import Array
+from qnn.ir.ownership import unbroadcast
 
 #: Only the JIT keeps weights apart, and it runs in 64-bit processes.
 _ADDRESS_BYTES = 8
@@ -37,8 +38,7 @@ def initial_state(states: dict[int, Array]) -> Array:
 
 
 def _is_zero(array: Array) -> bool:
-    compact = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    return not compact.view(f"u{array.itemsize}").any()
+    return not unbroadcast(array).view(f"u{array.itemsize}").any()
 
 
 class Constants:

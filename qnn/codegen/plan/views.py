@@ -16,6 +16,7 @@ from qnn.codegen.program import ALIGNMENT
 from qnn.codegen.program import OVERREAD as OVERREAD
 from qnn.dtypes import Array, DType
 from qnn.ir import Dim, Shape, Size, dims
+from qnn.ir.ownership import unbroadcast
 
 #: Up to this stride, one wide load and a shuffle beat a load per lane.
 MAX_SHUFFLED_STRIDE = 4
@@ -122,8 +123,7 @@ class View:
 
     @staticmethod
     def of(data: Array) -> View:
-        compact = data[tuple(slice(None if stride else 1) for stride in data.strides)]
-        compact = np.asarray(compact)
+        compact = np.asarray(unbroadcast(data))
         buffer = Buffer(Space.CONSTANT, compact.nbytes, data=compact)
         view = View(buffer, data.dtype, compact.shape, dense_strides(compact.shape))
         return view.broadcast(data.shape)
