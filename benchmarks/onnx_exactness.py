@@ -14,8 +14,8 @@ import numpy as np
 
 import qnn
 from benchmarks.support.inputs import END, START, tokens_of
-from tests.support.onnx_export import FORMS, SCHEMAS
-from tests.support.ort_quantized import session
+from tests.support.onnx.export import FORMS, SCHEMAS
+from tests.support.onnx.quantized import session
 
 
 class Inputs:

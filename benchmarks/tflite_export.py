@@ -21,8 +21,8 @@ import qnn
 from benchmarks.accuracy import answers
 from benchmarks.support.samples import TASKS
 from qnn.cli.output import table
-from tests.support import tflite_oracle
-from tests.support.tflite_models import with_logits
+from tests.support.tflite import oracle
+from tests.support.tflite.models import with_logits
 
 
 def samples(path, graph, folder):
@@ -35,7 +35,7 @@ def samples(path, graph, folder):
 
 def differing(graph, data, inputs, reference):
     model = qnn.compile(graph, threads=1)
-    theirs = tflite_oracle.run_calls(data, [[x] for x in inputs], reference)
+    theirs = oracle.run_calls(data, [[x] for x in inputs], reference)
     ours = [model.run({graph.inputs[0].name: x}).values() for x in inputs]
     pairs = [pair for call in zip(ours, theirs, strict=True) for pair in zip(*call, strict=False)]
     return f"{sum((a != b).sum() for a, b in pairs)} of {sum(a.size for a, _ in pairs):,}"

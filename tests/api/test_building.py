@@ -12,9 +12,9 @@ from qnn.cli import main
 from qnn.codegen import llvm
 from qnn.ir import State
 from tests.support import small_graphs as graphs
-from tests.support import tflite_oracle
 from tests.support.c_programs import PLATFORMS, STRICT, WebAssembly, run
 from tests.support.processes import ROOT
+from tests.support.tflite import oracle
 
 HOST = PLATFORMS["host"]
 HOSTILE = 'x */ int boom; /* "\\ ??/\n#error é\0 %s'
@@ -76,7 +76,7 @@ def test_a_real_model_gives_its_references_outputs(model, name, corpus, tmp_path
     for seed in range(3):
         # Small inputs, since noise over the whole range saturates the softmax.
         x = graphs.random_input(graph, seed) // 8 + np.int8(graph.inputs[0].qtype.zero_point // 2)
-        expected = tflite_oracle.run(data, [x], reference)
+        expected = oracle.run(data, [x], reference)
         np.testing.assert_array_equal(platform.outputs(program, [x], expected), expected)
 
 

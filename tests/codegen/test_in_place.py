@@ -7,7 +7,7 @@ import qnn
 from qnn.codegen.generate import plan
 from qnn.op.builder import Builder
 from tests.support.native import TARGETS, Case, every_family
-from tests.support.onnx_export import assert_reproduced
+from tests.support.onnx.export import assert_reproduced
 
 b = Builder()
 COMBINE = {

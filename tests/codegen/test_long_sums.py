@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.onnx_text import load, model
+from tests.support.onnx.text import load, model
 
 b = qnn.Builder()
 

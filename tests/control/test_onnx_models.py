@@ -9,8 +9,8 @@ import pytest
 import qnn
 from qnn.transform.specialization import specialize
 from tests.support.c_programs import PLATFORMS
-from tests.support.onnx_text import kinds, load, model, normal
-from tests.support.ort_quantized import session
+from tests.support.onnx.quantized import session
+from tests.support.onnx.text import kinds, load, model, normal
 
 YES, NO = np.array(True), np.array(False)
 

@@ -14,7 +14,7 @@ from tests.control.test_onnx_models import (
     by_interpreter,
     until,
 )
-from tests.support.onnx_text import load, normal
+from tests.support.onnx.text import load, normal
 
 LAYER = "mixed = MatMul(h, w) small = Tanh(mixed) "
 WITH_LAYERS = {

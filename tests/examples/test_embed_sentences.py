@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support.ort_quantized import session
+from tests.support.onnx.quantized import session
 from tests.support.processes import ROOT
 
 hub = pytest.importorskip("huggingface_hub")

@@ -9,7 +9,7 @@ import qnn
 from qnn.frontend import onnx as onnx_frontend
 from qnn.frontend import tflite as tflite_frontend
 from qnn.op import nn
-from tests.support.tflite_models import Model
+from tests.support.tflite.models import Model
 
 X = np.float32([-1, 2])
 

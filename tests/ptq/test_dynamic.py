@@ -11,7 +11,7 @@ from qnn.op import nn
 from qnn.ptq import quantize_dynamic
 from tests.support import float_networks as nets
 from tests.support.blocked import weight_bytes
-from tests.support.ort_quantized import run_ort
+from tests.support.onnx.quantized import run_ort
 
 
 def products():

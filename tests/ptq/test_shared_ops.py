@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import qnn
-from tests.support.onnx_text import load, model, normal
-from tests.support.ort_quantized import session
+from tests.support.onnx.quantized import session
+from tests.support.onnx.text import load, model, normal
 
 CASES = {
     "blocks": "c = Conv(x, w) d = DepthToSpace<blocksize=2>(c) y = Conv(d, v)",

@@ -8,7 +8,7 @@ from qnn.op import nn
 from qnn.op.builder import Builder
 from qnn.transform.attention import FIND_ATTENTION
 from tests.support.native import Case
-from tests.support.onnx_export import assert_reproduced
+from tests.support.onnx.export import assert_reproduced
 
 b, add, mul, softmax, times = Builder(), nn.Add(), nn.Mul(), nn.Softmax(), nn.MatMul()
 

@@ -11,8 +11,8 @@ import qnn
 from qnn import QType, op
 from qnn.ir import Op, State
 from qnn.op.quantized.layers.linear import Conv2d
-from tests.support.onnx_export import assert_reproduced, exported, operators, random_feed
-from tests.support.ort_quantized import assert_same, interpret, session
+from tests.support.onnx.export import assert_reproduced, exported, operators, random_feed
+from tests.support.onnx.quantized import assert_same, interpret, session
 
 EVEN = qnn.Rounding.FLOAT32_EVEN
 WEIGHT_SCALES = np.float32([0.011, 0.012, 0.013])

@@ -6,7 +6,7 @@ from onnxruntime.quantization import QuantType
 
 import qnn
 from qnn.op import nn
-from tests.support.onnx_export import (
+from tests.support.onnx.export import (
     FORMS,
     SCHEMAS,
     assert_reproduced,
@@ -14,8 +14,8 @@ from tests.support.onnx_export import (
     operators,
     random_feed,
 )
-from tests.support.ort_quantized import Net, assert_same, interpret, quantized_by_ort, session
-from tests.support.random_networks import LAYERS, random_network
+from tests.support.onnx.quantized import Net, assert_same, interpret, quantized_by_ort, session
+from tests.support.onnx.random_networks import LAYERS, random_network
 
 
 def load(model):

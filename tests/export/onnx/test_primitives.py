@@ -5,7 +5,7 @@ import pytest
 
 import qnn
 from qnn.op.builder import Builder
-from tests.support.onnx_export import assert_reproduced, random_feed
+from tests.support.onnx.export import assert_reproduced, random_feed
 
 b = Builder()
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]

@@ -14,7 +14,7 @@ from qnn.op.quantized.layers.conv_transpose import Conv2dTranspose
 from qnn.op.quantized.layers.linear import Conv2d, Dense
 from qnn.op.quantized.layers.matmul import BatchMatmul
 from qnn.op.quantized.softmax import Softmax
-from tests.support.onnx_export import assert_reproduced, random_feed
+from tests.support.onnx.export import assert_reproduced, random_feed
 
 EVEN = qnn.Rounding.FLOAT32_EVEN
 

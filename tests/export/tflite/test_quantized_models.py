@@ -8,9 +8,9 @@ import pytest
 import qnn
 from qnn.op import nn, prim
 from tests.support import float_networks as nets
-from tests.support import tflite_oracle
-from tests.support.random_networks import LAYERS
-from tests.support.tflite_export import (
+from tests.support.onnx.random_networks import LAYERS
+from tests.support.tflite import oracle
+from tests.support.tflite.export import (
     as_ports,
     assert_litert_agrees,
     check_random_network,
@@ -162,9 +162,9 @@ def test_a_microcontroller_build_has_no_float_arithmetic(triple, precision, tmp_
 def test_compiled_code_and_both_runtimes_agree():
     result = quantized(classifier(), batches := nets.data(classifier()))
     data, inputs = assert_litert_agrees(result), as_ports(result, batches[0])
-    np.testing.assert_array_equal(qnn.compile(result)(*inputs), tflite_oracle.run(data, inputs)[0])
+    np.testing.assert_array_equal(qnn.compile(result)(*inputs), oracle.run(data, inputs)[0])
     micro = qnn.interpret(qnn.load(data, reference="tflite-micro"), *inputs)
-    np.testing.assert_array_equal(micro, tflite_oracle.run(data, inputs, "tflite-micro")[0])
+    np.testing.assert_array_equal(micro, oracle.run(data, inputs, "tflite-micro")[0])
 
 
 @pytest.mark.parametrize(

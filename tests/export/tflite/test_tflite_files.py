@@ -9,8 +9,8 @@ import qnn
 from qnn.export.tflite import export_tflite
 from qnn.op import nn, prim
 from tests.support import float_networks as nets
-from tests.support.random_networks import random_network
-from tests.support.tflite_export import assert_litert_agrees, operators, quantized, versions
+from tests.support.onnx.random_networks import random_network
+from tests.support.tflite.export import assert_litert_agrees, operators, quantized, versions
 
 BYTE = qnn.QType("int8", 0.5)
 

@@ -1,7 +1,7 @@
 import pytest
 
 import qnn
-from tests.support.onnx_text import kinds, load, model, normal
+from tests.support.onnx.text import kinds, load, model, normal
 
 BODY = """
     [stem] c = Conv(x, k)

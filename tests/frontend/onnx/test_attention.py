@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.onnx_text import assert_agrees, kinds, model
+from tests.support.onnx.text import assert_agrees, kinds, model
 
 MASK = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
 

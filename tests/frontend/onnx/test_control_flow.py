@@ -1,7 +1,7 @@
 import pytest
 
 import qnn
-from tests.support.onnx_text import assert_agrees, kinds, load, model, normal
+from tests.support.onnx.text import assert_agrees, kinds, load, model, normal
 
 SQUEEZE_IF_ONE = """
     size = Shape<start=1>(x)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.onnx_text import assert_agrees, load, model, normal
+from tests.support.onnx.text import assert_agrees, load, model, normal
 
 rng = np.random.default_rng(11)
 

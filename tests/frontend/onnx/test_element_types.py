@@ -5,9 +5,9 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 import qnn
-from tests.support.onnx_export import exported
-from tests.support.onnx_text import load, model
-from tests.support.ort_quantized import run_ort
+from tests.support.onnx.export import exported
+from tests.support.onnx.quantized import run_ort
+from tests.support.onnx.text import load, model
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 CONSTANTS = {"one": [1], "two": [2], "axis": 1, "pads": [1, 0, 0, 2], "at": [[2, 0, 1, 1]]}

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from tests.support.onnx_text import assert_agrees, kinds
+from tests.support.onnx.text import assert_agrees, kinds
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.onnx_export import exported
-from tests.support.onnx_text import assert_agrees, load, model
-from tests.support.ort_quantized import session
+from tests.support.onnx.export import exported
+from tests.support.onnx.quantized import session
+from tests.support.onnx.text import assert_agrees, load, model
 
 CONSTANTS = {"a": 1.3, "b": 0.7, "c": 41.0, "half": 0.5, "zero": 0.0, "first": 0}
 SIZES = (1, 10, 30, 41, 47, 49, 90, 170, 360)

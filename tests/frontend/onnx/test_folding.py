@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.onnx_text import assert_agrees, kinds, model
+from tests.support.onnx.text import assert_agrees, kinds, model
 
 CONSTANTS = {
     "w": (4, 4),

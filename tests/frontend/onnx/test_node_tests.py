@@ -2,7 +2,7 @@ import re
 from collections import Counter
 
 from qnn.frontend.onnx.registry import CONVERTERS
-from tests.support.onnx_node_tests import check, claimed_cases, disguised, outcome
+from tests.support.onnx.node_tests import check, claimed_cases, disguised, outcome
 from tests.support.processes import ROOT
 
 

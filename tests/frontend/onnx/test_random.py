@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.onnx_text import load, model
+from tests.support.onnx.text import load, model
 
 COUNT = 20_000
 X = np.zeros(COUNT, np.float32)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.onnx_text import assert_agrees, kinds, load, model, normal
+from tests.support.onnx.text import assert_agrees, kinds, load, model, normal
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

@@ -3,8 +3,8 @@
 import pytest
 
 import qnn
-from tests.support.onnx_export import assert_reproduced
-from tests.support.onnx_text import assert_agrees, load, model, normal
+from tests.support.onnx.export import assert_reproduced
+from tests.support.onnx.text import assert_agrees, load, model, normal
 
 LAYERS = "a = Add(x, z) b = Mul(a, z) c = Add(b, x) d = Mul(c, z) y = Add(d, a)"
 

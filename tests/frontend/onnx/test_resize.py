@@ -9,8 +9,8 @@ import pytest
 
 import qnn
 from qnn.op.nn.layers.resize import Coordinates, Nearest, ResizeNearest
-from tests.support.onnx_text import assert_agrees, load, model, normal
-from tests.support.ort_quantized import session
+from tests.support.onnx.quantized import session
+from tests.support.onnx.text import assert_agrees, load, model, normal
 
 MODES = ["nearest", "linear", "cubic"]
 SCALES = np.float32([*np.arange(1, 31) / 10, 1 / 3, 2 / 3, 4 / 3, 7 / 6, 0.75, 1.25])

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qnn
-from tests.support.onnx_text import assert_agrees, kinds, load, model, normal
-from tests.support.ort_quantized import session
+from tests.support.onnx.quantized import session
+from tests.support.onnx.text import assert_agrees, kinds, load, model, normal
 
 bounds = st.integers(-7, 7) | st.sampled_from([2**63 - 2, -(2**63) + 1])
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import qnn
-from tests.support.onnx_text import load, model, normal
+from tests.support.onnx.text import load, model, normal
 
 
 def test_one_error_lists_every_unsupported_operator():

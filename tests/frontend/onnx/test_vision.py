@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qnn
-from tests.support.onnx_text import assert_agrees, kinds, model, normal
+from tests.support.onnx.text import assert_agrees, kinds, model, normal
 
 
 def test_layers_stay_channels_last_for_any_image_size():

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import assert_matches_oracle, assert_same, random_calls
-from tests.support.tflite_models import Model, pack, unpack
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import assert_matches_oracle, assert_same, random_calls
+from tests.support.tflite.models import Model, pack, unpack
 
 
 def recurrence(first=0, step=1, limit=5, limit_is_input=False, element=("float32",)):
@@ -68,7 +68,7 @@ def test_a_counted_loop_is_one_scan(element, first, step, limit):
 def test_a_compiled_loop():
     graph = qnn.load(recurrence())
     [inputs] = random_calls(graph)
-    assert_same([qnn.compile(graph)(*inputs)], [tflite_oracle.run(recurrence(), inputs)])
+    assert_same([qnn.compile(graph)(*inputs)], [oracle.run(recurrence(), inputs)])
 
 
 @pytest.mark.parametrize("limit", [0, 3, 5])
@@ -76,7 +76,7 @@ def test_a_list_is_filled_as_far_as_an_input_says(limit):
     inputs = [*random_calls(qnn.load(recurrence()))[0], np.array(limit, np.int32)]
     data = recurrence(limit_is_input=True)
     compiled = qnn.compile(assert_matches_oracle(data, inputs))
-    assert_same([compiled(*inputs)], [tflite_oracle.run(data, inputs)])
+    assert_same([compiled(*inputs)], [oracle.run(data, inputs)])
 
 
 def test_a_loop_without_end_is_refused():
@@ -112,7 +112,7 @@ def test_data_ends_a_loop(operator):
     run = qnn.compile(data)
     for limit in (0, 4, 100):
         inputs = [np.float32([1, 2]), np.array(limit, np.float32)]
-        assert_same([[run(*inputs)]], [tflite_oracle.run(data, inputs)])
+        assert_same([[run(*inputs)]], [oracle.run(data, inputs)])
 
 
 def test_a_loop_that_writes_past_its_list_is_refused():
@@ -156,7 +156,7 @@ def test_only_the_branch_that_is_taken_runs():
     compiled = qnn.compile(data)
     for at in (2, 7):
         inputs = [np.float32([5, 6, 7]), np.int32([at])]
-        assert_same([[compiled(*inputs)]], [tflite_oracle.run(data, inputs)])
+        assert_same([[compiled(*inputs)]], [oracle.run(data, inputs)])
 
 
 def call_composite(model, operands):

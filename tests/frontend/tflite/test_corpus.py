@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.tflite_corpus import compare
+from tests.support.tflite.corpus import compare
 
 FOLDER = os.environ.get("QNN_CORPUS")
 FILES = sorted(Path(FOLDER).glob("models/*.tflite")) if FOLDER else []

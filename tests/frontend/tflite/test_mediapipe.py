@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import assert_same, random_calls
-from tests.support.tflite_models import Model
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import assert_same, random_calls
+from tests.support.tflite.models import Model
 
 SAME, VALID = 1, 2
 
@@ -24,7 +24,7 @@ def layer(options, window, image):
 def assert_agrees(data, tolerance, **options):
     graph = qnn.load(data, **options)
     (inputs,) = random_calls(graph)
-    expected = tflite_oracle.run(data, inputs, "stock-litert")
+    expected = oracle.run(data, inputs, "stock-litert")
     assert_same([[qnn.compile(graph, threads=1)(*inputs)]], [expected], tolerance)
 
 
@@ -65,6 +65,6 @@ def test_selfie_segmentation(corpus):
     photos = np.load(corpus / "data" / "vww.npz")["x"][:4] / np.float32(255)
     model = qnn.compile(data, threads=1)
     inputs = [[x.repeat(3, 0).repeat(3, 1)[None, :256, :256].copy()] for x in photos]
-    expected = np.stack(tflite_oracle.run_calls(data, inputs, "stock-litert"))[:, 0]
+    expected = np.stack(oracle.run_calls(data, inputs, "stock-litert"))[:, 0]
     assert expected.max() > 0.9, "some photo shows a person"
     np.testing.assert_allclose([model(*x) for x in inputs], expected, rtol=0, atol=1e-4)

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import (
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import (
     assert_matches_oracle,
     assert_same,
     interpret_calls,
     random_calls,
 )
-from tests.support.tflite_layers import FAMILIES, LAYERS, random_layer
-from tests.support.tflite_models import Model, pack, unpack
+from tests.support.tflite.layers import FAMILIES, LAYERS, random_layer
+from tests.support.tflite.models import Model, pack, unpack
 
 
 @pytest.mark.parametrize(("layer", "kind", "reference"), FAMILIES)
@@ -31,7 +31,7 @@ def test_a_compiled_random_layer_matches_litert(layer):
     data = random_layer(layer, "int16" if layer == "shifted_sum" else "int8", "litert", 8)
     graph = qnn.load(data)
     model, calls = qnn.compile(graph, threads=1), random_calls(graph, 3)
-    assert_same([[model(*inputs)] for inputs in calls], tflite_oracle.run_calls(data, calls))
+    assert_same([[model(*inputs)] for inputs in calls], oracle.run_calls(data, calls))
 
 
 def test_micro_clips_a_saturated_cell_symmetrically():
@@ -95,7 +95,7 @@ def test_a_cell_too_fine_for_litert_has_the_integers_of_tflite_micro():
     main.operators[0].builtinOptions.cellClip = 0.0
     graph = qnn.load(pack(root))
     calls = random_calls(graph, 3)
-    expected = tflite_oracle.run_calls(pack(root), calls, "tflite-micro")
+    expected = oracle.run_calls(pack(root), calls, "tflite-micro")
     assert_same(interpret_calls(graph, calls), expected)
 
 

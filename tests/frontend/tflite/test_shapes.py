@@ -5,10 +5,10 @@ import pytest
 
 import qnn
 from qnn.frontend.tflite import import_tflite
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import assert_same, interpret_calls, random_calls
-from tests.support.tflite_layers import Draw
-from tests.support.tflite_models import Model, random_array
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import assert_same, interpret_calls, random_calls
+from tests.support.tflite.layers import Draw
+from tests.support.tflite.models import Model, random_array
 
 
 def floats(model, *shape):
@@ -37,7 +37,7 @@ def test_a_batch_gives_what_each_sample_gives_alone(flat):
         return
     graph = import_tflite(data, shapes={"x": (4, 2, 3, 4)})
     [[x]] = random_calls(graph)
-    alone = [y for [y] in tflite_oracle.run_calls(data, [[row[None]] for row in x])]
+    alone = [y for [y] in oracle.run_calls(data, [[row[None]] for row in x])]
     assert_same(interpret_calls(graph, [[x]]), [[np.concatenate(alone)]], 1e-6)
 
 
@@ -118,7 +118,7 @@ def test_open_image_sizes_with_a_computed_reshape():
     for shape in [(1, 5, 8, 3), (3, 6, 7, 3)]:
         pinned = import_tflite(data, shapes={"x": shape})
         [inputs] = random_calls(pinned)
-        expected = [tflite_oracle.run(data, inputs)]
+        expected = [oracle.run(data, inputs)]
         assert_same([[qnn.interpret(graph, *inputs)]], expected)
         assert_same([[qnn.interpret(pinned, *inputs)]], expected)
 
@@ -154,7 +154,7 @@ def test_upsampling_by_computed_sizes_stays_open(kind):
     graph = import_tflite(upsampler(kind))
     for shape in [(1, 5, 8, 2), (2, 6, 3, 2)]:
         x = random_array(np.random.default_rng(0), shape, kind)
-        assert_same([[qnn.interpret(graph, x)]], [tflite_oracle.run(upsampler(kind), [x])], 1e-6)
+        assert_same([[qnn.interpret(graph, x)]], [oracle.run(upsampler(kind), [x])], 1e-6)
 
 
 def test_sizes_that_cannot_stay_open_are_asked_for():

@@ -8,8 +8,8 @@ import qnn
 from qnn.frontend.tflite import operator_support
 from qnn.testing import assert_native_equals_interpreter
 from tests.support.blocked import weight_bytes
-from tests.support.tflite_checks import assert_matches_oracle
-from tests.support.tflite_models import Model, pack, unpack
+from tests.support.tflite.checks import assert_matches_oracle
+from tests.support.tflite.models import Model, pack, unpack
 
 
 @pytest.fixture

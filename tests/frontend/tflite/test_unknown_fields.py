@@ -9,8 +9,8 @@ from ai_edge_litert.interpreter import Interpreter
 import qnn
 from qnn.frontend.tflite import registry, supported_operators
 from qnn.frontend.tflite.file.schema import NEWEST_VERSIONS
-from tests.support.tflite_checks import assert_matches_oracle
-from tests.support.tflite_models import Model, pack, unpack
+from tests.support.tflite.checks import assert_matches_oracle
+from tests.support.tflite.models import Model, pack, unpack
 
 
 def layer(**options):

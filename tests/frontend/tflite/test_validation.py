@@ -7,8 +7,8 @@ import pytest
 
 import qnn
 from qnn.frontend.tflite import import_tflite, operator_support
-from tests.support.tflite_layers import random_layer
-from tests.support.tflite_models import Model, pack, unpack
+from tests.support.tflite.layers import random_layer
+from tests.support.tflite.models import Model, pack, unpack
 
 
 def convolution():

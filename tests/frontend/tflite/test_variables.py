@@ -5,9 +5,9 @@ import pytest
 
 import qnn
 from qnn.frontend.tflite import import_tflite
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import assert_matches_oracle, assert_same, random_calls
-from tests.support.tflite_models import Model
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import assert_matches_oracle, assert_same, random_calls
+from tests.support.tflite.models import Model
 
 TYPE = ("int8", 0.1, -7)
 
@@ -42,7 +42,7 @@ def test_a_compiled_model_keeps_its_state_until_it_is_reset():
     calls = random_calls(import_tflite(data), 4)
     model = qnn.compile(data, threads=1)
     for _ in range(2):
-        assert_same([model(*inputs) for inputs in calls], tflite_oracle.run_calls(data, calls))
+        assert_same([model(*inputs) for inputs in calls], oracle.run_calls(data, calls))
         model.reset()
 
 

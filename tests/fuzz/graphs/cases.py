@@ -12,7 +12,7 @@ from tests.fuzz.graphs.draft import REFUSALS, Draft
 from tests.fuzz.graphs.floats import Floats
 from tests.fuzz.graphs.integers import Integers
 from tests.fuzz.graphs.quantized import Qdq, QOperator
-from tests.support.ort_quantized import run_ort_on
+from tests.support.onnx.quantized import run_ort_on
 
 FAMILIES = {
     "float": Floats,

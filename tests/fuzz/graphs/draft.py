@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from tests.support.ort_quantized import Net, run_ort_on
+from tests.support.onnx.quantized import Net, run_ort_on
 
 REFUSALS = (
     ort_errors.Fail,

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 import qnn
 from qnn.export.onnx import export_onnx
 from tests.support.blocked import weight_bytes
-from tests.support.ort_quantized import Net, run_ort
+from tests.support.onnx.quantized import Net, run_ort
 
 CODES = {"int4": TensorProto.INT4, "uint4": TensorProto.UINT4, "int2": 26, "int8": TensorProto.INT8}
 

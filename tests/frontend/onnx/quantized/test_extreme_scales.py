@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.ort_quantized import Net, assert_same, run_ort
+from tests.support.onnx.quantized import Net, assert_same, run_ort
 
 #: For the exponent e, those of each operand's scale and then of the result's; and the attributes.
 OPERATORS = {

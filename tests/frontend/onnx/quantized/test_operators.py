@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import qnn
-from tests.support.ort_quantized import Net, assert_same, interpret, run_ort
+from tests.support.onnx.quantized import Net, assert_same, interpret, run_ort
 
 INT4, UINT4 = map(helper.tensor_dtype_to_np_dtype, (TensorProto.INT4, TensorProto.UINT4))
 BYTES = [np.uint8, np.int8]

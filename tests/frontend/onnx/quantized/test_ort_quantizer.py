@@ -5,8 +5,8 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import qnn
-from tests.support.ort_quantized import Net, assert_same, interpret, quantized_by_ort, run_ort
-from tests.support.random_networks import random_network
+from tests.support.onnx.quantized import Net, assert_same, interpret, quantized_by_ort, run_ort
+from tests.support.onnx.random_networks import random_network
 
 U8, S8 = QuantType.QUInt8, QuantType.QInt8
 #: The layers that ONNX Runtime computes in integers, or elementwise and so reproducibly.

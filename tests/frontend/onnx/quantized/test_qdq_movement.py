@@ -5,7 +5,7 @@ import pytest
 
 import qnn
 from tests.frontend.onnx.quantized.test_qdq_patterns import Pairs
-from tests.support.ort_quantized import assert_same, interpret, run_ort
+from tests.support.onnx.quantized import assert_same, interpret, run_ort
 
 ints = np.array
 MOVES = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.ort_quantized import Net, assert_same, interpret, run_ort
+from tests.support.onnx.quantized import Net, assert_same, interpret, run_ort
 
 
 class Pairs(Net):

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import qnn
-from tests.support.ort_quantized import assert_same, run_ort
+from tests.support.onnx.quantized import assert_same, run_ort
 
 CASES = sorted((Path(__file__).parents[3] / "cases" / "onnx").glob("*.onnx"))
 #: Their float sums or sines round otherwise than ONNX Runtime's.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.tflite_operators import Operand, check, result, sample
+from tests.support.tflite.operators import Operand, check, result, sample
 
 FLOAT, INT = result("float32"), result("int32")
 

@@ -3,8 +3,8 @@ import pytest
 from flatbuffers import flexbuffers
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_operators import Operand, arrays, build, result
+from tests.support.tflite import oracle
+from tests.support.tflite.operators import Operand, arrays, build, result
 
 OPTIONS = {
     "max_detections": 12,
@@ -39,7 +39,7 @@ def detector(inputs, custom=None, **changes):
 def assert_same_detections(inputs, slots=1, **changes):
     """LiteRT leaves unused slots as it finds them. Return the number of detections."""
     data = detector(inputs, **changes)
-    *expected, count = tflite_oracle.run(data, arrays(inputs))
+    *expected, count = oracle.run(data, arrays(inputs))
     *got, number = qnn.interpret(qnn.load(data), *arrays(inputs))
     assert number.tolist() == count.tolist()
     used = int(count[0]) * slots

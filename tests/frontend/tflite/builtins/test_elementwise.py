@@ -2,16 +2,8 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_operators import (
-    Operand,
-    build,
-    check,
-    kernels,
-    like,
-    result,
-    sample,
-)
+from tests.support.tflite import oracle
+from tests.support.tflite.operators import Operand, build, check, kernels, like, result, sample
 
 RELATIONS = ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"]
 
@@ -59,7 +51,7 @@ def test_quantized_div(rng, reference, dtype):
         y, out = without_zeros(y), like(rng, x)
         shape = np.broadcast_shapes(x.data.shape, y.data.shape)
         data = build("DIV", [x, y], out, "Div", [shape])
-        (expected,) = tflite_oracle.run(data, [x.data, y.data], reference)
+        (expected,) = oracle.run(data, [x.data, y.data], reference)
         got = qnn.interpret(qnn.load(data, reference=reference), x.data, y.data)
         # Where the quotient rounds to zero, the kernels may shift by more than a word.
         top, bottom = ((v.data.astype(int) - v.zero_point) * v.scale for v in (x, y))

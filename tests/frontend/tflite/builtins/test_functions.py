@@ -3,15 +3,7 @@ import pytest
 
 import qnn
 from qnn.op.quantized.table import every_integer
-from tests.support.tflite_operators import (
-    Operand,
-    build,
-    check,
-    kernels,
-    like,
-    result,
-    sample,
-)
+from tests.support.tflite.operators import Operand, build, check, kernels, like, result, sample
 
 QUANTIZED = {
     "ABS": kernels("int8 int16", "int8 int16"),

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.tflite_operators import MICRO, Operand, build, check, kernels, like, sample
+from tests.support.tflite.operators import MICRO, Operand, build, check, kernels, like, sample
 
 MODES = [(False, False), (True, False), (False, True)]
 

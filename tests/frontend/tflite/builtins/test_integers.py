@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import assert_same
-from tests.support.tflite_models import random_array
-from tests.support.tflite_operators import Operand, arrays, build, check, result
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import assert_same
+from tests.support.tflite.models import random_array
+from tests.support.tflite.operators import Operand, arrays, build, check, result
 
 UNIT_STRIDES = {"stride_h": 1, "stride_w": 1}
 
@@ -21,7 +21,7 @@ def whole_range(rng, shape, dtype, *parameters):
 def check_compiled(name, inputs, output):
     data = build(name, inputs, output)
     y = qnn.compile(data, threads=1)(*arrays(inputs))
-    assert_same([[y]], [tflite_oracle.run(data, arrays(inputs))])
+    assert_same([[y]], [oracle.run(data, arrays(inputs))])
 
 
 @pytest.mark.parametrize(

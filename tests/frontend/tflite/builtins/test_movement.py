@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.tflite_checks import assert_matches_oracle
-from tests.support.tflite_models import Model
-from tests.support.tflite_operators import Operand, build, check, result, sample
+from tests.support.tflite.checks import assert_matches_oracle
+from tests.support.tflite.models import Model
+from tests.support.tflite.operators import Operand, build, check, result, sample
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "int8"])
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import assert_matches_oracle
-from tests.support.tflite_models import Model, random_array
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import assert_matches_oracle
+from tests.support.tflite.models import Model, random_array
 
 #: Ties, the ends of the subnormal and the finite numbers, and what lies beyond.
 EDGES = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 2**-25, 3 * 2**-25, 65519, 65520, 3.4e38, np.inf]
@@ -29,7 +29,7 @@ def test_a_cast_rounds_and_overflows(rng, source, middle):
         x = random_array(rng, 500, source) >> rng.integers(0, 16, 500).astype(source)
     data = through(x, middle)
     assert_matches_oracle(data, [x])
-    np.testing.assert_array_equal(qnn.compile(data, threads=1)(x), *tflite_oracle.run(data, [x]))
+    np.testing.assert_array_equal(qnn.compile(data, threads=1)(x), *oracle.run(data, [x]))
 
 
 def test_float16_is_dequantized(rng):
@@ -51,7 +51,7 @@ def test_float16_arithmetic_takes_and_gives_float32(rng, name):
     halves = list(rng.uniform(-reach, reach, (2, 500)).astype("float16"))
     operands = [model.input((500,), "float16") for _ in halves]
     data = model.build(model.op(name, operands, model.tensor((500,), "float16")))
-    (expected,) = tflite_oracle.run(data, halves)
+    (expected,) = oracle.run(data, halves)
     y = qnn.interpret(qnn.load(data), *(x.astype("float32") for x in halves))
     np.testing.assert_array_equal(y, expected.astype("float32"), strict=True)
 

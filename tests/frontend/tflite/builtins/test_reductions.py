@@ -2,7 +2,7 @@ import attrs
 import numpy as np
 import pytest
 
-from tests.support.tflite_operators import Operand, check, kernels, like, result, sample
+from tests.support.tflite.operators import Operand, check, kernels, like, result, sample
 
 AXES = [([3], False), ([1, 2], True), ([-1, 0, 0], False), ([0, 1, 2, 3], False)]
 NUMBERS = "float32 int8 uint8 int16 int32 int64"

@@ -3,10 +3,10 @@
 import pytest
 
 import qnn
-from tests.support.tflite_checks import assert_matches_oracle
-from tests.support.tflite_layers import Draw
-from tests.support.tflite_models import Model
-from tests.support.tflite_operators import check, sample
+from tests.support.tflite.checks import assert_matches_oracle
+from tests.support.tflite.layers import Draw
+from tests.support.tflite.models import Model
+from tests.support.tflite.operators import check, sample
 
 
 def spectrum(shape, lengths):

@@ -2,7 +2,7 @@
 
 For a longer run of random networks than the tests make:
 
-    python -m tests.support.tflite_export FIRST_SEED LAST_SEED
+    python -m tests.support.tflite.export FIRST_SEED LAST_SEED
 """
 
 import sys
@@ -13,10 +13,10 @@ from ai_edge_litert import schema_py_generated as schema
 import qnn
 from qnn.export.tflite import export_tflite
 from qnn.transform.specialization import with_batch_of_one
-from tests.support import tflite_oracle
-from tests.support.random_networks import random_network
-from tests.support.tflite_checks import assert_same, interpret_calls, random_calls
-from tests.support.tflite_models import unpack
+from tests.support.onnx.random_networks import random_network
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import assert_same, interpret_calls, random_calls
+from tests.support.tflite.models import unpack
 
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
@@ -59,7 +59,7 @@ def assert_litert_agrees(graph, arrays=None, tolerance=0.0, reference="litert"):
     """On `arrays`, and on random integers. Return the file."""
     data, graph = export_tflite(graph), with_batch_of_one(graph)
     calls = ([as_ports(graph, arrays)] if arrays else []) + random_calls(graph, 2)
-    expected = tflite_oracle.run_calls(data, calls, reference)
+    expected = oracle.run_calls(data, calls, reference)
     assert_same(interpret_calls(graph, calls), expected, tolerance)
     return data
 
@@ -84,5 +84,5 @@ if __name__ == "__main__":
             floats = float_values(result) if options["io"] != "float" else []
             if error > 0.1 or floats:
                 print(seed, options, f"error {error:.2f}, {len(floats)} float values")
-        except (AssertionError, qnn.QnnError, tflite_oracle.Refused) as problem:
+        except (AssertionError, qnn.QnnError, oracle.Refused) as problem:
             print(seed, options, type(problem).__name__, " ".join(str(problem).split())[:200])

@@ -5,7 +5,7 @@ import onnx
 from onnx import numpy_helper
 
 import qnn
-from tests.support.ort_quantized import session
+from tests.support.onnx.quantized import session
 
 
 def normal(*shape, seed=0):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.support.tflite_models import Model, random_array
+from tests.support.tflite.models import Model, random_array
 
 SAME, VALID = 0, 1
 TANH = 4

@@ -5,8 +5,8 @@ import numpy as np
 from qnn import interpreter
 from qnn.frontend.tflite import import_tflite
 from qnn.transform import canonicalize
-from tests.support import tflite_oracle
-from tests.support.tflite_models import random_array
+from tests.support.tflite import oracle
+from tests.support.tflite.models import random_array
 
 
 def interpret_calls(graph, calls):
@@ -42,6 +42,6 @@ def assert_matches_oracle(data, inputs=None, *, reference="litert", calls=1, tol
     """Check the interpreter against the oracle, on `inputs` or on `calls` random ones."""
     graph = import_tflite(data, reference=reference)
     fed = random_calls(graph, calls) if inputs is None else [inputs] * calls
-    expected = tflite_oracle.run_calls(data, fed, reference)
+    expected = oracle.run_calls(data, fed, reference)
     assert_same(interpret_calls(graph, fed), expected, tolerance)
     return graph

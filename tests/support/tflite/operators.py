@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from qnn.frontend.tflite import import_tflite
-from tests.support.tflite_checks import assert_matches_oracle
-from tests.support.tflite_models import Model, random_array
+from tests.support.tflite.checks import assert_matches_oracle
+from tests.support.tflite.models import Model, random_array
 
 QUANTIZED = ("int8", "uint8", "int16")
 MICRO = "tflite-micro"

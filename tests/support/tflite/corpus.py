@@ -2,7 +2,7 @@
 
 For a longer run than the tests make, on a folder that holds `models/` and `data/`:
 
-    python -m tests.support.tflite_corpus FOLDER [CALLS] [litert | tflite-micro]
+    python -m tests.support.tflite.corpus FOLDER [CALLS] [litert | tflite-micro]
 """
 
 import io
@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image
 
 import qnn
-from tests.support import tflite_oracle
-from tests.support.tflite_checks import random_calls
-from tests.support.tflite_models import with_logits
+from tests.support.tflite import oracle
+from tests.support.tflite.checks import random_calls
+from tests.support.tflite.models import with_logits
 
 STATEFUL_CALLS = 50
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -81,7 +81,7 @@ def compare(path, count, reference="litert"):
     graph = qnn.load(with_logits(path.read_bytes()), reference=reference)
     calls = calls_for(path, graph, count)
     judged = with_logits((twin if twin.exists() else path).read_bytes())
-    expected = tflite_oracle.run_calls(judged, calls, reference)
+    expected = oracle.run_calls(judged, calls, reference)
     model = qnn.compile(graph, threads=1)
     values, differing, error = 0, 0, 0.0
     for inputs, outputs in zip(calls, expected, strict=True):
@@ -98,7 +98,7 @@ def main(folder, count="20", reference="litert"):
     for path in sorted(Path(folder).glob("models/*.tflite")):
         try:
             print(path.stem, compare(path, int(count), reference), flush=True)
-        except (qnn.QnnError, tflite_oracle.Refused) as error:
+        except (qnn.QnnError, oracle.Refused) as error:
             print(path.stem, f"{type(error).__name__}: {error}".splitlines()[0], flush=True)
 
 

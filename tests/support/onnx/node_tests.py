@@ -1,4 +1,4 @@
-"""Runs ONNX's own node tests. `python -m tests.support.onnx_node_tests` runs them all compiled."""
+"""Runs ONNX's own node tests. `python -m tests.support.onnx.node_tests` runs them all compiled."""
 
 import dataclasses
 import functools

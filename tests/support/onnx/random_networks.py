@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.ort_quantized import Net
+from tests.support.onnx.quantized import Net
 
 
 class _Layers:

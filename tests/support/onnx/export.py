@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 import qnn
-from tests.support.ort_quantized import assert_same, interpret, session
+from tests.support.onnx.quantized import assert_same, interpret, session
 
 FORMS = ("qdq", "qoperator")
 SCHEMAS = ("asymmetric", "symmetric", "symmetric_with_uint8", "symmetric_with_power2_scale")

@@ -1,0 +1,1 @@
+"""Builds ONNX files, and checks qnn against ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Builds TFLite files, and checks qnn against LiteRT and tflite-micro."""
