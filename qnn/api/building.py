@@ -9,8 +9,8 @@ from pathlib import Path
 import attrs
 
 from qnn import files
+from qnn.api.binaries import program_for, programs_for
 from qnn.api.loading import Source, as_graph
-from qnn.api.recipe import program_for, programs_for
 from qnn.codegen import llvm
 from qnn.codegen.aot import budget, footprint, objects, sources
 from qnn.codegen.aot.bounds import Bounds

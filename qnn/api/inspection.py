@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from qnn.api import pinning
 from qnn.api.arguments import as_arrays
-from qnn.api.recipe import program_for, timed_binary
+from qnn.api.binaries import program_for, timed_binary
 from qnn.api.step_clock import StepClock
 from qnn.codegen import llvm
 from qnn.codegen.jit import runtime

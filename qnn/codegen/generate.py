@@ -70,10 +70,6 @@ def plan(graph: Graph, target: Target, choose: Choose = cheapest) -> ModelPlan:
     return plan_model(make_legal(graph, target), isa_for(target), KERNELS, choose)
 
 
-def generate(graph: Graph, target: Target, *, timed: bool = False) -> Program:
-    return generate_legal(make_legal(graph, target), target, timed)
-
-
 def generate_legal(
     legal: Graph,
     target: Target,

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.api import loading, recipe
+from qnn.api import binaries, loading
 from qnn.codegen.jit import cache
 from qnn.codegen.target import host
 from qnn.op.lowering import remove_lowering
@@ -20,7 +20,7 @@ def work(monkeypatch):
     def noting(name, function):
         return lambda *args, **kwargs: done.append(name) or function(*args, **kwargs)
 
-    monkeypatch.setattr(recipe, "generate_legal", noting("compile", recipe.generate_legal))
+    monkeypatch.setattr(binaries, "generate_legal", noting("compile", binaries.generate_legal))
     monkeypatch.setattr(loading.ModelFile, "parse", noting("import", loading.ModelFile.parse))
     return done
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.codegen.generate import generate
+from qnn.api.binaries import program_for
 from tests.codegen import test_rescale
 from tests.support.native import TARGETS, Case
 
@@ -76,7 +76,7 @@ def test_random_layers(kind, dtype, target, seed=0):
 def test_weights_take_a_byte_each(dtype, target):
     case = Case()
     total = qnn.op.conv2d(activations(case, (1, 9, 9, 36), dtype), weights(case, (256, 1, 1, 36)))
-    program = generate(qnn.Graph(case.values, [rescaled(case, total, dtype)]), TARGETS[target])
+    program = program_for(qnn.Graph(case.values, [rescaled(case, total, dtype)]), TARGETS[target])
     assert program.constants.size < 256 * (36 + 13) + 512  # 13 bytes of bias and scale
 
 

@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 
 import qnn
+from qnn.api.binaries import program_for
 from qnn.codegen import generate as pipeline
 from qnn.codegen.emit.module import emit_program
-from qnn.codegen.generate import generate, plan
+from qnn.codegen.generate import plan
 from qnn.codegen.kernel import excess
 from qnn.codegen.kernel.gemm import Gemm
 from qnn.codegen.kernel.table import KERNELS
@@ -98,7 +99,7 @@ def test_every_candidate_gives_the_same_integers(target, monkeypatch):
 
     index = 0
     while index < max(counts):
-        monkeypatch.setattr("qnn.api.recipe.generate_legal", generate_with(index))
+        monkeypatch.setattr("qnn.api.binaries.generate_legal", generate_with(index))
         case.check(outputs, target)
         index += 1
     assert index > 4 and algorithms >= {"gemm", "winograd", "depthwise"}
@@ -126,7 +127,7 @@ def test_equal_weights_and_large_tables_are_stored_once():
     for _ in range(3):
         outputs.append(b.matmul(case.input((4, 128), "float32"), qnn.const(w)))
         outputs.append(b.gather(qnn.const(table), case.input((5,), "int32", 0, 9999), axis=0))
-    program = generate(qnn.Graph(case.values, outputs), AVX2)
+    program = program_for(qnn.Graph(case.values, outputs), AVX2)
     assert program.constants.nbytes < 1.1 * (w.nbytes + table.nbytes)
     case.check(outputs, "avx2", sums=True)
 

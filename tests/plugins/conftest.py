@@ -1,6 +1,6 @@
 import pytest
 
-from qnn.api import loading, recipe
+from qnn.api import binaries, loading
 from qnn.frontend.onnx.registry import CONVERTERS as ONNX
 from qnn.frontend.tflite.registry import CONVERTERS as TFLITE
 from qnn.op.external import KERNELS
@@ -45,6 +45,6 @@ def work(monkeypatch):
         )
 
     note("import", loading.ModelFile, "parse")
-    note("passes", recipe, "make_legal")
-    note("emit", recipe, "generate_legal")
+    note("passes", binaries, "make_legal")
+    note("emit", binaries, "generate_legal")
     return done

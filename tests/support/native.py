@@ -15,9 +15,8 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.api.recipe import compile_binary
+from qnn.api.binaries import binary_of, program_for
 from qnn.codegen import llvm
-from qnn.codegen.generate import generate
 from qnn.codegen.jit.growth import Ranges
 from qnn.codegen.program import ALIGNMENT, ENTRY
 from qnn.codegen.target import host
@@ -54,7 +53,7 @@ class Guarded:
     """A graph's code, to be called on this CPU at any sizes."""
 
     def __init__(self, graph, target):
-        self.graph, binary = graph, compile_binary(graph, target)
+        self.graph, binary = graph, binary_of(program_for(graph, target), graph, target)
         self.program, self.library = binary.program, llvm.Library(binary.code, [ENTRY])
 
     def __call__(self, inputs):
@@ -141,7 +140,7 @@ class Case:
         return self.given(self.random(shape, qtype.dtype if qtype else dtype, low, high), qtype)
 
     def algorithms(self, outputs, target):
-        program = generate(qnn.Graph(self.values, outputs), TARGETS[target])
+        program = program_for(qnn.Graph(self.values, outputs), TARGETS[target])
         return [step.algorithm for step in program.steps]
 
     def check(self, outputs, target, expected=None, sums=False):

@@ -137,12 +137,6 @@ class Executable:
             arenas = self.arenas = _Arenas(roomy)
         return arenas
 
-    def function(
-        self, state: Array, fallback: Function | None = None, ticks: Array | None = None
-    ) -> Function:
-        """`Binding.function`, for a binary whose inputs have no open sizes."""
-        return Binding(self, {}).function(state, fallback, ticks)
-
 
 class Binding:
     """An executable at given sizes of its inputs, which must meet its conditions."""

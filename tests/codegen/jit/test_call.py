@@ -13,7 +13,7 @@ import pytest
 import qnn
 from qnn.codegen import llvm
 from qnn.codegen.jit import layouts, memory, runtime
-from qnn.codegen.jit.call import Executable
+from qnn.codegen.jit.call import Binding, Executable
 from qnn.codegen.target.machine import Machine
 from qnn.ir import Tensor
 from tests.support.processes import finish, start_python
@@ -32,7 +32,9 @@ def either_call(request, monkeypatch):
 
 @pytest.fixture
 def function(either_call):
-    return Executable(tally_binary(), 1).function(NO_STATE, lambda *given: ("fell back", given))
+    return Binding(Executable(tally_binary(), 1), {}).function(
+        NO_STATE, lambda *given: ("fell back", given)
+    )
 
 
 def test_clean_arrays_never_reach_python(function):
@@ -102,7 +104,7 @@ def test_the_gil_is_released(function):
 
 def test_a_function_owns_its_code_and_frees_it_without_the_collector(either_call):
     executable = Executable(tally_binary(), 1)
-    alive, function = weakref.ref(executable), executable.function(NO_STATE)
+    alive, function = weakref.ref(executable), Binding(executable, {}).function(NO_STATE)
     del executable
     assert function(CLEAN)[0][0] == 1
     del function
@@ -124,18 +126,20 @@ def test_too_much_memory_is_a_refusal():
 def test_an_output_that_cannot_be_allocated_is_a_refusal(sizes, either_call):
     binary = attrs.evolve(tally_binary(), outputs=tuple(Tensor((n,), "int32") for n in sizes))
     with pytest.raises(qnn.LimitError, match=f"outputs need {4 * sum(sizes):,} bytes"):
-        Executable(binary, 1).function(NO_STATE)(CLEAN)
+        Binding(Executable(binary, 1), {}).function(NO_STATE)(CLEAN)
 
 
 def test_an_arena_that_cannot_be_allocated_is_a_refusal(either_call, monkeypatch):
     monkeypatch.setattr(qnn.limits, "arena_bytes", 2**61)
     program = attrs.evolve(tally_binary().program, tensor_bytes=2**60)
     with pytest.raises(qnn.LimitError, match="out of memory"):
-        Executable(attrs.evolve(tally_binary(), program=program), 1).function(NO_STATE)(CLEAN)
+        Binding(Executable(attrs.evolve(tally_binary(), program=program), 1), {}).function(
+            NO_STATE
+        )(CLEAN)
 
 
 def test_this_numpy_gets_the_native_call():
-    assert inspect.isbuiltin(Executable(tally_binary(), 1).function(NO_STATE))
+    assert inspect.isbuiltin(Binding(Executable(tally_binary(), 1), {}).function(NO_STATE))
 
 
 @pytest.mark.parametrize("name", ["_Array", "_Dtype"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qnn.codegen.jit.call import Executable
+from qnn.codegen.jit.call import Binding, Executable
 from qnn.codegen.target import host
 from tests.support.processes import finish, passes_in_a_fork, start_python
 from tests.support.programs import ITEMS, SCRATCH, tally_binary
@@ -16,7 +16,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 
 
 def tally_on(threads):
-    function = Executable(tally_binary(), threads).function(np.zeros(0, np.uint8))
+    function = Binding(Executable(tally_binary(), threads), {}).function(np.zeros(0, np.uint8))
 
     def tally(jobs, items, delay=0):
         """Check that each job ran each item once, and return the workers that ran the last."""
