@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from qnn.ir import dims
-from qnn.ir.dims import Call, Dim, Factor, Formula, Real, Size
+from qnn.ir.dims import Dim, Factor, Formula, Piecewise, Real, Size
 
 #: Both ends belong to it.
 Interval: TypeAlias = tuple[int, int]
@@ -42,11 +42,11 @@ class Intervals:
     def _factor(self, factor: Factor) -> tuple[Any, Any]:
         if factor not in self._known:
             assert not isinstance(factor, str), f"{factor} has no range"
-            ends = self._call(factor) if isinstance(factor, Call) else self._formula(factor)
+            ends = self._call(factor) if isinstance(factor, Piecewise) else self._formula(factor)
             self._known[factor] = ends
         return self._known[factor]
 
-    def _call(self, call: Call) -> tuple[Any, Any]:
+    def _call(self, call: Piecewise) -> tuple[Any, Any]:
         left, right = self(call.left), self(call.right)
         if call.function != "floordiv":
             return _corners(min if call.function == "min" else max, left, right)

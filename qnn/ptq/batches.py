@@ -19,19 +19,21 @@ _MOST_ELEMENTS = 2**25
 
 
 @attrs.frozen
-class Call:
+class CallInputs:
     #: The number of the batch that it came from.
     batch: int
     arrays: tuple[Array, ...]
     #: The first rows that are data. The rest repeat them, to fill a batch of a fixed size.
     samples: int
 
-    def copy(self) -> "Call":
+    def copy(self) -> "CallInputs":
         """The caller may fill the same buffers with its next batch."""
         return attrs.evolve(self, arrays=tuple(array.copy() for array in self.arrays))
 
 
-def calls(graph: Graph, batches: Iterable[Batch], progress: str | None = None) -> Iterator[Call]:
+def calls(
+    graph: Graph, batches: Iterable[Batch], progress: str | None = None
+) -> Iterator[CallInputs]:
     """Read `batches` once. `progress` labels a bar, which shows only on a terminal."""
     if isinstance(batches, str | bytes | Mapping) or not isinstance(batches, Iterable):
         raise InputError(f"batches is a {type(batches).__name__}; expected an iterable of batches")
@@ -87,7 +89,7 @@ def _array(value: Value, given: Any) -> Array:
     return array[None] if array.ndim == value.rank - 1 else array
 
 
-def _cut(graph: Graph, index: int, arrays: list[Array]) -> Iterator[Call]:
+def _cut(graph: Graph, index: int, arrays: list[Array]) -> Iterator[CallInputs]:
     # Inputs that fit as they are, such as a table that every sample shares, are not cut.
     pairs = list(zip(graph.inputs, arrays, strict=True))
     cut = [value.rank == array.ndim > 0 and value.shape[0] != len(array) for value, array in pairs]
@@ -97,7 +99,7 @@ def _cut(graph: Graph, index: int, arrays: list[Array]) -> Iterator[Call]:
     named = {row for row in rows if row[0] not in unnamed}
     rows = named if {n for _, n in named} == {n for _, n in rows} else rows
     if len(rows) != 1:
-        yield Call(index, tuple(arrays), len(arrays[0]) if arrays and arrays[0].ndim else 1)
+        yield CallInputs(index, tuple(arrays), len(arrays[0]) if arrays and arrays[0].ndim else 1)
         return
     ((declared, count),) = rows
     step = declared if isinstance(declared, int) else _open_step(graph, arrays, declared, count)
@@ -105,7 +107,7 @@ def _cut(graph: Graph, index: int, arrays: list[Array]) -> Iterator[Call]:
         samples = min(step, count - start)
         taken = start + np.arange(step) % max(samples, 1)
         parts = (a[taken] if flag else a for a, flag in zip(arrays, cut, strict=True))
-        yield Call(index, tuple(parts), samples)
+        yield CallInputs(index, tuple(parts), samples)
 
 
 def _open_step(graph: Graph, arrays: list[Array], declared: Size, count: int) -> int:

@@ -79,8 +79,3 @@ class Feedback:
                 )
                 errors[j] = wanted[j] - integers[j] * scale[j]
         return np.ascontiguousarray(integers[np.argsort(self._order)].T, np.int32)
-
-
-def round_with_feedback(weights: Array, hessian: Array, grid: Grid) -> Array:
-    """The integers for `weights` (out, in), given x.T @ x of the inputs x (samples, in)."""
-    return Feedback(hessian).round(weights, grid)

@@ -9,7 +9,7 @@ from qnn.dtypes import Array
 from qnn.ir import Graph, Node, dims
 from qnn.op import nn
 from qnn.ptq import engines
-from qnn.ptq.batches import Call
+from qnn.ptq.batches import CallInputs
 from qnn.ptq.feedback import DAMPING, Feedback, Grid
 from qnn.ptq.source.naming import is_activation, tensor_keys
 
@@ -57,7 +57,7 @@ class Hessian:
         return np.stack(integers).reshape(w.shape)
 
 
-def collect(graph: Graph, calls: Iterable[Call]) -> dict[str, Hessian]:
+def collect(graph: Graph, calls: Iterable[CallInputs]) -> dict[str, Hessian]:
     """Run a prepared graph, and return the Hessian of each dense layer and convolution by key."""
     keys, room, layers = tensor_keys(graph), _MOST_BYTES, {}
     for node in sorted(filter(_has_weights, graph.nodes), key=_terms):

@@ -11,7 +11,7 @@ from qnn.codegen.llvm.text import Function, Index, literal
 from qnn.dtypes import DType
 from qnn.errors import UnsupportedError
 from qnn.ir import Dim, Size, dims
-from qnn.ir.dims import Call, Condition, Factor, Formula, Real
+from qnn.ir.dims import Condition, Factor, Formula, Piecewise, Real
 
 _FLOATS = {"float32": ("float", "f32"), "float64": ("double", "f64")}
 _serials = itertools.count()
@@ -82,7 +82,7 @@ class SizeWriter:
         return functools.reduce(functools.partial(self._binary, "add"), terms)
 
     def _factor(self, factor: Factor) -> Index:
-        if isinstance(factor, Call):
+        if isinstance(factor, Piecewise):
             return self._once(factor, lambda: self._call(factor))
         if isinstance(factor, str) or self._hoisted:
             return self._once(factor, lambda: self._given(factor))
@@ -90,7 +90,7 @@ class SizeWriter:
         operand = f"{float_type} {self._real(factor, factor.dtype)}"
         return self._emit(self._fn.declare(type_, f"llvm.fptosi.sat.{type_}.{suffix}", [operand]))
 
-    def _call(self, call: Call) -> Index:
+    def _call(self, call: Piecewise) -> Index:
         left, right = self(call.left), self(call.right)
         if call.function != "floordiv":
             predicate = "slt" if call.function == "min" else "sgt"

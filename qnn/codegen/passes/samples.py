@@ -15,7 +15,7 @@ import numpy as np
 
 from qnn.dtypes import Array
 from qnn.ir import Dim, Size, dims
-from qnn.ir.dims import Call, Condition, Factor, Formula, Real
+from qnn.ir.dims import Condition, Factor, Formula, Piecewise, Real
 
 _ROUND = (1, 3, 5, 15, 49, 105, 1001)
 #: Every short length, and long ones that are round, or one off.
@@ -56,7 +56,7 @@ class _Samples:
     def _compute(self, factor: Factor) -> Array:
         if isinstance(factor, str):
             return self._of_name(factor)
-        if isinstance(factor, Call):
+        if isinstance(factor, Piecewise):
             return np.asarray(_CALLS[factor.function](self(factor.left), self(factor.right)))
         operands = (self(operand).astype(factor.dtype) for operand in factor.operands)
         return np.asarray(dims.FLOAT_FUNCTIONS[factor.function][0](*operands))
@@ -76,7 +76,7 @@ class _Replacing(dims.Substitution):
     def call(self, function: str, left: Size, right: Size) -> Size:
         size = super().call(function, left, right)
         factor = _lone_factor(size)
-        return self._equals.get(factor, size) if isinstance(factor, Call) else size
+        return self._equals.get(factor, size) if isinstance(factor, Piecewise) else size
 
 
 def _lone_factor(size: Size) -> Factor | None:
@@ -139,7 +139,7 @@ class Simplifier(_Replacing):
             found = [
                 factor
                 for factor, size in solutions.items()
-                if isinstance(factor, Call) and factor.function == "max"
+                if isinstance(factor, Piecewise) and factor.function == "max"
                 if size in (factor.left, factor.right)
             ]
         else:

@@ -198,5 +198,5 @@ def _factor(entry: Any) -> dims.Factor:
         case str():
             return entry
         case ["floordiv" | "min" | "max" as function, left, right]:
-            return dims.Call(function, _size(left), _size(right))
+            return dims.Piecewise(function, _size(left), _size(right))
     raise GraphError(f"{entry!r:.60} is not a factor of a size")

@@ -162,7 +162,7 @@ def _size(size: Size) -> Any:
 
 
 def _factor(factor: dims.Factor | dims.Real) -> Any:
-    if isinstance(factor, dims.Call):
+    if isinstance(factor, dims.Piecewise):
         return [factor.function, _size(factor.left), _size(factor.right)]
     if isinstance(factor, dims.Formula):
         return [factor.function, factor.dtype, *map(_factor, factor.operands)]

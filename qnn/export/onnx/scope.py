@@ -133,7 +133,7 @@ class Scope:
     def _factor(self, factor: dims.Factor) -> str:
         if isinstance(factor, dims.Formula):
             return self._real(factor, INT64)
-        if isinstance(factor, dims.Call):
+        if isinstance(factor, dims.Piecewise):
             left, right = self._size(factor.left), self._size(factor.right)
             if factor.function != "floordiv":
                 return self(factor.function.title(), left, right)

@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future
 
 from qnn.errors import QnnError
 from qnn.ptq import engines
-from qnn.ptq.batches import Call
+from qnn.ptq.batches import CallInputs
 from qnn.ptq.profiler.observation import Observer
 from qnn.ptq.profiler.profiles import Profile
 
@@ -23,14 +23,16 @@ _worker = threading.local()
 
 
 def profile_on(
-    executor: Executor, observer: Observer, engine: str, calls: Iterable[Call]
+    executor: Executor, observer: Observer, engine: str, calls: Iterable[CallInputs]
 ) -> Profile:
     """Merge the profiles of all calls. A worker is sent the model only once it reports a lack."""
     job, model = os.urandom(16), pickle.dumps((observer, engine))
-    pending: collections.deque[tuple[Future[Profile | None], list[Call]]] = collections.deque()
+    pending: collections.deque[tuple[Future[Profile | None], list[CallInputs]]] = (
+        collections.deque()
+    )
     total: Profile | None = None
 
-    def submit(task: list[Call], sent: bytes | None) -> None:
+    def submit(task: list[CallInputs], sent: bytes | None) -> None:
         try:
             pending.append((executor.submit(_work, job, sent, task), task))
         except RuntimeError as error:
@@ -63,8 +65,8 @@ def profile_on(
     return total
 
 
-def _tasks(calls: Iterable[Call]) -> Iterator[list[Call]]:
-    task: list[Call] = []
+def _tasks(calls: Iterable[CallInputs]) -> Iterator[list[CallInputs]]:
+    task: list[CallInputs] = []
     for call in calls:
         task.append(call.copy())
         size = sum(array.nbytes for each in task for array in each.arrays)
@@ -75,7 +77,7 @@ def _tasks(calls: Iterable[Call]) -> Iterator[list[Call]]:
         yield task
 
 
-def _work(job: bytes, model: bytes | None, task: list[Call]) -> Profile | None:
+def _work(job: bytes, model: bytes | None, task: list[CallInputs]) -> Profile | None:
     if getattr(_worker, "job", None) != job:
         if model is None:
             return None

@@ -11,7 +11,7 @@ from qnn.ir import Graph, Node, Value, dims, retype
 from qnn.ir.graph import bodies
 from qnn.ir.rewrite import replay
 from qnn.op import prim
-from qnn.ptq.batches import Call
+from qnn.ptq.batches import CallInputs
 from qnn.ptq.engines import Runner
 from qnn.ptq.profiler.channels import Channels
 from qnn.ptq.profiler.exposure import expose
@@ -45,7 +45,7 @@ class Observer:
         tapped = Graph(parts.inputs, outputs, states, definitions=list(memo.values()))
         return cls(tapped, tuple(taps), sums)
 
-    def profile(self, run: Runner, calls: Iterable[Call]) -> Profile:
+    def profile(self, run: Runner, calls: Iterable[CallInputs]) -> Profile:
         """The profile of one or more calls."""
         profiles = (self._measure(run, call) for call in calls)
         total = next(profiles)
@@ -53,7 +53,7 @@ class Observer:
             total = total.merge(profile)
         return total
 
-    def _measure(self, run: Runner, call: Call) -> Profile:
+    def _measure(self, run: Runner, call: CallInputs) -> Profile:
         try:
             arrays = run(call.arrays)
         except QnnError as error:

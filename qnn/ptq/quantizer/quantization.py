@@ -9,7 +9,7 @@ from qnn.ir import Graph
 from qnn.op import nn
 from qnn.op.runtimes import TFLITE
 from qnn.ptq import doubts, hessians
-from qnn.ptq.batches import Batch, Call, calls
+from qnn.ptq.batches import Batch, CallInputs, calls
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import chains, equalization, raising, search, unrounded
 from qnn.ptq.quantizer.calibration import CALIBRATIONS
@@ -112,14 +112,14 @@ def _quantized(
     prepared: Graph,
     profile: Profile,
     settings: Settings,
-    data: Iterator[Call] | None,
+    data: Iterator[CallInputs] | None,
     max_error: float | None,
     fallback: str,
     progress: bool,
 ) -> Graph:
     given = (prepared, profile)
     shortened = chains.shorten(*given, settings) if settings.integers_only else given
-    source, trial = equalization.equalize(*shortened, settings), list[Call]()
+    source, trial = equalization.equalize(*shortened, settings), list[CallInputs]()
     most = _TRIAL_SAMPLES if max_error is None else math.inf
     found = {} if data is None else hessians.collect(source.graph, _keeping(data, trial, most))
     rounder = Rounder(found, settings.bias_correction, progress)
@@ -142,7 +142,9 @@ def _quantized(
     return with_source_names(result, source.rescaled, prepared, profile, settings)
 
 
-def _keeping(data: Iterator[Call], kept: list[Call], samples: float) -> Iterator[Call]:
+def _keeping(
+    data: Iterator[CallInputs], kept: list[CallInputs], samples: float
+) -> Iterator[CallInputs]:
     """Pass the calls on, and copy the first into `kept`."""
     for call in data:
         if samples > 0:
@@ -154,7 +156,7 @@ def _keeping(data: Iterator[Call], kept: list[Call], samples: float) -> Iterator
 def _tried(
     converter: Callable[[Settings], Converter],
     settings: Settings,
-    trial: Sequence[Call],
+    trial: Sequence[CallInputs],
     room: int,
     fallback: str,
 ) -> Graph:

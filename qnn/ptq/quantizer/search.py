@@ -14,7 +14,7 @@ from qnn.ir.rewrite import rebuild, replay
 from qnn.op.builder import Builder
 from qnn.op.quantized.quantization import dequantize
 from qnn.ptq import engines
-from qnn.ptq.batches import Call
+from qnn.ptq.batches import CallInputs
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.layers import checksums, is_embedding, is_layer
@@ -29,7 +29,7 @@ def within_bound(
     converter: Callable[[Settings], Converter],
     settings: Settings,
     bound: float,
-    data: Sequence[Call],
+    data: Sequence[CallInputs],
     fallback: str,
 ) -> Graph:
     """Raise the shortest run of the most sensitive ops that meets the bound."""
@@ -71,14 +71,14 @@ def within_bound(
     return found[bisect.bisect_left(range(len(plans)), True, low, min(found), key=suffices)]
 
 
-def error_on(source: Graph, quantized: Graph, data: Sequence[Call]) -> float:
+def error_on(source: Graph, quantized: Graph, data: Sequence[CallInputs]) -> float:
     """The relative RMS error of the worst float output."""
     floats = [at for at, value in enumerate(source.outputs) if value.dtype.kind == "f"]
     sides = ([[row[at] for at in floats] for row in _outputs(g, data)] for g in (source, quantized))
     return _error(*sides) if floats else 0.0
 
 
-def _outputs(graph: Graph, data: Sequence[Call]) -> list[Sequence[Array]]:
+def _outputs(graph: Graph, data: Sequence[CallInputs]) -> list[Sequence[Array]]:
     run = engines.runner(graph, "native")
     return [run(call.arrays) for call in data]
 
@@ -98,7 +98,7 @@ def _error(expected: Sequence[Sequence[Array]], actual: Sequence[Sequence[Array]
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def sensitivities(converter: Converter, data: Sequence[Call]) -> dict[str, float]:
+def sensitivities(converter: Converter, data: Sequence[CallInputs]) -> dict[str, float]:
     """By its key, the error that each integer op causes when it alone is quantized, worst first."""
     owners = converter.parts.owners
     units = {
