@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
-from onnx import GraphProto
-
 from qnn.frontend.onnx.file.constants import HALF_FLOATS, type_name
+from qnn.frontend.onnx.file.protos import GraphProto
 from qnn.ir import Graph
 
 

@@ -6,12 +6,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, helper
-
 from qnn.dtypes import Array
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import operands
 from qnn.frontend.onnx.file.constants import read_tensor
+from qnn.frontend.onnx.file.protos import AttributeProto, GraphProto, NodeProto, attribute_value
 from qnn.frontend.onnx.layout import Bound, Permuted, Stack
 from qnn.ir import Shape, Value, dims
 from qnn.op.builder import Declined
@@ -162,7 +161,7 @@ class OnnxNode:
         if attribute.type != kind:
             expected = AttributeProto.AttributeType.Name(kind).lower()
             raise ModelError(f"the attribute {name!r} is not of the type {expected}")
-        return helper.get_attribute_value(attribute)
+        return attribute_value(attribute)
 
     def integer(self, name: str, default: int | None = None) -> int:
         return int(self._attribute(name, AttributeProto.INT, default))

@@ -3,8 +3,6 @@
 from collections import Counter
 from pathlib import Path
 
-from onnx import FunctionProto, ModelProto
-
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.files import Contents
 from qnn.frontend.onnx.aliases import with_aliases
@@ -12,6 +10,7 @@ from qnn.frontend.onnx.batching import check_independent
 from qnn.frontend.onnx.file import structure
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.inputs import BATCH, Shapes, declare_inputs
+from qnn.frontend.onnx.file.protos import FunctionProto, ModelProto
 from qnn.frontend.onnx.file.repeated_dims import Repeats, Tied
 from qnn.frontend.onnx.layout import Permuted
 from qnn.frontend.onnx.registry import CONVERTERS

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 from qnn.dtypes import FLOAT32
 from qnn.errors import GraphError, InputError, ModelError, QnnError, UnsupportedError
@@ -21,6 +20,13 @@ from qnn.frontend.onnx.file import float16, structure
 from qnn.frontend.onnx.file.constants import NARROW, read_tensor
 from qnn.frontend.onnx.file.defaults import is_default
 from qnn.frontend.onnx.file.external_data import DataFiles
+from qnn.frontend.onnx.file.protos import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    TensorProto,
+)
 from qnn.frontend.onnx.file.repeated_dims import Repeats
 from qnn.frontend.onnx.layout import Bound, Permuted, Stack
 from qnn.frontend.onnx.qdq_marks import marked

@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import attrs
 import numpy as np
-import tflite
 
 from qnn.dtypes import INT8, UINT8, Array, DType
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import operands
 from qnn.frontend.common.data_sizes import DataSizes
 from qnn.frontend.common.folding import Folder
+from qnn.frontend.tflite.file import schema
 from qnn.frontend.tflite.file.custom_options import option_names, read_option
 from qnn.frontend.tflite.file.model import Operator, Subgraph, TensorInfo
 from qnn.frontend.tflite.state import Variables
@@ -26,10 +26,10 @@ from qnn.transform.canonicalization import constant_value
 
 #: The real range of each fused activation that clamps.
 ACTIVATION_RANGES = {
-    tflite.ActivationFunctionType.NONE: (-math.inf, math.inf),
-    tflite.ActivationFunctionType.RELU: (0.0, math.inf),
-    tflite.ActivationFunctionType.RELU_N1_TO_1: (-1.0, 1.0),
-    tflite.ActivationFunctionType.RELU6: (0.0, 6.0),
+    schema.ActivationFunctionType.NONE: (-math.inf, math.inf),
+    schema.ActivationFunctionType.RELU: (0.0, math.inf),
+    schema.ActivationFunctionType.RELU_N1_TO_1: (-1.0, 1.0),
+    schema.ActivationFunctionType.RELU6: (0.0, 6.0),
 }
 
 _FLOAT16_MAX = 65504.0
@@ -216,9 +216,9 @@ class TfliteOperator:
         self.require(len(image) == 2 and len(size) == 2, "expected operands of rank 4")
         geometry = (*size, *strides, *dilation)
         self.require(min(geometry) > 0, f"the window, strides and dilation are {geometry}")
-        if self.option("padding") == tflite.Padding.VALID:
+        if self.option("padding") == schema.Padding.VALID:
             return (0, 0, 0, 0)
-        self.require(self.option("padding") == tflite.Padding.SAME, "the padding is unknown")
+        self.require(self.option("padding") == schema.Padding.SAME, "the padding is unknown")
         return window.same_padding(image, size, strides, dilation)
 
     def activate(self, y: Value) -> Value:

@@ -1,15 +1,15 @@
 """Reads the tensors that a file stores, within itself or beside it."""
 
 import math
+from importlib import metadata
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 from qnn import dtypes
-from qnn.dtypes import FLOAT32, UINT8, Array, DType
+from qnn.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT8, UINT16, Array, DType
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.file.external_data import DataFiles
+from qnn.frontend.onnx.file.protos import TensorProto
 from qnn.ir.ownership import adopt
 from qnn.resources import limits
 
@@ -22,21 +22,34 @@ NARROW: dict[int, str] = {
     25: "uint2",
     26: "int2",
 }
+_DTYPES = {each.name: each for each in dtypes.SUPPORTED if each.kind != "f"} | {
+    "float": FLOAT32,
+    "double": FLOAT64,
+    "float16": FLOAT32,
+    "bfloat16": FLOAT32,
+}
+#: Where a tensor without raw data lists its entries, if not in `int32_data`.
+_LISTS: dict[int, str] = {
+    TensorProto.FLOAT: "float_data",
+    TensorProto.DOUBLE: "double_data",
+    TensorProto.INT64: "int64_data",
+    TensorProto.UINT32: "uint64_data",
+    TensorProto.UINT64: "uint64_data",
+}
 
 
 def type_name(code: int) -> str:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
-        raise ModelError(f"{code} is not an ONNX element type in onnx {onnx.__version__}")
+        raise ModelError(f"{code} is not an ONNX element type in onnx {metadata.version('onnx')}")
     return str(TensorProto.DataType.Name(code)).lower()
 
 
 def element_type(code: int) -> DType:
     """The dtype in which values of an ONNX element type are computed."""
     name = type_name(code)
-    dtype = FLOAT32 if code in HALF_FLOATS else helper.tensor_dtype_to_np_dtype(code)
-    if dtype not in dtypes.SUPPORTED:
+    if name not in _DTYPES:
         raise UnsupportedError(f"the element type {name} is not supported")
-    return dtypes.as_dtype(dtype)
+    return _DTYPES[name]
 
 
 def carrier(code: int) -> tuple[DType, int]:
@@ -59,16 +72,29 @@ def _read(tensor: TensorProto, files: DataFiles) -> Array:
     limits.check("rank", len(shape), f"the tensor {tensor.name!r}")
     if any(size < 0 for size in shape):
         raise ModelError(f"the shape {shape} has a negative size")
-    if tensor.data_location == TensorProto.EXTERNAL:
-        count = math.prod(shape)
-        width = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        data = files.read(tensor, -(-count * bits // 8) if bits < 8 else count * width)
-        if dtype.kind != "b" and tensor.data_type not in (*NARROW, *HALF_FLOATS):
-            return np.frombuffer(data, dtype).reshape(shape)
-        tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
+    code, count = tensor.data_type, math.prod(shape)
+    stored = UINT16 if code in HALF_FLOATS else UINT8 if bits < 8 or dtype.kind == "b" else dtype
     try:
-        array = numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, OverflowError, onnx.checker.ValidationError):
+        flat = _entries(tensor, stored, -(-count * bits // 8) if bits < 8 else count, files)
+        if bits < 8:
+            flat = dtypes.unpacked(flat, bits, dtype)[:count]
+        elif code == TensorProto.BFLOAT16:
+            flat = (flat.astype(np.uint32) << 16).view(FLOAT32)
+        elif code == TensorProto.FLOAT16:
+            flat = flat.view(FLOAT16)
+        # The cast also turns a stored bool, which may be any byte, into 0 or 1.
+        return np.asarray(flat, dtype).reshape(shape)
+    except ValueError:
         raise ModelError(f"its data does not fill the shape {shape}") from None
-    # A stored bool may be any byte, where compiled code expects 0 or 1.
-    return np.asarray(array.view(UINT8) != 0 if dtype.kind == "b" else array, dtype)
+
+
+def _entries(tensor: TensorProto, stored: DType, count: int, files: DataFiles) -> Array:
+    if tensor.HasField("segment"):
+        raise UnsupportedError("it is a segment of a larger tensor")
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return np.frombuffer(files.read(tensor, count * stored.itemsize), stored)
+    if tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, stored)
+    field = _LISTS.get(tensor.data_type, "int32_data")
+    listed = np.array(getattr(tensor, field), field.removesuffix("_data"))
+    return listed.astype(stored)

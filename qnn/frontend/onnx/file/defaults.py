@@ -1,10 +1,8 @@
 """Whether an attribute says only what would hold without it."""
 
-import onnx
-from onnx import helper
-
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.file import structure
+from qnn.frontend.onnx.file.protos import attribute_value
 
 #: The onnx package has no schemas for com.microsoft. These are the defaults that converters assume.
 _CONTRIB: dict[str, object] = {
@@ -21,11 +19,13 @@ _CONTRIB: dict[str, object] = {
 
 
 def is_default(call: OnnxNode, name: str) -> bool:
-    given, read = call.attributes[name], helper.get_attribute_value
+    given, read = call.attributes[name], attribute_value
     if not given.type:
         return False
     if structure.domain_of(call.node.domain):
         return name in _CONTRIB and read(given) == _CONTRIB[name]
+    import onnx  # which is slow, and which few models need
+
     if not onnx.defs.has(call.op_type, call.opset):
         return False
     declared = onnx.defs.get_schema(call.op_type, call.opset).attributes.get(name)

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 import attrs
-from onnx import TensorProto
 
 from qnn import files
 from qnn.errors import ModelError
 from qnn.frontend.onnx.file.initializers import OWN_FILE
+from qnn.frontend.onnx.file.protos import TensorProto
 from qnn.resources import limits
 
 

@@ -1,9 +1,8 @@
 """Tells which tensors are 16-bit floats in the file. All of them are held as float32."""
 
-from onnx import AttributeProto
-
 from qnn.dtypes import FLOAT32
 from qnn.frontend.onnx.call import OnnxNode
+from qnn.frontend.onnx.file.protos import AttributeProto
 from qnn.frontend.onnx.layout import Permuted, Stack
 
 

@@ -5,7 +5,7 @@ Protobuf would copy each once when it parses the file, and again when the tensor
 
 from collections.abc import Iterator
 
-from onnx import GraphProto, ModelProto, TensorProto
+from qnn.frontend.onnx.file.protos import GraphProto, ModelProto, TensorProto
 
 #: The `location` of data that lies in the model's own file.
 OWN_FILE = "\0"

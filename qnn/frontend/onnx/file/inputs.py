@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from onnx import GraphProto, ValueInfoProto
-
 from qnn.errors import GraphError, InputError, ModelError, UnsupportedError
 from qnn.frontend.onnx.file.constants import carrier
+from qnn.frontend.onnx.file.protos import GraphProto, ValueInfoProto
 from qnn.frontend.onnx.file.repeated_dims import Repeats
 from qnn.frontend.onnx.file.structure import checked_name
 from qnn.ir import Dim, Shape, Size, Value, dims, input

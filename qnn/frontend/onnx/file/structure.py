@@ -4,11 +4,17 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
 from qnn.errors import ModelError, UnsupportedError
 from qnn.files import Contents
 from qnn.frontend.onnx.file import initializers
+from qnn.frontend.onnx.file.protos import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+)
 
 #: The newest that the converters know, whichever release of the onnx package is installed.
 _NEWEST_OPSET = 29

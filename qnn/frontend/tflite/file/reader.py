@@ -7,7 +7,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
-import tflite
 
 from qnn import dtypes
 from qnn.dtypes import Array, DType
@@ -35,7 +34,8 @@ def read(data: bytes) -> tuple[Subgraph, ...]:
         found = f"{data[4:8]!r} at byte 4" if len(data) >= 8 else f"only {len(data)} bytes"
         raise ModelError(f"not a TFLite model: found {found}; expected the identifier b'TFL3'")
     try:
-        return _Reader(data, tflite.Model.GetRootAs(data, 0), 4 * len(data)).subgraphs()
+        root = schema.generated("Model").GetRootAs(data, 0)
+        return _Reader(data, root, 4 * len(data)).subgraphs()
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):
         # How the flatbuffers runtime reports an offset that leaves the file.
         raise ModelError(
@@ -223,9 +223,9 @@ class _Reader:
 
     def level(self, table: Any) -> int | tuple[Array, Array]:
         _require_known(table)
-        if table.Format() == tflite.DimensionType.DENSE:
+        if table.Format() == schema.DimensionType.DENSE:
             return int(table.DenseSize())
-        if table.Format() != tflite.DimensionType.SPARSE_CSR:
+        if table.Format() != schema.DimensionType.SPARSE_CSR:
             raise UnsupportedError(f"the sparse format {table.Format()} is not supported")
         return (
             self.indices(table.ArraySegments(), table.ArraySegmentsType()),
@@ -233,7 +233,7 @@ class _Reader:
         )
 
     def indices(self, union: Any, kind: int) -> Array:
-        if union is None or not hasattr(tflite, schema.INDEX_VECTORS.get(kind, "")):
+        if union is None or not kind or kind not in schema.INDEX_VECTORS:
             raise ModelError("it is sparse, but has no indices")
         values = schema.as_table(union, schema.INDEX_VECTORS[kind]).ValuesAsNumpy()
         return np.array(self.vector(values), np.int64)

@@ -2,24 +2,32 @@
 
 import functools
 import re
-import sys
 from types import SimpleNamespace
 from typing import Any
 
 import flatbuffers
-import tflite
 from flatbuffers.number_types import Int32Flags, SOffsetTFlags, VOffsetTFlags
 
-
-def _names(enum: type) -> dict[int, str]:
-    return {code: name for name, code in vars(enum).items() if isinstance(code, int)}
+from qnn.frontend.common.packages import module_alone
 
 
-OPERATORS = _names(tflite.BuiltinOperator) | {209: "STABLEHLO_CASE"}
-OPTIONS = _names(tflite.BuiltinOptions)
-LATER_OPTIONS = _names(tflite.BuiltinOptions2)
-INDEX_VECTORS = _names(tflite.SparseIndexVector)
-TYPES = _names(tflite.TensorType) | {
+def generated(kind: str) -> Any:
+    """The package's class for a table or an enum."""
+    return getattr(module_alone(f"tflite.{kind}"), kind)
+
+
+def _names(enum: str) -> dict[int, str]:
+    return {code: name for name, code in vars(generated(enum)).items() if isinstance(code, int)}
+
+
+ActivationFunctionType, DimensionType, Padding, TensorType = map(
+    generated, ("ActivationFunctionType", "DimensionType", "Padding", "TensorType")
+)
+OPERATORS = _names("BuiltinOperator") | {209: "STABLEHLO_CASE"}
+OPTIONS = _names("BuiltinOptions")
+LATER_OPTIONS = _names("BuiltinOptions2")
+INDEX_VECTORS = _names("SparseIndexVector")
+TYPES = _names("TensorType") | {
     19: "INT2",
     20: "UINT4",
     21: "FLOAT8_E4M3FN",
@@ -78,7 +86,7 @@ def takes(operator: str, kind: str) -> bool:
 
 
 def as_table(union: Any, kind: str) -> Any:
-    table = getattr(tflite, kind)()
+    table = generated(kind)()
     table.Init(union.Bytes, union.Pos)
     return table
 
@@ -115,11 +123,11 @@ def _slots(kind: str) -> int:
         return min(newer)
     if kind == "BlockwiseQuantization":
         return 4
-    if not hasattr(tflite, kind):
-        return 0
+    if not kind.isidentifier():
+        return 0  # a table that is newer than the package
     # The package states the count only to a builder.
     counts: list[int] = []
-    start = getattr(sys.modules[getattr(tflite, kind).__module__], f"{kind}Start")
+    start = getattr(module_alone(f"tflite.{kind}"), f"{kind}Start")
     start(SimpleNamespace(StartObject=counts.append))
     return counts[0]
 
@@ -127,7 +135,7 @@ def _slots(kind: str) -> int:
 @functools.cache
 def fields(kind: str) -> dict[str, str]:
     """The fields of an options table, by the schema's names, with the method that reads each."""
-    methods = [name for name, member in vars(getattr(tflite, kind)).items() if callable(member)]
+    methods = [name for name, member in vars(generated(kind)).items() if callable(member)]
     vectors = [name.removesuffix("AsNumpy") for name in methods if name.endswith("AsNumpy")]
     helpers = {name + end for name in vectors for end in ("AsNumpy", "Length", "IsNone")}
     return {
@@ -143,4 +151,4 @@ def empty_table(kind: str) -> Any:
     builder = flatbuffers.Builder(0)
     builder.StartObject(0)
     builder.Finish(builder.EndObject())
-    return getattr(tflite, kind).GetRootAs(builder.Output(), 0)
+    return generated(kind).GetRootAs(builder.Output(), 0)

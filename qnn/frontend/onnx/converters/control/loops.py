@@ -5,8 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from onnx import GraphProto
-
 from qnn.dtypes import INT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.common import control
@@ -14,6 +12,7 @@ from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.control.branch import truth
 from qnn.frontend.onnx.converters.math.reduction import axis_first
 from qnn.frontend.onnx.file import structure
+from qnn.frontend.onnx.file.protos import GraphProto
 from qnn.frontend.onnx.layout import Bound, Permuted, Stack, b, reshaped, stacked
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Size, Value, const, dims

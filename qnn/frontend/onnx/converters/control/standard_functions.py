@@ -1,12 +1,13 @@
-"""Operators that are converted through the definition that the ONNX standard gives them."""
+"""Operators that are converted through the definition that the ONNX standard gives them.
+
+The `onnx` package is slow to import, so that waits until a model has one of them.
+"""
 
 from typing import Any
 
-import onnx
-from onnx import FunctionProto, NodeProto, TypeProto, helper
-
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
+from qnn.frontend.onnx.file.protos import FunctionProto, NodeProto, TypeProto
 from qnn.frontend.onnx.layout import Bound
 from qnn.frontend.onnx.registry import converter
 
@@ -19,6 +20,8 @@ _OPERATORS = (
 
 
 def _input_type(call: OnnxNode, index: int) -> TypeProto:
+    from onnx import helper
+
     if not call.has(index):
         return TypeProto()
     x = call.laid(index)
@@ -28,6 +31,8 @@ def _input_type(call: OnnxNode, index: int) -> TypeProto:
 
 def _checked_node(call: OnnxNode) -> NodeProto:
     """The node with its attributes resolved. ONNX builds bodies in C++, and trusts its input."""
+    import onnx
+
     node = NodeProto(op_type=call.op_type, input=call.node.input, output=call.node.output)
     for name, attribute in call.attributes.items():
         node.attribute.append(attribute)
@@ -39,6 +44,8 @@ def _checked_node(call: OnnxNode) -> NodeProto:
 
 
 def _definition(call: OnnxNode) -> FunctionProto:
+    import onnx
+
     node = _checked_node(call)
     schema: Any = onnx.defs.get_schema(call.op_type, call.opset)
     function = FunctionProto()
@@ -57,6 +64,8 @@ def _definition(call: OnnxNode) -> FunctionProto:
 
 @converter(*_OPERATORS, folds=False)
 def expand(call: OnnxNode) -> list[Bound | None]:
+    import onnx
+
     if call.opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(
             f"its definition at opset {call.opset} is not in onnx {onnx.__version__}: "

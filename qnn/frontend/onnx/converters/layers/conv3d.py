@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from onnx import AttributeProto, helper
-
 from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.layers.geometry import Window, read_window
+from qnn.frontend.onnx.file.protos import AttributeProto
 from qnn.frontend.onnx.layout import Permuted, b, channels_last
 from qnn.ir import Shape, Tensor, Value, dims
 from qnn.op import nn
@@ -24,7 +23,7 @@ def along(call: OnnxNode, *axes: int) -> OnnxNode:
         if len(sizes) != 3 * len(sides):
             raise ModelError(f"{name} is {list(sizes)}; expected {3 * len(sides)} sizes")
         kept = [sizes[side + axis] for side in sides for axis in axes]
-        attributes[name] = helper.make_attribute(name, kept)
+        attributes[name] = AttributeProto(name=name, type=AttributeProto.INTS, ints=kept)
     return call.with_attributes(attributes)
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto
 
 from qnn.dtypes import BOOL, FLOAT32, FLOAT64
 from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.math import integers
 from qnn.frontend.onnx.file import constants
+from qnn.frontend.onnx.file.protos import TensorProto
 from qnn.frontend.onnx.layout import Permuted, aligned, b
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Op, Value, const

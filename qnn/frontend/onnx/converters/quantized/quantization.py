@@ -1,7 +1,6 @@
 """Into and out of integers. `recognize_qdq` later fuses these with the float ops between them."""
 
 import attrs
-from onnx import TensorProto
 
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT32
@@ -9,6 +8,7 @@ from qnn.errors import ModelError, UnsupportedError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.converters.quantized.parameters import Parameters, typed
 from qnn.frontend.onnx.file import constants
+from qnn.frontend.onnx.file.protos import TensorProto
 from qnn.frontend.onnx.layout import Permuted, b, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Shape, Value, dims

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import attrs
 import numpy as np
-import tflite
 
 from qnn.dtypes import FLOAT32, INT8
 from qnn.frontend.tflite.call import ACTIVATION_RANGES, TfliteOperator, b, hybrid_weights
+from qnn.frontend.tflite.file import schema
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Op, QType, Value, const, dims
 from qnn.op import nn
@@ -62,7 +62,7 @@ def _weights(call: TfliteOperator, coupled: bool) -> dict[str, Value]:
 
 def _activation(call: TfliteOperator) -> Activation:
     code = call.option("fused_activation_function")
-    if code == tflite.ActivationFunctionType.TANH:
+    if code == schema.ActivationFunctionType.TANH:
         return TANH
     if code not in ACTIVATION_RANGES:
         call.unsupported(f"the activation {code} is neither tanh nor a clamp")

@@ -3,10 +3,10 @@
 import struct
 
 import attrs
-import tflite
 
 from qnn.dtypes import FLOAT32, INT8, INT32
 from qnn.frontend.tflite.call import TfliteOperator, b, hybrid_weights, symmetric, with_scale
+from qnn.frontend.tflite.file import schema
 from qnn.frontend.tflite.registry import converter
 from qnn.ir import Shape, Value, dims
 from qnn.op import nn
@@ -48,7 +48,7 @@ def transpose_conv(call: TfliteOperator) -> Value:
     geometry = (strides, [max(cut, 0) for cut in cuts], [max(-cut, 0) for cut in cuts[2:]])
     if x.dtype == FLOAT32:
         return call.activate(HybridConv2dTranspose(*geometry)(x, hybrid_weights(w), *bias))
-    declared = call.option("quantized_bias_type") == tflite.TensorType.INT32 and not call.micro
+    declared = call.option("quantized_bias_type") == schema.TensorType.INT32 and not call.micro
     narrow = x.dtype.itemsize == 1 or (bias[0].dtype == INT32 if bias else declared)
     rounding = Rounding.TFLITE_DOUBLE if narrow else Rounding.TFLITE_INT16
     layer = Conv2dTranspose(*geometry, out=call.out_qtype(), rounding=rounding)
@@ -66,7 +66,7 @@ def transpose_conv_bias(call: TfliteOperator) -> Value:
     if any(stored[12:]):
         call.unsupported("options past the padding and the strides are not supported")
     code, stride_w, stride_h = struct.unpack_from("<3i", stored)
-    padding = {1: tflite.Padding.SAME, 2: tflite.Padding.VALID}.get(code)
+    padding = {1: schema.Padding.SAME, 2: schema.Padding.VALID}.get(code)
     call = attrs.evolve(call, operator=attrs.evolve(call.operator, options={"padding": padding}))
     given, wanted, strides = call.tensor(0).shape, call.output().shape, (stride_h, stride_w)
     call.require(len(given) == 4, f"the input has the shape {given}; expected NHWC")
