@@ -40,6 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.output:
+        files.require_folder_of(args.output)
     graph = arguments.load_model(args)
     batches = Dataset(graph, args.inputs, DataOptions.of(args))
     if not args.interpret:

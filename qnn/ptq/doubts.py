@@ -1,10 +1,9 @@
 """The warnings of quantization. Each names a cause and a cure."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from qnn.ir import Graph
-from qnn.ir.graph import all_nodes
+from qnn.ir import Graph, Node
 from qnn.op import nn
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.source.naming import kind_of, short_name, tensor_keys
@@ -60,8 +59,8 @@ def check_error(error: float, causes: Sequence[str]) -> None:
         )
 
 
-def check_integers_only(quantized: Graph) -> None:
-    floats = (node for node in all_nodes(quantized) if node.op.name.startswith("nn."))
+def check_integers_only(nodes: Iterable[Node]) -> None:
+    floats = (node for node in nodes if node.op.name.startswith("nn."))
     kinds = {
         kind_of(node.op)
         for node in floats

@@ -11,7 +11,9 @@ import pytest
 
 import qnn
 from qnn.ir.graph import all_nodes
+from qnn.op import nn
 from qnn.ptq.source.layers import is_layer
+from tests.support import float_networks as nets
 
 FOLDER = Path(__file__).parents[1] / "cases/quantizing"
 with open(FOLDER / "INDEX.tsv") as index:
@@ -70,11 +72,45 @@ def test_a_profile_of_version_1_serves_weights_that_a_cast_rounds():
     assert least_snr("fp16_model", lambda given: [qnn.interpret(quantized, *given)]) >= 33
 
 
-def test_tflite_warns_of_what_feeds_a_logarithm():
+@pytest.mark.parametrize("kept", [[], ["log"]])
+def test_tflite_warns_of_what_feeds_a_logarithm(kept):
     graph = qnn.load(FOLDER / "logmel_front_end.onnx")
     profile = qnn.ptq.profile(graph, samples("logmel_front_end", "calibration"))
     with pytest.warns(qnn.ptq.QuantizationWarning, match="a logarithm reads.*in float"):
-        qnn.ptq.quantize(graph, profile, arithmetic="tflite")
+        qnn.ptq.quantize(graph, profile, arithmetic="tflite", keep_float=kept)
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ({}, True),
+        ({"keep_float": ["dense"]}, True),
+        ({"keep_float": ["cumulative"]}, False),
+        ({"keep_float": ["sums"]}, False),
+        ({"keep_float": ["sums"], "max_error": 1e-6}, False),
+    ],
+)
+def test_tflite_warns_only_of_floats_that_nobody_asked_for(options, warns):
+    x = qnn.input("x", (16, 8), "float32")
+    graph = qnn.Graph([x], [nn.Cumulative(1)(nets.dense("d", x, 8)).named("sums")])
+    batches = [np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)]
+    profile = qnn.ptq.profile(graph, batches)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        qnn.ptq.quantize(graph, profile, arithmetic="tflite", batches=batches, **options)
+    assert len(caught) == warns
+    assert all("no integer form of cumulative here" in str(each.message) for each in caught)
+
+
+def test_the_way_back_keeps_float16_ports(tmp_path):
+    graph = qnn.load(FOLDER / "fp16_model.onnx")
+    profile = qnn.ptq.profile(graph, samples("fp16_model", "calibration"))
+    qnn.save(qnn.ptq.to_float(qnn.ptq.quantize(graph, profile)), tmp_path / "back.onnx")
+    source, back = (
+        onnx.load(x).graph for x in (FOLDER / "fp16_model.onnx", tmp_path / "back.onnx")
+    )
+    types = [[x.type.tensor_type.elem_type for x in (*g.input, *g.output)] for g in (source, back)]
+    assert types[0] == types[1] and onnx.TensorProto.FLOAT16 in types[0]
 
 
 def test_outputs_whose_size_changes_with_rounding_are_measured():

@@ -4,8 +4,10 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from qnn.dtypes import INT8
 from qnn.errors import InputError
 from qnn.ir import Graph
+from qnn.ir.graph import all_nodes
 from qnn.op import nn
 from qnn.op.runtimes import TFLITE
 from qnn.ptq import doubts, hessians
@@ -22,7 +24,7 @@ from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS, Schema
 from qnn.ptq.quantizer.settings import ARITHMETICS, Settings, choice, selected
 from qnn.ptq.quantizer.weights import Rounder
 from qnn.ptq.source.layers import is_layer
-from qnn.ptq.source.naming import as_kinds, as_names, kind_of, tensor_keys
+from qnn.ptq.source.naming import all_keys, as_kinds, as_names, kind_of, tensor_keys
 from qnn.ptq.source.preparation import prepare
 
 #: The result is tried on about this many of the samples.
@@ -96,13 +98,9 @@ def quantize(
     settings = raising.raised(settings, unknown, "float")
     doubts.check_data(prepared, profile)
     data = None if batches is None else calls(prepared, batches, "rounding" * progress)
-    result = _quantized(prepared, profile, settings, data, max_error, fallback, progress)
-    if for_tflite and not keep_float:
-        doubts.check_integers_only(result)
-        parts = Parts(prepared, profile, settings)
-        feeding = unrounded.before_a_logarithm(parts) if precision == "int8" else set()
-        keys = {parts.owners[node] for node in feeding if is_layer(node)}
-        doubts.check_logarithms(sorted(keys - settings.in_int16))
+    result, final = _quantized(prepared, profile, settings, data, max_error, fallback, progress)
+    if for_tflite:
+        _check_for_tflite(result, Parts(prepared, profile, settings), final)
     if io != "float" or (for_tflite and result.states):
         result = with_integer_ports(result, prepared, profile, settings, PORTS[io])
     return result.noting(half_ports=graph.notes.half_ports)
@@ -116,7 +114,8 @@ def _quantized(
     max_error: float | None,
     fallback: str,
     progress: bool,
-) -> Graph:
+) -> tuple[Graph, Settings]:
+    """The result, and the settings with the ops that were raised for `max_error`."""
     given = (prepared, profile)
     shortened = chains.shorten(*given, settings) if settings.integers_only else given
     source, trial = equalization.equalize(*shortened, settings), list[CallInputs]()
@@ -128,18 +127,32 @@ def _quantized(
         return Converter(source.graph, source.profile, chosen, rounder)
 
     if max_error is not None:
-        result = search.within_bound(converter, settings, float(max_error), trial, fallback)
+        result, final = search.within_bound(converter, settings, float(max_error), trial, fallback)
     else:
         room = raising.room(settings, len(source.noises))
         chosen, coarse = raising.by_estimate(source.noises, room)
-        settings = raising.raised(settings, chosen, fallback)
+        final = settings = raising.raised(settings, chosen, fallback)
         if trial:
             result = _tried(converter, settings, trial, room - len(chosen), fallback)
         else:
             result = converter(settings).convert()
             doubts.check_coarse(coarse)
     rounder.close()
-    return with_source_names(result, source.rescaled, prepared, profile, settings)
+    return with_source_names(result, source.rescaled, prepared, profile, settings), final
+
+
+def _check_for_tflite(result: Graph, parts: Parts, settings: Settings) -> None:
+    """Warn of floats that nobody asked for, and of what 8 bits would ruin."""
+    keys = all_keys(result)
+    doubts.check_integers_only(
+        node
+        for node in all_nodes(result)
+        if keys.get(node.outputs[0]) not in settings.in_float
+        and kind_of(node.op) not in settings.float_kinds
+    )
+    if settings.schema.dtype == INT8:
+        feeding = {parts.owners[x] for x in unrounded.before_a_logarithm(parts) if is_layer(x)}
+        doubts.check_logarithms(sorted(feeding - settings.in_int16 - settings.in_float))
 
 
 def _keeping(

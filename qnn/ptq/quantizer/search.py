@@ -18,7 +18,7 @@ from qnn.ptq.batches import CallInputs
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.layers import checksums, is_embedding, is_layer
-from qnn.ptq.source.naming import is_activation, tensor_keys
+from qnn.ptq.source.naming import all_keys, is_activation, tensor_keys
 
 FALLBACKS = ("float", "int16")
 #: Ranking runs the model once for each op, so it takes only about this many samples.
@@ -31,22 +31,22 @@ def within_bound(
     bound: float,
     data: Sequence[CallInputs],
     fallback: str,
-) -> Graph:
+) -> tuple[Graph, Settings]:
     """Raise the shortest run of the most sensitive ops that meets the bound."""
     first = converter(settings)
     expected = _outputs(first.prepared, data)
 
-    def attempt(wide: Sequence[str], floats: Sequence[str]) -> Graph | None:
+    def attempt(wide: Sequence[str], floats: Sequence[str]) -> tuple[Graph, Settings] | None:
         changed = attrs.evolve(
             settings,
             in_int16=settings.in_int16.union(wide),
             in_float=settings.in_float.union(floats),
         )
         graph = converter(changed).convert()
-        return graph if _error(expected, _outputs(graph, data)) <= bound else None
+        return (graph, changed) if _error(expected, _outputs(graph, data)) <= bound else None
 
-    if graph := attempt([], []):
-        return graph
+    if plain := attempt([], []):
+        return plain
     ranked = list(sensitivities(first, data))
     outer = set(tensor_keys(first.prepared).values())
     ranked += [key for key in checksums(first.prepared) if key not in outer]  # the layers in bodies
@@ -55,19 +55,20 @@ def within_bound(
     widens = fallback == "int16" and settings.schema.dtype != INT16
     plans = [(ranked[:n], ranked[:0]) for n in counts if widens]
     plans += [(ranked if widens else [], ranked[:n]) for n in counts]
-    found: dict[int, Graph] = {}
+    found: dict[int, tuple[Graph, Settings]] = {}
 
     def suffices(index: int) -> bool:
-        if graph := attempt(*plans[index]):
+        if outcome := attempt(*plans[index]):
             found.clear()  # the search only ever moves on to earlier plans
-            found[index] = graph
-        return graph is not None
+            found[index] = outcome
+        return outcome is not None
 
     low, high = 0, 1
     while low < len(plans) and not suffices(min(high, len(plans)) - 1):
         low, high = high, 2 * high
     if not found:
-        return first.prepared
+        every = frozenset(all_keys(first.prepared).values())
+        return first.prepared, attrs.evolve(settings, in_float=every)
     return found[bisect.bisect_left(range(len(plans)), True, low, min(found), key=suffices)]
 
 

@@ -31,7 +31,8 @@ def to_float(graph: Graph) -> Graph:
     and state become float32.
     """
     require_graph("graph", graph)
-    return run([DEQUANTIZE_WEIGHTS, TO_FLOAT], graph, lossy=True)
+    restored = run([DEQUANTIZE_WEIGHTS, TO_FLOAT], graph, lossy=True)
+    return restored.noting(half_ports=graph.notes.half_ports)
 
 
 class _Restorer(Rewriter):
