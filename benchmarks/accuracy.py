@@ -21,7 +21,7 @@ import numpy as np
 import qnn
 from benchmarks.support.samples import TASKS
 from qnn.cli.output import table
-from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
+from qnn.ptq.quantizer.ranges.schema import PRECISIONS, SCHEMAS
 
 
 def answers(graph, inputs):

@@ -34,7 +34,7 @@ PROMPT, DEPTH, GENERATED = 128, 1024, 8
 WINDOW = 512
 START = """
 import json, sys, qnn
-from qnn.cli.bench import peak_memory
+from qnn.cli.timing import peak_memory
 answer = qnn.llm.load(sys.argv[1], context=512).generate(" the" * 480, max_tokens=8, seed=0)
 list(answer)
 print(json.dumps(peak_memory()))

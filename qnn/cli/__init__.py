@@ -1,4 +1,4 @@
-"""The `qnn` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `qnn` command."""
 
 from qnn.cli.dispatch import main
 

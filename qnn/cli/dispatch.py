@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from qnn import plugins
-from qnn.cli import bench, build, compare, demo, generate, inspect, language, profile, quantize, run
+from qnn.cli import language
+from qnn.cli.commands import bench, build, compare, demo, generate, inspect, profile, quantize, run
 from qnn.cli.output import printable
 from qnn.errors import QnnError
 

@@ -1,7 +1,9 @@
-"""Timing whole calls from Python."""
+"""What whole calls from Python take: their time, and the process's memory."""
 
+import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -15,3 +17,10 @@ def call_times(call: Callable[[], object], seconds: float) -> Array:
         call()
         marks.append(time.perf_counter())
     return np.diff(marks)[(len(marks) - 1) // 3 :] * 1e3
+
+
+def peak_memory() -> int | None:
+    """From Linux's own count, since `getrusage` starts at the parent process's peak."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else None

@@ -35,9 +35,7 @@ def checked(node: Node, rule: str, answer: object) -> tuple[Value, ...]:
     """The rule's answer, if it has the shapes and dtypes of the node's results."""
     results = as_tuple(answer) if isinstance(answer, Value | tuple | list) else ()
     fits = len(results) == len(node.outputs) and all(
-        isinstance(new, Value)
-        and (new.dtype, new.rank) == (old.dtype, old.rank)
-        and all(map(dims.may_equal, new.shape, old.shape))
+        isinstance(new, Value) and new.dtype == old.dtype and dims.may_match(new.shape, old.shape)
         for old, new in zip(node.outputs, results, strict=True)
     )
     if not fits:

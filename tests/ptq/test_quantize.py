@@ -4,7 +4,7 @@ import pytest
 import qnn
 from qnn.op import nn, prim
 from qnn.ptq import Profile, quantize, scaling_factors
-from qnn.ptq.quantizer.schema import SCHEMAS
+from qnn.ptq.quantizer.ranges.schema import SCHEMAS
 from qnn.transform.rescales import free_standing_rescales
 from tests.support import float_networks as nets
 from tests.support.float_networks import (

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from qnn import llm
-from qnn.cli import bench, output
+from qnn.cli import output
+from qnn.cli.commands import bench
 from qnn.cli.language.inspect import step_graph
-from qnn.cli.timing import call_times
+from qnn.cli.timing import call_times, peak_memory
 
 _PROMPT = 128
 
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         "prompt_tokens_per_second": tokens_per_second(0, len(prompt)),
         "tokens_per_second": tokens_per_second(depth, 1),
         "start_ms": (started - start) * 1e3,
-        "peak_process_bytes": bench.peak_memory(),
+        "peak_process_bytes": peak_memory(),
     }
     if args.per_layer:
         inputs = [np.array(each, np.int32) for each in ([0], depth, [0])]

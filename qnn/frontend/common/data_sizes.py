@@ -23,7 +23,7 @@ class DataSizes:
 
     def name(self, stem: str = "size") -> str:
         self._count += 1
-        return f"{stem}#{self._count}"
+        return f"{stem}{dims.FROM_DATA}{self._count}"
 
     def define(self, count: Value, most: Size | None = None) -> Size:
         """One integer as a size. It is an error at run time for it to be negative or over `most`.

@@ -1,6 +1,6 @@
 """Open dimensions: integer expressions over named sizes, such as `2*batch`."""
 
-from qnn.ir.dims.conditions import Condition, collecting, may_be_at_most, may_equal
+from qnn.ir.dims.conditions import Condition, collecting, may_be_at_most, may_equal, may_match
 from qnn.ir.dims.expressions import (
     FLOAT_FUNCTIONS,
     Dim,
@@ -60,6 +60,7 @@ __all__ = [
     "maximum",
     "may_be_at_most",
     "may_equal",
+    "may_match",
     "minimum",
     "names",
     "normalize_axis",

@@ -78,6 +78,11 @@ def may_equal(left: Size, right: Size) -> bool:
     return is_open
 
 
+def may_match(left: Sequence[Size], right: Sequence[Size]) -> bool:
+    """Like `may_equal`, for two shapes."""
+    return len(left) == len(right) and all(map(may_equal, left, right))
+
+
 def may_be_at_most(left: Size, right: Size) -> bool:
     """Like `may_equal`, for `left <= right`."""
     gap = right - left

@@ -151,7 +151,7 @@ class MatMul(Primitive):
         _check_product(self.dtype, x, w, x_zero, w_zero)
         for role, operand, zero, summed in (("x_zero", x, x_zero, -1), ("w_zero", w, w_zero, -2)):
             joined = broadcast(operand.shape, zero.shape)
-            fits = zero.rank <= operand.rank and all(map(dims.may_equal, joined, operand.shape))
+            fits = dims.may_match(joined, operand.shape)
             constant = (1, 1, *zero.shape)[summed] == 1
             require(fits and constant, role, zero, "a shape that is 1 along the summed axis")
         return Tensor(shape, self.dtype)

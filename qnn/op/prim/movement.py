@@ -128,7 +128,7 @@ class Broadcast(Movement):
 
     def infer(self, x: Tensor) -> Tensor:
         joined = broadcast(self.shape, x.shape)
-        fits = len(joined) == len(self.shape) and all(map(dims.may_equal, joined, self.shape))
+        fits = dims.may_match(joined, self.shape)
         require(fits, "x", x, f"a shape that broadcasts to {self.shape}")
         return _moved(x, self.shape, lambda axis: axis + len(self.shape) - x.rank)
 

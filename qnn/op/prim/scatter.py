@@ -37,7 +37,7 @@ class Scatter(Primitive):
         require(usable, "indices", indices, "a list of integers")
         axis = dims.normalize_axis(self.axis, x.rank)
         wanted = Tensor((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-        fits = updates.rank == x.rank and all(map(dims.may_equal, updates.shape, wanted.shape))
+        fits = dims.may_match(updates.shape, wanted.shape)
         require(fits and updates.dtype == x.dtype, "updates", updates, str(wanted))
         moves = self.combine == "none" and x.qtype == updates.qtype and x.channel_axis != axis
         return x if moves else Tensor(x.shape, x.dtype)

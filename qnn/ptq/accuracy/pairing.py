@@ -131,4 +131,4 @@ def _is_real(value: Value) -> bool:
 
 
 def _alike(one: Value, other: Value) -> bool:
-    return one.rank == other.rank and all(map(dims.may_equal, one.shape, other.shape))
+    return dims.may_match(one.shape, other.shape)

@@ -23,10 +23,10 @@ from qnn.op.quantized.quantization import Quantize, Requantize, dequantize
 from qnn.op.runtimes import rounding_of
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.quantizer import unrounded, weights
-from qnn.ptq.quantizer.activations import ActivationTypes
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.placement import place
-from qnn.ptq.quantizer.schema import Schema
+from qnn.ptq.quantizer.ranges.activations import ActivationTypes
+from qnn.ptq.quantizer.ranges.schema import Schema
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.decomposition import Recurrence
 from qnn.ptq.source.layers import input_key, is_embedding, is_layer

@@ -7,9 +7,9 @@ from qnn.ir import Graph, QType
 from qnn.ir.graph import all_nodes, require_graph
 from qnn.op.quantized.quantization import Dequantize, Quantize
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer.activations import ActivationTypes
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.placement import place
+from qnn.ptq.quantizer.ranges.activations import ActivationTypes
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.naming import EQUALIZED, is_activation
 

@@ -6,7 +6,7 @@ from qnn.ir import Graph, Node, Value
 from qnn.op.nn.layers.recurrent import Recurrent
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer import bounds
+from qnn.ptq.quantizer.ranges import bounds
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.source.decomposition import Recurrence, decompose, with_recurrences
 from qnn.ptq.source.naming import REARRANGING, is_activation, kind_of, origins, tensor_keys

@@ -13,14 +13,16 @@ from qnn.op.runtimes import TFLITE
 from qnn.ptq import doubts, hessians
 from qnn.ptq.batches import Batch, CallInputs, calls
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer import chains, equalization, raising, search, unrounded
-from qnn.ptq.quantizer.calibration import CALIBRATIONS
+from qnn.ptq.quantizer import unrounded
 from qnn.ptq.quantizer.conversion import Converter
 from qnn.ptq.quantizer.factors import with_source_names
+from qnn.ptq.quantizer.fallback import raising, search
 from qnn.ptq.quantizer.matching import matched
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.ports import PORTS, with_integer_ports
-from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS, Schema
+from qnn.ptq.quantizer.ranges.calibration import CALIBRATIONS
+from qnn.ptq.quantizer.ranges.schema import PRECISIONS, SCHEMAS, Schema
+from qnn.ptq.quantizer.rescaling import chains, equalization
 from qnn.ptq.quantizer.settings import ARITHMETICS, Settings, choice, selected
 from qnn.ptq.quantizer.weights import Rounder
 from qnn.ptq.source.layers import is_layer

@@ -9,7 +9,7 @@ from qnn.ir import Graph, Op
 from qnn.ir.graph import all_nodes
 from qnn.op.forms import Role, role_of
 from qnn.op.runtimes import ONNXRUNTIME, TFLITE
-from qnn.ptq.quantizer.schema import Schema
+from qnn.ptq.quantizer.ranges.schema import Schema
 from qnn.ptq.source.naming import REARRANGING, all_keys, as_names, kind_of, known_kinds, short_name
 
 ARITHMETICS = (ONNXRUNTIME, TFLITE)

@@ -9,7 +9,7 @@ from qnn.op import nn
 from qnn.op.builder import qtype_of
 from qnn.ptq.batches import progress_bar
 from qnn.ptq.hessians import Hessian
-from qnn.ptq.quantizer.schema import Schema
+from qnn.ptq.quantizer.ranges.schema import Schema
 
 #: The steps of an int32 accumulator that a bias may take. The products need the rest.
 _BIAS_STEPS = 2**30

@@ -21,7 +21,7 @@ def _check_parameters(x: Tensor, scale: Tensor, zero_point: Tensor) -> None:
     require_dtype("scale", scale, FLOAT32)
     for role, given in (("scale", scale), ("zero_point", zero_point)):
         joined = broadcast(x.shape, given.shape)
-        fits = given.rank <= x.rank and all(map(dims.may_equal, joined, x.shape))
+        fits = dims.may_match(joined, x.shape)
         require(fits, role, given, f"a shape that broadcasts to {x.shape}")
 
 

@@ -24,7 +24,7 @@ def svdf_units(x: Tensor, features: Tensor, times: Tensor, memory: Tensor, rank:
     require(times.shape[0] == filters and times.shape[1] != 0, "times", times, f"{filters} rows")
     require(dims.may_equal(x.shape[1], features.shape[1]), "x", x, f"{features.shape[1]} inputs")
     wanted = (x.shape[0], *times.shape)
-    fits = memory.rank == 3 and all(map(dims.may_equal, memory.shape, wanted))
+    fits = dims.may_match(memory.shape, wanted)
     require(fits, "memory", memory, f"the shape {wanted}")
     return filters // rank
 

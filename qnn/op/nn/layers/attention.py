@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import attrs
@@ -61,9 +60,9 @@ class Attention(Op):
         for role, x in (("k", k), ("v", v)):
             require_dtype(role, x, FLOAT32, FLOAT16)
             require(x.rank == q.rank, role, x, f"the rank of q {q}")
-        fits = _equal((*k.shape[:-3], k.shape[-1]), (*q.shape[:-3], q.shape[-1]))
+        fits = dims.may_match((*k.shape[:-3], k.shape[-1]), (*q.shape[:-3], q.shape[-1]))
         require(fits, "k", k, f"the batch and the size of q {q}")
-        require(_equal(v.shape[:-1], k.shape[:-1]), "v", v, f"an entry for each of k {k}")
+        require(dims.may_match(v.shape[:-1], k.shape[:-1]), "v", v, f"an entry for each of k {k}")
         if q.rank > 2 and (groups := k.shape[-3]) != q.shape[-3]:
             shared = groups != 0 and dims.may_equal(q.shape[-3] % groups, 0)
             require(shared, "k", k, f"heads that those of q {q} share evenly")
@@ -71,7 +70,7 @@ class Attention(Op):
             whole = (*q.shape[:-1], 1 if is_lengths(mask) else k.shape[-2])
             usable = is_lengths(mask) or mask.dtype in (BOOL, FLOAT32)
             require(usable and mask.qtype is None, "a mask", mask, "bool, float32 or integers")
-            fits = _equal(broadcast(whole, mask.shape), whole)
+            fits = dims.may_match(broadcast(whole, mask.shape), whole)
             require(fits, "a mask", mask, f"a shape that broadcasts to {whole}")
         return Tensor((*q.shape[:-1], v.shape[-1]), FLOAT32)
 
@@ -130,10 +129,6 @@ class Attention(Op):
 
 def as_bias(b: Builder, allowed: Value, penalty: float = -math.inf) -> Value:
     return b.select(allowed, const(0, FLOAT32), penalty)
-
-
-def _equal(left: Sequence[dims.Size], right: Sequence[dims.Size]) -> bool:
-    return len(left) == len(right) and all(map(dims.may_equal, left, right))
 
 
 def _by_group(x: Shape, shared: Shape) -> Shape:

@@ -111,7 +111,7 @@ class LayerNorm(Op):
         sorted_axes(self.axes, x.rank)
         for role, operand in (("scale", scale), ("bias", bias)):
             joined = broadcast(x.shape, operand.shape if operand else ())
-            fits = len(joined) == x.rank and all(map(dims.may_equal, joined, x.shape))
+            fits = dims.may_match(joined, x.shape)
             require(fits, role, operand, f"a shape that broadcasts to {x.shape}")
         return x
 

@@ -107,7 +107,7 @@ class Recurrent(Op):
             require(role in shapes, "extras", self.extras, "the names of optional operands")
             require_dtype(role, operand, INT32 if role == "lengths" else FLOAT32)
             wanted = shapes[role]
-            fits = operand.rank == len(wanted) and all(map(dims.may_equal, operand.shape, wanted))
+            fits = dims.may_match(operand.shape, wanted)
             require(fits, role, operand, f"the shape {wanted}")
         states = [Tensor(shapes[role], FLOAT32) for role in self.states]
         return (Tensor((x.shape[0], *shapes["hidden"]), FLOAT32), *states)

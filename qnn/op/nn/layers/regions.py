@@ -14,7 +14,7 @@ from qnn.op import prim
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.nn.base import require_like
-from qnn.op.nn.movement.indices import checked, fits, require_integers
+from qnn.op.nn.movement.indices import checked, require_integers
 from qnn.op.support.checks import require, require_rank
 
 #: The most samples along a side of a cell.
@@ -42,7 +42,8 @@ class RoiAlign(Op):
         require_rank("x", x, 4, "NHWC")
         require_rank("images", images, 1)
         require_integers("images", images)
-        require(fits(regions.shape, (*images.shape, 4)), "regions", regions, "four for each image")
+        fits = dims.may_match(regions.shape, (*images.shape, 4))
+        require(fits, "regions", regions, "four for each image")
         require(len(self.size) == 2 and min(self.size) > 0, "size", self.size, "two, positive")
         require(0 <= self.samples <= _MOST, "samples", self.samples, f"0 to {_MOST}")
         require(self.mode in ("mean", "max"), "mode", self.mode, "mean or max")

@@ -14,7 +14,6 @@ from qnn.op.nn.movement.indices import (
     Indexed,
     checked,
     coordinate,
-    fits,
     flat_positions,
     from_front,
     require_integers,
@@ -71,7 +70,7 @@ class ReverseSequence(Composite):
         time, batch = (dims.normalize_axis(at, x.rank) for at in (self.time_axis, self.batch_axis))
         require(time != batch, "batch_axis", batch, "another axis than time_axis")
         takes = f"a length for each index of axis {batch} of {x}"
-        require(fits(lengths.shape, (x.shape[batch],)), "lengths", lengths, takes)
+        require(dims.may_match(lengths.shape, (x.shape[batch],)), "lengths", lengths, takes)
         return x
 
     def reference(self, x: Array, lengths: Array) -> Array:

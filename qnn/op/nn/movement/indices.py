@@ -21,10 +21,6 @@ def require_integers(role: str, operand: Tensor) -> None:
     require(operand.dtype.kind in "iu", role, operand, "integers")
 
 
-def fits(shape: Shape, wanted: Shape) -> bool:
-    return len(shape) == len(wanted) and all(map(dims.may_equal, shape, wanted))
-
-
 def coordinate(b: Builder, shape: Shape, axis: int) -> Value:
     """Each element's own index along an axis, ready to broadcast."""
     return b.reshape(b.iota(shape[axis], INT64), (shape[axis], *[1] * (len(shape) - 1 - axis)))
@@ -91,7 +87,8 @@ class ByTuples(Indexed):
         batch = self.batch_dims
         usable = 0 <= batch <= len(outer) and 0 < depth <= x.rank - batch
         takes = f"rows of coordinates into {x}, with {batch} axes in common"
-        require(usable and fits(outer[:batch], x.shape[:batch]), "indices", indices, takes)
+        usable = usable and dims.may_match(outer[:batch], x.shape[:batch])
+        require(usable, "indices", indices, takes)
         return (*outer, *x.shape[batch + depth :])
 
     def key(self, shape: tuple[int, ...], indices: Array) -> tuple[Array, ...]:

@@ -15,7 +15,6 @@ from qnn.op.nn.movement.indices import (
     ByTuples,
     Indexed,
     checked,
-    fits,
     require_integers,
     require_movable,
 )
@@ -39,7 +38,7 @@ class Scattering(Indexed):
         require(self.reduction in known, "reduction", self.reduction, ", ".join(known))
         require(x.qtype is None or self.reduction == "none", "x", x, "no QType with a reduction")
         wanted = Tensor(self.picked_shape(x, indices), x.element)
-        usable = fits(updates.shape, wanted.shape) and updates.element == x.element
+        usable = dims.may_match(updates.shape, wanted.shape) and updates.element == x.element
         require(usable, "updates", updates, str(wanted))
         return x
 
@@ -102,8 +101,9 @@ class UpdateCache(Op):
         usable = update.rank == cache.rank and update.element == cache.element
         usable = usable and dims.bounds(cache.shape[axis] - update.shape[axis])[1] >= 0
         others = [(*each.shape[:axis], *each.shape[axis + 1 :]) for each in (update, cache)]
-        require(usable and fits(*others), "update", update, f"a part of {cache} along axis {axis}")
-        by_entry = axis > 0 and fits(starts.shape, cache.shape[:1])
+        usable = usable and dims.may_match(*others)
+        require(usable, "update", update, f"a part of {cache} along axis {axis}")
+        by_entry = axis > 0 and dims.may_match(starts.shape, cache.shape[:1])
         require(starts.rank == 0 or by_entry, "starts", starts, "one, or one for each entry")
         return cache
 

@@ -8,7 +8,6 @@ from qnn.ir import Op, Size, Tensor, Value, define_op, dims
 from qnn.op.builder import Builder
 from qnn.op.lowering import lowering
 from qnn.op.nn.elementwise.functions import Exp
-from qnn.op.nn.movement.indices import fits
 from qnn.op.nn.selection.ranking import first_where
 from qnn.op.nn.selection.sorting import along_rows
 from qnn.op.support.checks import require, require_dtype, require_rank
@@ -41,7 +40,7 @@ class NonMaxSuppression(Op):
     ) -> tuple[Tensor, Tensor]:
         require_rank("scores", scores, 2, "(rows, boxes)")
         require_dtype("scores", scores, FLOAT32)
-        usable = boxes.dtype == FLOAT32 and fits(boxes.shape, (*scores.shape, 4))
+        usable = boxes.dtype == FLOAT32 and dims.may_match(boxes.shape, (*scores.shape, 4))
         require(usable, "boxes", boxes, f"four float32 for each of {scores}")
         for role, x in (("max_overlap", max_overlap), ("min_score", min_score), ("sigma", sigma)):
             require(x in (None, Tensor((), FLOAT32)), role, x, "one float32")

@@ -10,7 +10,6 @@ from qnn.frontend.onnx.layout import Permuted, b, channels_last, reshaped
 from qnn.frontend.onnx.registry import converter
 from qnn.ir import Value, const, dims
 from qnn.op import nn
-from qnn.op.nn.movement.indices import fits
 from qnn.op.nn.selection.sorting import along_rows
 
 
@@ -29,7 +28,7 @@ def _candidates(call: OnnxNode, scores: Value, least: Value) -> tuple[Value, Val
 @converter("NonMaxSuppression", folds=False)
 def suppress(call: OnnxNode) -> Value:
     boxes, scores = call.value(0), call.value(1)
-    if scores.rank != 3 or not fits(boxes.shape, (scores.shape[0], scores.shape[2], 4)):
+    if scores.rank != 3 or not dims.may_match(boxes.shape, (scores.shape[0], scores.shape[2], 4)):
         raise ModelError(f"boxes of the shape {boxes.shape} do not fit scores of {scores.shape}")
     batch, classes, size = scores.shape
     rows, per_image = batch * classes, b.size(dims.maximum(classes, 1), INT32)

@@ -53,7 +53,7 @@ def _operand(call: OnnxNode, index: int, shape: Shape, order: Sequence[int] = ()
             return b.broadcast(const(0, FLOAT32), shape)
         return const(np.zeros(dims.static(shape), FLOAT32))
     value = call.laid(index).arranged(order) if order else call.value(index)
-    if value.rank != len(shape) or not all(map(dims.may_equal, value.shape, shape)):
+    if not dims.may_match(value.shape, shape):
         raise ModelError(f"input {index} has the shape {value.shape}; expected {shape}")
     return value
 

@@ -21,7 +21,7 @@ from qnn.op.quantized.quantization import Dequantize, Quantize
 def repeated(blocks: Value, shape: Shape, axis: int, block_size: int) -> Value:
     """Give each entry along `axis` of a tensor of this shape the parameter of its block."""
     wanted = (*shape[:axis], (shape[axis] + block_size - 1) // block_size, *shape[axis + 1 :])
-    if blocks.rank != len(shape) or not all(map(dims.may_equal, blocks.shape, wanted)):
+    if not dims.may_match(blocks.shape, wanted):
         raise ModelError(f"blocks of {block_size} need {wanted} parameters, not {blocks.shape}")
     return b.gather(blocks, b.iota(shape[axis]) / block_size, axis)
 

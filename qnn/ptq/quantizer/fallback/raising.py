@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from qnn.ptq.quantizer.noise import decibels
+from qnn.ptq.quantizer.rescaling.noise import decibels
 from qnn.ptq.quantizer.settings import Settings
 
 _MOST_RAISED = 0.15

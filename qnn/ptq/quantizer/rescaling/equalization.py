@@ -21,11 +21,11 @@ from qnn.op.nn.base import Binary, Unary
 from qnn.ptq.profiler.channels import Channels
 from qnn.ptq.profiler.histogram import Histogram
 from qnn.ptq.profiler.profiles import Profile
-from qnn.ptq.quantizer import noise
-from qnn.ptq.quantizer.chains import affine
-from qnn.ptq.quantizer.noise import Reader
 from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.placement import place
+from qnn.ptq.quantizer.rescaling import noise
+from qnn.ptq.quantizer.rescaling.chains import affine
+from qnn.ptq.quantizer.rescaling.noise import Reader
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.quantizer.unrounded import head
 from qnn.ptq.source.layers import is_layer

@@ -14,10 +14,10 @@ from qnn.dtypes import DType
 from qnn.ir import Node, Op, QType, Value
 from qnn.op import nn
 from qnn.op.forms import is_activation_function
-from qnn.ptq.quantizer import calibration
-from qnn.ptq.quantizer.calibration import Range
 from qnn.ptq.quantizer.parts import Parts
-from qnn.ptq.quantizer.schema import Schema
+from qnn.ptq.quantizer.ranges import calibration
+from qnn.ptq.quantizer.ranges.calibration import Range
+from qnn.ptq.quantizer.ranges.schema import Schema
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.quantizer.unrounded import head
 from qnn.ptq.source.decomposition import Recurrence

@@ -11,18 +11,19 @@ import attrs
 
 import qnn
 from qnn import files
-from qnn.cli import arguments, compare, output, profile
+from qnn.cli import arguments, output
+from qnn.cli.commands import compare, profile
+from qnn.cli.commands.inspect import arithmetic_of
 from qnn.cli.data import DataOptions, Dataset, add_data_options
-from qnn.cli.inspect import arithmetic_of
 from qnn.ir import Node
 from qnn.ir.graph import all_nodes
 from qnn.op.runtimes import ONNXRUNTIME, TFLITE
 from qnn.ptq import doubts
 from qnn.ptq.dynamic import BITS
-from qnn.ptq.quantizer.calibration import CALIBRATIONS
+from qnn.ptq.quantizer.fallback.search import FALLBACKS
 from qnn.ptq.quantizer.ports import PORTS
-from qnn.ptq.quantizer.schema import PRECISIONS, SCHEMAS
-from qnn.ptq.quantizer.search import FALLBACKS
+from qnn.ptq.quantizer.ranges.calibration import CALIBRATIONS
+from qnn.ptq.quantizer.ranges.schema import PRECISIONS, SCHEMAS
 from qnn.ptq.quantizer.settings import ARITHMETICS
 
 _REPORT_SAMPLES, _ROUNDING_SAMPLES = 200, 1024

@@ -6,7 +6,7 @@ import numpy as np
 
 from qnn.dtypes import Array
 from qnn.ptq.profiler.histogram import Histogram
-from qnn.ptq.quantizer.schema import Schema
+from qnn.ptq.quantizer.ranges.schema import Schema
 
 Range = tuple[float, float]
 

@@ -1,10 +1,8 @@
 """Measure a model's latency, compile time and memory, on random input."""
 
 import argparse
-import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ import qnn
 from qnn.api import inspection
 from qnn.api.step_clock import random_input
 from qnn.cli import arguments, output
-from qnn.cli.timing import call_times
+from qnn.cli.timing import call_times, peak_memory
 from qnn.dtypes import Array
 
 
@@ -68,13 +66,6 @@ def run(args: argparse.Namespace) -> None:
     _show_summary(report)
     if args.per_layer:
         show_layers(report)
-
-
-def peak_memory() -> int | None:
-    """From Linux's own count, since `getrusage` starts at the parent process's peak."""
-    status = Path("/proc/self/status")
-    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
-    return int(found[1]) * 1024 if found else None
 
 
 def per_layer(

@@ -1,0 +1,1 @@
+"""The range of each activation, and the type that covers it."""
