@@ -1,14 +1,15 @@
-"""Random layers on the kernels for the DSP extension and for Helium, under qemu."""
+"""Random layers on the microcontrollers' kernels, under qemu."""
 
 import numpy as np
 import pytest
 
 import qnn
+from qnn.api import inspection
 from qnn.api.binaries import program_for
 from tests.codegen import test_rescale
-from tests.support.native import TARGETS, Case
+from tests.support.native import Case, target_of
 
-both_targets = pytest.mark.parametrize("target", ["dsp", "helium"])
+every_core = pytest.mark.parametrize("target", ["dsp", "helium", "cortex-m0", "cortex-m3"])
 both_dtypes = pytest.mark.parametrize("dtype", ["int8", "int16"])
 ROUNDINGS = [qnn.Rounding.TFLITE_DOUBLE, qnn.Rounding.UPWARD]
 
@@ -61,7 +62,7 @@ def random_layer(case, kind, dtype):
     return rescaled(case, qnn.op.dense(x, weights(case, (filters, terms))), dtype)
 
 
-@both_targets
+@every_core
 @both_dtypes
 @pytest.mark.parametrize("kind", ["conv", "depthwise", "dense"])
 def test_random_layers(kind, dtype, target, seed=0):
@@ -71,22 +72,64 @@ def test_random_layers(kind, dtype, target, seed=0):
     assert sum("strip" in name for name in case.algorithms(outputs, target)) >= 4
 
 
-@both_targets
+@every_core
 @both_dtypes
 def test_weights_take_a_byte_each(dtype, target):
     case = Case()
     total = qnn.op.conv2d(activations(case, (1, 9, 9, 36), dtype), weights(case, (256, 1, 1, 36)))
-    program = program_for(qnn.Graph(case.values, [rescaled(case, total, dtype)]), TARGETS[target])
+    program = program_for(qnn.Graph(case.values, [rescaled(case, total, dtype)]), target_of(target))
     assert program.constants.size < 256 * (36 + 13) + 512  # 13 bytes of bias and scale
 
 
-@both_targets
+@every_core
+def test_weights_with_a_zero_point_take_a_byte_each(target):
+    case, outputs = Case(), []
+    for zero, size, channels, dtype in [
+        (3, 1, 37, "uint8"),
+        (255, 3, 5, "int8"),
+        (99, 2, 8, "int8"),
+    ]:
+        w = case.random((70, size, size, channels), "uint8")
+        x = case.input((1, 4, 5, channels), qnn.QType(dtype, 0.01, 7))
+        outputs.append(qnn.op.conv2d(x, qnn.const(w, qnn.QType("uint8", 0.01, zero))))
+    case.check(outputs, target)
+    assert sum(name.startswith("strip int8") for name in case.algorithms(outputs, target)) == 3
+
+
+@every_core
+def test_a_depth_multiplier_repeats_no_channel(target):
+    case = Case()
+    outputs = [convolution(case, "int8", 5, 5 * times, 5) for times in (2, 3, 8)]
+    case.check(outputs, target)
+    assert sum(name.startswith("strip") for name in case.algorithms(outputs, target)) == 3
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_extremes_a_word_at_a_time(dtype):
+    case, b, outputs = Case(), qnn.Builder(), []
+    for kind, size, channels in [("max", 2, 6), ("min", 3, 35), ("max", 4, 16)]:
+        x, y = (case.input((1, 5, 6, channels), dtype) for _ in range(2))
+        outputs += [b.reduce_window(kind, x, (size, size), (1, 2), (1, 1)), b.min(b.max(x, y), 9)]
+    case.check(outputs, "dsp")
+    assert "\tsel\t" in inspection.assembly(qnn.Graph(case.values, outputs), target_of("dsp"))
+
+
+def test_thumb1_multiplies_wide_without_the_library():
+    case, ends = Case(), [-(2**31), -(2**31) + 1, -65536, -1, 0, 65535, 2**30, 2**31 - 1]
+    values = np.array([*ends, *case.random(40, "int32")], np.int32)
+    x, y = (case.given(each) for each in np.meshgrid(values, values))
+    outputs = [qnn.op.prim.MulhRound()(x, y)]
+    case.check(outputs, "cortex-m0")
+    assert "lmul" not in inspection.assembly(qnn.Graph([x, y], outputs), target_of("cortex-m0"))
+
+
+@every_core
 @pytest.mark.parametrize("zero, low", [(-128, -128), (-3, -128)])
 def test_rescales_in_words_around_every_step(zero, low, target):
     test_rescale.test_double_rounding(zero, low, target)
 
 
-@both_targets
+@every_core
 def test_an_add_on_every_pair(target):
     test_rescale.test_a_sum_of_two_rescaled_tensors_on_every_pair(target)
 

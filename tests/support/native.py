@@ -101,13 +101,20 @@ def run_here(graph, inputs, target):
     return Guarded(graph, target)(inputs)
 
 
+def target_of(name):
+    """By its own name, or by a platform's."""
+    if name in TARGETS:
+        return TARGETS[name]
+    return qnn.find_target(PLATFORMS[name].target or "generic", PLATFORMS[name].triple)
+
+
 def run(graph, inputs, target):
     if not isinstance(target, str):
         return run_here(graph, inputs, target)
     if target in qnn.targets():
         return run_here(graph, inputs, TARGETS[target])
     if target not in PLATFORMS or PLATFORMS[target].missing():
-        return run_here(graph, inputs, TARGETS[target].twin())
+        return run_here(graph, inputs, target_of(target).twin())
     platform, like = PLATFORMS[target], [np.empty(v.shape, v.dtype) for v in graph.outputs]
     with tempfile.TemporaryDirectory() as folder:
         built = qnn.build(graph, Path(folder), target=platform.target, triple=platform.triple)
@@ -140,7 +147,7 @@ class Case:
         return self.given(self.random(shape, qtype.dtype if qtype else dtype, low, high), qtype)
 
     def algorithms(self, outputs, target):
-        program = program_for(qnn.Graph(self.values, outputs), TARGETS[target])
+        program = program_for(qnn.Graph(self.values, outputs), target_of(target))
         return [step.algorithm for step in program.steps]
 
     def check(self, outputs, target, expected=None, sums=False):

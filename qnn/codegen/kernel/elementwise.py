@@ -96,6 +96,8 @@ class Elementwise(KernelPlan):
             first = fn.times(chunk, chunks.tile)
             with fn.loop(fn.at_most(fn.add(first, chunks.tile), columns.count), start=first) as at:
                 indices = [*outer, columns.start(fn, at.index)]
+                if frame.isa.target.small:  # LLVM would give each vector a pointer, and spill them
+                    indices = [fn.opaque(index) for index in indices]
                 Cursor(frame, epilogue, indices, self.lanes).store(points)
 
 
@@ -130,7 +132,8 @@ def _calls(isa: Isa, epilogue: Epilogue) -> Iterator[Call]:
         tilings(rows, unrolled), tilings(length, width, min(width, isa.lanes))
     )
     for (down, tall), (columns, wide) in cases:
-        together = 1 if epilogue.has(Pooled) else max(_CHUNK // columns.tile, 1)
+        alone = epilogue.has(Pooled) and not isa.target.small
+        together = 1 if alone else max(_CHUNK // columns.tile, 1)
         chunks = Tiling(columns.count, int(min(dims.bounds(columns.count)[1], together)))
         used = lanes if columns.tile == width else isa.lanes
         plan = Elementwise(used, down, columns, chunks, epilogue)

@@ -19,6 +19,7 @@ from qnn.codegen.emit.summation import Level, Prefetch, Summation
 from qnn.codegen.kernel import excess, gemm_cost
 from qnn.codegen.kernel.grid import Grid
 from qnn.codegen.kernel.product import Product, product_of
+from qnn.codegen.kernel.strip.product import StripProduct
 from qnn.codegen.llvm.text import Function, Index, Pointer
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
@@ -52,7 +53,7 @@ class Gemm(KernelPlan):
     @classmethod
     def candidates(cls, task: Task) -> Iterator[Candidate]:
         isa, copies = task.isa, Copies()
-        if (product := product_of(task, copies)) is None:
+        if any(StripProduct.candidates(task)) or (product := product_of(task, copies)) is None:
             return
         options, w = [(product.step, 0.0)], product.constant_weights()
         if w is not None and product.step.w == INT8:

@@ -11,6 +11,7 @@ import numpy as np
 from qnn.codegen.kernel import excess, gemm_cost, matrix_unit, winograd_cost
 from qnn.codegen.kernel.guarded import cost as guarded_cost
 from qnn.codegen.kernel.guarded.product import is_signed
+from qnn.codegen.kernel.strip.product import weight_offset
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.target import Isa
 from qnn.dtypes import INT8, Array, DType
@@ -21,7 +22,7 @@ from qnn.op import prim
 def keeps_bytes(
     op: prim.Conv | prim.MatMul, x: DType, center: Value | None, w: Array, result: Shape, isa: Isa
 ) -> bool:
-    if isa.strip_dots and w.dtype == INT8:
+    if isa.strip_dots and weight_offset(w, INT8) is not None:
         return True
     runs = _runs(op, w)
     if (

@@ -291,6 +291,10 @@ class Function:
         type_ = self.index_type
         return self.call_scalar(type_, f"llvm.umin.{type_}", f"{type_} {a}", f"{type_} {limit}")
 
+    def opaque(self, index: Index) -> Index:
+        """An index that LLVM's loop optimizer cannot see through."""
+        return index if isinstance(index, int) else self.pure(f"freeze {self.index_type} {index}")
+
     def as_index(self, word: str, opcode: str = "zext") -> str:
         """Turn an i32 into an index."""
         return word if self.index_dtype == INT32 else self.pure(f"{opcode} i32 {word} to i64")
@@ -481,6 +485,12 @@ class Function:
 
     def clamp(self, x: Vec, low: float, high: float) -> Vec:
         return self.minimum(self.maximum(x, like(x, low)), like(x, high))
+
+    def settle(self, x: Vec) -> Vec:
+        """Have a scalar computed before any later `load_afresh`, which LLVM would do first."""
+        self.declarations.add("declare void @llvm.fake.use(...)")
+        self.do(f"call void (...) @llvm.fake.use({scalar_type(x.dtype)} {self.extract(x, 0)})")
+        return x
 
     def prefetch(self, pointer: Pointer) -> None:
         """Ask for a line to be brought into the second-level cache."""

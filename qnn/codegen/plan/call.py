@@ -45,6 +45,11 @@ class KernelPlan(abc.ABC):
     def algorithm(self) -> str:
         """A few words for reports. The first one names the function."""
 
+    @property
+    def scratch_estimate(self) -> int:
+        """The bytes of scratch memory that planning should leave a microcontroller for it."""
+        return 0
+
     @abc.abstractmethod
     def emit(self, frame: Frame) -> None:
         """Write the code, once for all calls with an equal plan."""

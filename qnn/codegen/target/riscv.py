@@ -10,7 +10,7 @@ import attrs
 
 from qnn import dtypes
 from qnn.codegen.llvm.text import Function, Pointer, Vec, like, scalar_type, splat
-from qnn.codegen.target.isa import SCALAR, FloatUnit, Isa, ties_away
+from qnn.codegen.target.isa import SCALAR, FloatUnit, Isa, TowardZero, ties_away
 from qnn.codegen.target.steps import DotStep, Effort, Operands, portable_dot
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, DType
 from qnn.target import Target, define_target
@@ -159,6 +159,8 @@ class Registers(Isa):
         self.ports, self.load_cost = 1, 1
         self.byte_step = _RegisterStep(INT8, INT8, INT32, 1, portable_dot, 2)
         self.word_step = _RegisterStep(INT16, INT16, INT32, 1, portable_dot, 2)
+        if target.small:
+            self.toward_zero, self.narrows_together = TowardZero.IN_WORDS, False
 
 
 class RegistersWithFloats(Registers, FloatUnit):

@@ -1,4 +1,4 @@
-"""The sums of a few pixels, on a microcontroller whose dot instructions add into scalar registers.
+"""The sums of a few pixels, on a microcontroller, which keeps them in scalar registers.
 
 A strip's terms are first gathered into scratch memory, unless they can be read where they lie. Each
 block of filters then runs over them in steps, with its weights in one stream of bytes.
@@ -7,6 +7,7 @@ block of filters then runs over them in steps, with its weights in one stream of
 from __future__ import annotations
 
 import abc
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from typing import ClassVar, NamedTuple
 import attrs
 
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
-from qnn.dtypes import Array, DType
+from qnn.dtypes import INT8, INT32, Array, DType
 
 
 class StripStep(NamedTuple):
@@ -34,6 +35,14 @@ class StripDots(abc.ABC):
 
     #: The pixels and filters whose sums fit the registers together.
     tiles: ClassVar[tuple[tuple[int, int], ...]]
+    #: What `multiply` takes each byte of the weights for.
+    weights: ClassVar[DType] = INT8
+    #: The fewest filters in a block.
+    narrowest: ClassVar[int] = 1
+    #: The registers that a depthwise strip has for its sums and weights.
+    depthwise_registers: ClassVar[int] = 7
+    #: Whether loads have a short reach, and must each be used at once or else be spilled.
+    cramped: ClassVar[bool] = False
 
     pixels: int
     filters: int
@@ -131,3 +140,68 @@ class StripDots(abc.ABC):
                 number = fn.add(fn.times(number, count), index)
                 starts = [fn.advance(start, index, stride) for start in starts]
             yield number, starts
+
+
+@attrs.frozen
+class PlainDots(StripDots):
+    """One multiply for each product. The terms of several pixels are gathered side by side."""
+
+    @property
+    def depth(self) -> int:
+        return 1
+
+    @property
+    def span(self) -> int:
+        return max(32 // (self.pixels * self.filters), 1)
+
+    @property
+    def in_place(self) -> bool:
+        return self.pixels == 1 and super().in_place
+
+    @property
+    def step_bytes(self) -> int:
+        return self.pixels * self.x.itemsize
+
+    @property
+    def gathered_bytes(self) -> int:
+        return self.steps * self.step_bytes
+
+    @property
+    def instructions(self) -> tuple[float, float]:
+        loads = self.pixels + self.filters
+        return 2 * self.pixels + 1, 2 * self.pixels * self.filters + loads + 4 / self.span
+
+    def gather(self, fn: Function, pixels: Sequence[Pointer], scratch: Pointer) -> list[Pointer]:
+        size, piece = self.x.itemsize, min(self.run, max(8 // self.pixels, 1))
+        trips, left = divmod(self.run, piece)
+
+        def copy(starts: Sequence[Pointer], place: Pointer, trip: Index, terms: int) -> None:
+            place = fn.advance(place, trip, piece * self.step_bytes)
+            for (pixel, start), term in itertools.product(enumerate(starts), range(terms)):
+                source = fn.advance(start, trip, piece * size).plus(term * size)
+                element = fn.load_afresh(source, self.x, 1)
+                fn.store(place.plus(term * self.step_bytes + pixel * size), element)
+
+        with self.each_run(fn, pixels) as (number, starts):
+            place = fn.advance(scratch, number, self.run * self.step_bytes)
+            with fn.loop(trips) as loop:
+                copy(starts, place, loop.index, piece)
+            copy(starts, place, trips, left)
+        return [scratch]
+
+    def multiply(self, fn: Function, sums: Sequence[Vec | None], step: StripStep) -> list[Vec]:
+        loaded: dict[Pointer, Vec] = {}
+
+        def load(place: Pointer, dtype: DType) -> Vec:
+            if place not in loaded:
+                loaded[place] = fn.resize(fn.load_afresh(place, dtype, 1), INT32)
+            return loaded[place]
+
+        totals = []
+        places = itertools.product(range(self.pixels), range(self.filters))
+        for (pixel, filter_), total in zip(places, sums, strict=True):
+            x = load(step.streams[0].plus(pixel * self.x.itemsize), self.x)
+            product = fn.binary("mul", load(step.w.plus(filter_), self.weights), x)
+            product = product if total is None else fn.binary("add", total, product)
+            totals.append(fn.settle(product) if self.cramped else product)
+        return totals

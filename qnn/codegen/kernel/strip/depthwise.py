@@ -19,8 +19,8 @@ from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.kernel.strip.pointers import opaque, walk
-from qnn.codegen.kernel.strip.product import fits_bytes
-from qnn.codegen.llvm.text import Function, Pointer, Vec
+from qnn.codegen.kernel.strip.product import weight_offset
+from qnn.codegen.llvm.text import Pointer, Vec
 from qnn.codegen.passes.legalize import is_depthwise
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue
@@ -31,8 +31,6 @@ from qnn.dtypes import INT8, INT16, INT32, Array, DType
 from qnn.ir import dims
 from qnn.op import prim
 
-#: The registers for a strip's sums and weights: scalar ones, or else vectors.
-_SCALARS, _VECTORS = 7, 6
 #: Filters with more taps than this get a loop over their rows.
 _MAX_UNROLLED = 9
 _SWAPPED = (0, 2, 1, 3)
@@ -72,6 +70,7 @@ class StripDepthwise(KernelPlan):
         if not takes_strips(task):
             return
         assert epilogue is not None
+        assert isa.strip_dots is not None
         assert isinstance(op, prim.Conv)
         x, w = task.operands[:2]
         x = x if x.has_dense_rows else copies.dense(x)
@@ -84,7 +83,7 @@ class StripDepthwise(KernelPlan):
             images, height, width, _, _, tall, wide, _ = dims.static((*epilogue.shape, *w.shape))
             (apart,) = dims.static(x.strides[2:3])
             for pixels in range(1, width + 1):
-                if pixels + min(pixels, wide) > (_SCALARS if channels.tile == 1 else _VECTORS):
+                if pixels + min(pixels, wide) > isa.strip_dots.depthwise_registers:
                     break
                 columns = Tiling(width, pixels)
                 loads = wide + len(_uses(pixels, apart, wide, taps[1]))
@@ -109,7 +108,10 @@ class StripDepthwise(KernelPlan):
         epilogue: Epilogue,
         cycles: float,
     ) -> list[Call]:
-        (tall, wide), dtype = dims.static(w.shape[1:3]), INT8 if fits_bytes(w.array()) else INT16
+        (tall, wide), dtype = (
+            dims.static(w.shape[1:3]),
+            INT8 if weight_offset(w.array(), INT8) == 0 else INT16,
+        )
         shape = (channels.count, tall, wide, channels.tile)
         packed = Packing(_pack, w, (channels, dtype)).view(shape, dtype)
         plan = cls(taps, columns, channels, x, packed, epilogue)
@@ -137,16 +139,14 @@ class StripDepthwise(KernelPlan):
             with walk(fn, trips, pointers, cursor.starts(points, INT32)) as rows:
                 for _ in range(tall // trips):
                     x, w = rows.pointers
-                    rows.values = self._add_row(fn, rows.values, x, w)
+                    rows.values = self._add_row(frame, rows.values, x, w)
                     rows.pointers = [x.plus(down), w.plus(wide * lanes * self.w.dtype.itemsize)]
             for point, total in zip(points, rows.values, strict=True):
                 cursor.finish([point], [total])
 
-    def _add_row(self, fn: Function, totals: list[Vec], x: Pointer, w: Pointer) -> list[Vec]:
-        totals, (wide, lanes, apart) = (
-            list(totals),
-            dims.static((*self.w.shape[2:], self.x.strides[2])),
-        )
+    def _add_row(self, frame: Frame, totals: list[Vec], x: Pointer, w: Pointer) -> list[Vec]:
+        fn, totals = frame.fn, list(totals)
+        wide, lanes, apart = dims.static((*self.w.shape[2:], self.x.strides[2]))
 
         @functools.cache
         def load(start: Pointer, at: int, dtype: DType) -> Vec:
@@ -156,6 +156,8 @@ class StripDepthwise(KernelPlan):
             for pixel, tap in uses:
                 factors = load(x, at, self.x.dtype), load(w, tap * lanes, self.w.dtype)
                 totals[pixel] = fn.binary("add", totals[pixel], fn.binary("mul", *factors))
+                if frame.isa.strip_dots and frame.isa.strip_dots.cramped:
+                    fn.settle(totals[pixel])
         return totals
 
 

@@ -14,13 +14,13 @@ from qnn.codegen.plan.bands.loop import Step
 from qnn.codegen.plan.bands.segments import Segment, Segments
 from qnn.codegen.plan.call import Call, KernelPlan
 from qnn.codegen.plan.selection import Choose, candidates_for, select
-from qnn.codegen.plan.task import Control, Task
-from qnn.codegen.plan.views import Buffer
+from qnn.codegen.plan.task import Control, Task, flatten
+from qnn.codegen.plan.views import OVERREAD, Buffer
 
 #: Once the peak is at its least, the rest may shrink to these parts of it, to leave fewer gaps.
 _SQUEEZES = (0.9, 0.75, 0.5)
-#: Of an interpreter's arena, the part for tensors. The rest is for scratch memory and the stack.
-_DEFAULT_SHARE = 15 / 16
+#: Without a budget, a plan this much larger than the smallest is near enough to it.
+_NEAR = 16 / 15
 
 
 class Placed(NamedTuple):
@@ -59,20 +59,25 @@ def fit(
         leads = {pair: n for x in route if x.chain for pair, n in x.chain.leads.items()}
         return Placed(calls, spans, memory.tightest_places(spans, leads, _peak(route)))
 
+    def size(route: Sequence[Segment]) -> int:
+        """A budget leaves scratch memory out, since it goes by the finished code."""
+        plan = placed(*route)
+        scratch = (call.plan.scratch_estimate for call in flatten(plan.steps) if limit is None)
+        return plan.arena.size + max(scratch, default=0)
+
     def fastest(routes: Iterable[list[Segment]], most: float) -> Placed | None:
-        plans = (placed(*route) for route in routes if _peak(route) <= most)
-        return next((plan for plan in plans if plan.arena.size <= most), None)
+        return next((placed(*x) for x in routes if _peak(x) <= most and size(x) <= most), None)
 
     routes, again = itertools.tee(_routes(segments))
-    most = segments.peak_without_borders() * _DEFAULT_SHARE if limit is None else limit
+    most = segments.peak_without_borders() - OVERREAD if limit is None else limit
     if plan := fastest(routes, most):
         return plan
     tried, least = list(again), math.inf
     for route in sorted(tried, key=_peak):
         if _peak(route) < least:
-            least = min(least, placed(*route).arena.size)
-    plan = fastest(tried, least / _DEFAULT_SHARE if limit is None else least)
-    return plan or placed(*min(tried, key=lambda route: placed(*route).arena.size))
+            least = min(least, size(route))
+    plan = fastest(tried, least * _NEAR if limit is None else least)
+    return plan or placed(*min(tried, key=size))
 
 
 def _peak(route: Sequence[Segment]) -> int:

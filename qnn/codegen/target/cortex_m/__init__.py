@@ -6,6 +6,7 @@ import attrs
 
 from qnn.codegen.target.cortex_m.dsp import Dsp
 from qnn.codegen.target.cortex_m.helium import Helium
+from qnn.codegen.target.cortex_m.plain import Thumb1, Thumb2
 from qnn.codegen.target.isa import SCALAR
 from qnn.target import Target, define_target
 
@@ -53,4 +54,5 @@ _define(attrs.evolve(_DSP, default=True), "thumbv7em")
 _define(_DSP, "thumbv8m.main")
 _define(_DSP, "thumbv8.1m.main")
 for _architecture in _CORES:
-    _define(SCALAR, _architecture)
+    _plain = Thumb1 if _architecture in ("thumbv6m", "thumbv8m.base") else Thumb2
+    _define(attrs.evolve(SCALAR, isa=_plain), _architecture)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import attrs
 
-from qnn.codegen.llvm.text import Function, Pointer, Vec, splat
+from qnn.codegen.llvm.text import Function, Pointer, Vec, like, splat
 from qnn.codegen.target.isa import Scalar, TowardZero
 from qnn.codegen.target.strips import StripDots, StripStep
-from qnn.dtypes import INT8, INT16, INT32, Array
+from qnn.dtypes import INT8, INT16, INT32, Array, DType, int_range
 from qnn.target import Target
 
 
@@ -38,6 +38,8 @@ class _Dots(StripDots):
     """Gathering widens x, once for all filters. A word of weights has two terms of two filters."""
 
     tiles = ((4, 2), (3, 2), (2, 2), (1, 6), (1, 4), (1, 2))
+    narrowest = 2
+    depthwise_registers = 8
 
     @property
     def span(self) -> int:
@@ -131,6 +133,48 @@ class _Dots(StripDots):
         return [results[at] for at in totals]
 
 
+class _Writer(Function):
+    """Compares the bytes or the halves of a word at once."""
+
+    def __init__(self, pointer_bytes: int) -> None:
+        super().__init__(pointer_bytes)
+        #: Where vectors came from. LLVM would load their elements one by one, and then pack them.
+        self._sources: dict[str, Pointer] = {}
+
+    def load(self, pointer: Pointer, dtype: DType, lanes: int, fixed: bool = True) -> Vec:
+        x = super().load(pointer, dtype, lanes, fixed)
+        if fixed:
+            self._sources[x.ref] = pointer
+        return x
+
+    def minimum(self, x: Vec, y: Vec) -> Vec:
+        return self._extreme(x, y, greater=False) or super().minimum(x, y)
+
+    def maximum(self, x: Vec, y: Vec) -> Vec:
+        return self._extreme(x, y, greater=True) or super().maximum(x, y)
+
+    def _extreme(self, x: Vec, y: Vec, greater: bool) -> Vec | None:
+        size = x.dtype.itemsize
+        if x.dtype.kind not in "iu" or size > 2 or x.lanes * size % 4:
+            return None
+        if x == like(x, int_range(x.dtype)[not greater]):
+            return y
+        subtract = f"llvm.arm.{'s' if x.dtype.kind == 'i' else 'u'}sub{8 * size}"
+        result = Vec("poison", INT32, x.lanes * size // 4)
+        for lane in range(result.lanes):
+            pair = [f"i32 {self._word(each, lane)}" for each in (x, y)]
+            # The subtraction sets the flags by which `sel` picks.
+            self.emit(self.declare("i32", subtract, pair))
+            picked = self.emit(self.declare("i32", "llvm.arm.sel", pair[:: 1 if greater else -1]))
+            result = self.insert(result, picked, lane)
+        return self.bitcast(result, x.dtype)
+
+    def _word(self, x: Vec, lane: int) -> str:
+        if x.ref in self._sources:
+            return self.load_scalar(self._sources[x.ref].plus(4 * lane), "i32")
+        return self.extract(self.bitcast(x, INT32), lane)
+
+
 class Dsp(Scalar):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -140,6 +184,9 @@ class Dsp(Scalar):
         self.byte_step = attrs.evolve(self.word_step, x=INT8, w=INT8)
         self.toward_zero = TowardZero.IN_WORDS
         self.narrows_together = False
+
+    def function(self) -> Function:
+        return _Writer(self.target.pointer_bytes)
 
     def dot_pair(self, fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
         return _on_words(fn, "smlad", x, w, total)

@@ -30,6 +30,7 @@ class _Dots(StripDots):
     """Each pixel is a stream of its own. Sums take even registers, of which there are seven."""
 
     tiles = ((3, 2), (2, 2), (4, 1), (1, 4), (1, 2))
+    depthwise_registers = 6
 
     @property
     def span(self) -> int:
