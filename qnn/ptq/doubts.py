@@ -1,5 +1,8 @@
 """The warnings of quantization. Each names a cause and a cure."""
 
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,7 +21,11 @@ class QuantizationWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, QuantizationWarning, stacklevel=2)
+    """The warning points at the line that called into `qnn.ptq`."""
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    depth = len(list(itertools.takewhile(lambda name: name.startswith("qnn.ptq."), modules)))
+    warnings.warn(message, QuantizationWarning, stacklevel=depth + 1)
 
 
 def check_data(prepared: Graph, profile: Profile) -> None:

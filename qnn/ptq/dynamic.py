@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import attrs
@@ -23,7 +22,7 @@ from qnn.op.support import window
 from qnn.op.support.blocks import RUN
 from qnn.ptq import hessians
 from qnn.ptq.batches import Batch, calls
-from qnn.ptq.doubts import QuantizationWarning
+from qnn.ptq.doubts import warn
 from qnn.ptq.feedback import Grid
 from qnn.ptq.quantizer.settings import selected
 from qnn.ptq.source.layers import is_embedding
@@ -69,8 +68,7 @@ def quantize_dynamic(
     quantizer = _Quantizer(int(bits), block and int(block), by_value, kept)
     result = rewrite(prepared, quantizer.visit)
     if not (quantizer.made or kept):
-        message = "no layer has constant float32 weights, so nothing was quantized"
-        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        warn("no layer has constant float32 weights, so nothing was quantized")
     return result
 
 

@@ -34,6 +34,22 @@ def test_quantize_writes_either_form_of_onnx(command, options, operator):
     assert operator in [node.op_type for node in onnx.load("q.onnx").graph.node]
 
 
+@pytest.mark.parametrize("options", ["", "--form qoperator", "--no-exact"])
+@pytest.mark.parametrize("io", ["int8", "uint8"])
+def test_an_onnx_file_with_integer_ports_takes_real_data(command, io, options):
+    for name in ("q.qnn", "q.onnx"):
+        command(f"quantize float.qnn --data data.npz --io {io} -o {name} {options}")
+    made, read = qnn.load("q.qnn"), qnn.load("q.onnx")
+    assert read.inputs[0].qtype == made.inputs[0].qtype and read.inputs[0].dtype == io
+    assert read.outputs[0].qtype == made.outputs[0].qtype
+    assert command("compare float.qnn q.onnx data.npz --json")["outputs"][0]["snr_db"] > 25
+    ours, theirs = (
+        command(f"run {name} data.npz --quantize-input --json")["outputs"][0]["values"]
+        for name in ("q.qnn", "q.onnx")
+    )
+    assert ours == theirs
+
+
 def test_profile_then_quantize_then_compare(command):
     assert command("profile float.qnn data.npz -o p.json --json")["samples"] == 40
     assert "not measured" in command("quantize float.qnn --profile p.json -o q.qnn")

@@ -83,3 +83,8 @@ def test_a_refusal_leaves_no_file(tmp_path):
         with pytest.raises(qnn.QnnError, match=message):
             qnn.llm.quantize(source, tmp_path / "b.gguf", **options)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_compare_refuses_paths():
+    with pytest.raises(qnn.InputError, match="first is a str; expected what qnn.llm.load gives"):
+        qnn.llm.compare("a.gguf", "b.gguf", TEXT)

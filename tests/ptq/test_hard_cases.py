@@ -98,7 +98,7 @@ def test_tflite_warns_only_of_floats_that_nobody_asked_for(options, warns):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         qnn.ptq.quantize(graph, profile, arithmetic="tflite", batches=batches, **options)
-    assert len(caught) == warns
+    assert [each.filename for each in caught] == [__file__] * warns
     assert all("no integer form of cumulative here" in str(each.message) for each in caught)
 
 

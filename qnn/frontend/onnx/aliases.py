@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from qnn.frontend.onnx.file.constants import HALF_FLOATS, type_name
 from qnn.frontend.onnx.file.protos import GraphProto
 from qnn.ir import Graph
 
@@ -25,8 +24,6 @@ def with_aliases(graph: Graph, source: GraphProto) -> Graph:
         if kept:
             heirs.update(dict.fromkeys(original.input, kept))
             aliases.update(dict.fromkeys(filter(None, (original.name, *results)), kept))
-    ports = {x.name: x.type.tensor_type.elem_type for x in (*source.input, *source.output)}
-    halves = {name: type_name(code) for name, code in ports.items() if code in HALF_FLOATS}
     return Graph(
         graph.inputs, graph.outputs, graph.states, aliases=aliases, definitions=graph.definitions
-    ).noting(half_ports=halves)
+    )

@@ -10,9 +10,10 @@ from qnn.frontend.onnx.batching import check_independent
 from qnn.frontend.onnx.file import structure
 from qnn.frontend.onnx.file.external_data import DataFiles
 from qnn.frontend.onnx.file.inputs import BATCH, Shapes, declare_inputs
-from qnn.frontend.onnx.file.protos import FunctionProto, ModelProto
+from qnn.frontend.onnx.file.protos import FunctionProto, GraphProto, ModelProto
 from qnn.frontend.onnx.file.repeated_dims import Repeats, Tied
 from qnn.frontend.onnx.layout import Permuted
+from qnn.frontend.onnx.ports import half_ports, with_typed_inputs
 from qnn.frontend.onnx.registry import CONVERTERS
 from qnn.frontend.onnx.scope import Scope, Source
 from qnn.ir import Graph, Value
@@ -51,16 +52,20 @@ def import_onnx(data: Contents, *, path: Path | None = None, shapes: Shapes | No
 def _import(model: ModelProto, files: DataFiles, shapes: Shapes | None, repeats: Repeats) -> Graph:
     inputs, batch = declare_inputs(model.graph, shapes, repeats)
     if batch is None:
-        return with_aliases(_convert(model, inputs, files, repeats, rebatched=False), model.graph)
+        return _described(_convert(model, inputs, files, repeats, rebatched=False), model.graph)
     try:
         graph = _convert(model, inputs, files, repeats, rebatched=True)
         check_independent(graph)
-        return with_aliases(specialize(graph, {str(BATCH): batch}), model.graph)
+        return _described(specialize(graph, {str(BATCH): batch}), model.graph)
     except (GraphError, InputError, ModelError, UnsupportedError) as error:
         raise UnsupportedError(
             f"the file fixes its batch at 1, and cannot take {batch}: {error}. "
             "Run it on one entry at a time, or export it with an open batch dimension"
         ) from None
+
+
+def _described(graph: Graph, source: GraphProto) -> Graph:
+    return with_aliases(with_typed_inputs(graph), source).noting(half_ports=half_ports(source))
 
 
 def operator_support(data: bytes) -> list[tuple[str, int, bool]]:

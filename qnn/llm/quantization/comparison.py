@@ -36,6 +36,11 @@ def compare(
     progress: bool = False,
 ) -> Comparison:
     """Measure how well two models predict a text, and how far the second is from the first."""
+    for role, model in (("first", first), ("second", second)):
+        if not isinstance(model, LanguageModel):
+            raise InputError(
+                f"{role} is a {type(model).__name__}; expected what qnn.llm.load gives"
+            )
     most = None if max_tokens is None else whole_number("max_tokens", max_tokens, 2)
     tokens = first.tokenize(text)
     if first.vocabulary != second.vocabulary or tokens != second.tokenize(text):

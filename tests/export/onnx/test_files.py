@@ -96,7 +96,7 @@ def test_another_rounding_rule_is_warned_of_by_name():
     with pytest.warns(UserWarning, match="rounding rule TFLITE_DOUBLE.*qnn.conv2d 'conv'") as seen:
         model = exported(network(rounding=qnn.Rounding.TFLITE_DOUBLE))
     assert "Conv" in operators(model)
-    assert Path(seen[0].filename).name == "onnx_export.py"
+    assert seen[0].filename == exported.__code__.co_filename
 
 
 def test_a_scale_that_float32_does_not_hold_is_warned_of():
