@@ -36,7 +36,8 @@ def _for_target(name: str, change: Callable[[Graph, Isa], Graph], *then: Pass) -
 
 def _with_tables(graph: Graph, isa: Isa) -> Graph:
     refuse_unknown_primitives(graph)
-    return tabulate(graph) if isa.target.small else tabulate_words(tabulate(graph))
+    graph = tabulate(graph, isa.target.small)
+    return graph if isa.target.small else tabulate_words(graph)
 
 
 def _legalized(graph: Graph, isa: Isa) -> Graph:

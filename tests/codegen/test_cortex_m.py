@@ -1,5 +1,7 @@
 """Random layers on the microcontrollers' kernels, under qemu."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from qnn.api import inspection
 from qnn.api.binaries import program_for
 from tests.codegen import test_rescale
 from tests.support.native import Case, target_of
+from tests.support.tflite import layers
 
 every_core = pytest.mark.parametrize("target", ["dsp", "helium", "cortex-m0", "cortex-m3"])
 both_dtypes = pytest.mark.parametrize("dtype", ["int8", "int16"])
@@ -138,3 +141,22 @@ def test_helium_selects_wide_lanes_by_narrow_floats():
     case, b = Case(), qnn.Builder()
     x, y = case.input((9,), "float32"), case.input((9,), "int64")
     case.check([b.select(b.lt(x, 0.0), y, y * 3), b.cast(x * 1e19, "int64")], "helium")
+
+
+@pytest.mark.parametrize("target", ["dsp", "helium"])
+def test_an_add_that_is_defined_in_floats_takes_none(target):
+    case, every = Case(), np.arange(-128, 128, dtype=np.int8)
+    outputs = []
+    for scales in case.rng.uniform(0.01, 0.1, (6, 3)):
+        a, b, out = (qnn.QType("int8", scale, pick(case, -128, 3)) for scale in scales)
+        x, y = map(case.given, np.meshgrid(every, every), (a, b))
+        outputs.append(qnn.op.add(x, y, out))
+    case.check(outputs, target)
+    assert "float" not in program_for(qnn.Graph(case.values, outputs), target_of(target)).llvm_ir
+
+
+@pytest.mark.parametrize("layer, kind, reference", [x for x in layers.FAMILIES if "int" in x[1]])
+def test_an_integer_operator_computes_with_no_float(layer, kind, reference):
+    graph = qnn.load(layers.random_layer(layer, kind, reference, 0), reference=reference)
+    floats = re.search("float|double", program_for(graph, target_of("cortex-m0")).llvm_ir)
+    assert bool(floats) == any(port.dtype.kind == "f" for port in (*graph.inputs, *graph.outputs))

@@ -31,7 +31,8 @@ def _is_byte(value: Value) -> bool:
     return value.dtype.itemsize == 1 and value.dtype.kind != "b"
 
 
-def tabulate(graph: Graph) -> Graph:
+def tabulate(graph: Graph, small: bool) -> Graph:
+    """A `small` target is a microcontroller, where any float between integers is worth a table."""
     users = graph.users()
     results = set(graph.results)
     #: The new values that more than one consumer may need, and so are worth stopping at.
@@ -45,7 +46,7 @@ def tabulate(graph: Graph) -> Graph:
         if not _is_byte(old) and continues and old not in results:
             return None
         (value,) = rebuild(node, operands)
-        value = _replacement(value, shared) or value
+        value = _replacement(value, shared, small) or value
         if len(users[old]) > 1 or old in results:
             shared.add(value)
         return (value,)
@@ -95,16 +96,17 @@ def _cost(nodes: list[Node]) -> int:
     return sum(_COSTS.get(type(node.op), 1) for node in nodes)
 
 
-def _replacement(root: Value, shared: set[Value]) -> Value | None:
+def _replacement(root: Value, shared: set[Value], small: bool) -> Value | None:
     # Through earlier 8-bit steps first, so that a chain becomes one table.
     for stop_at_bytes in (False, True):
         sources, nodes = _cone(root, shared, stop_at_bytes)
-        if _cost(nodes) <= _TABLE_COST:
+        has_floats = any(node.outputs[0].dtype.kind == "f" for node in nodes)
+        if _cost(nodes) <= _TABLE_COST and not (small and has_floats and _is_byte(root)):
             continue
         if len(sources) == 1 and sources[0].shape == root.shape:
             return _b.lut(_code(sources[0]), _every_result(root, sources, nodes))
         if len(sources) == 2 and stop_at_bytes and _is_byte(root):
-            return _affine(root, sources, nodes)
+            return _affine(root, sources, nodes, by_rows=small)
     return None
 
 
@@ -163,7 +165,10 @@ def _slopes(root: Value, sources: list[Value], nodes: list[Node]) -> Array | Non
     """How `root` grows with each source if rounding and clamping are ignored."""
     slopes: dict[Value, Array] = dict(zip(sources, np.eye(2), strict=True))
     for node in nodes:
-        op, x, y = node.op, slopes.get(node.inputs[0]), node.inputs[-1]
+        op, operands = node.op, node.inputs
+        if isinstance(op, prim.Min | prim.Max) and operands[0].data is not None:
+            operands = operands[::-1]
+        x, y = slopes.get(operands[0]), operands[:2][-1]
         if x is None:
             return None
         if isinstance(op, prim.Add | prim.Sub):
@@ -172,6 +177,8 @@ def _slopes(root: Value, sources: list[Value], nodes: list[Node]) -> Array | Non
             slope = x
         elif y.data is None:
             return None
+        elif isinstance(op, prim.Fma):
+            slope = x * float(y.data) + slopes.get(operands[2], 0)
         elif isinstance(op, prim.Mul | prim.MulhRound):
             point = 8 * y.dtype.itemsize - 1 if isinstance(op, prim.MulhRound) else 0
             slope = x * float(y.data) / 2.0**point
@@ -183,8 +190,11 @@ def _slopes(root: Value, sources: list[Value], nodes: list[Node]) -> Array | Non
     return slopes[root]
 
 
-def _affine(root: Value, sources: list[Value], nodes: list[Node]) -> Value | None:
-    """clamp((a * A + b * B + C) >> shift) with 30-bit A and B, if some C is exact everywhere."""
+def _affine(root: Value, sources: list[Value], nodes: list[Node], by_rows: bool) -> Value | None:
+    """clamp((a * A + b * B + C) >> shift) with 30-bit A and B, if some C is exact everywhere.
+
+    Failing that, `by_rows` allows a table of one C for each b.
+    """
     slopes = _slopes(root, sources, nodes)
     if slopes is None or not 2.0**-8 < np.abs(slopes).max() < 2.0**13:
         return None
@@ -197,8 +207,13 @@ def _affine(root: Value, sources: list[Value], nodes: list[Node]) -> Value | Non
         return None
     codes = np.arange(256)
     needed = wanted * unit - (codes[:, None] * factors[0] + codes * factors[1])
-    offset = int(needed[wanted > low].max())
-    if offset >= needed[wanted < high].min() + unit or abs(offset) >= 2 ** (30 + _LOW_BITS):
+    least = needed.max(0, where=wanted > low, initial=-(2**62))
+    most = needed.min(0, where=wanted < high, initial=2**62) + unit - 1
+    offset = int(least.max())
+    nudges = np.clip(offset, least, most) - offset
+    if (least > most).any() or np.abs(nudges).max() >= (2**30 if by_rows else 1):
+        return None
+    if abs(offset) >= 2 ** (30 + _LOW_BITS):
         return None
 
     def packed(pair: Array) -> Value:
@@ -206,6 +221,9 @@ def _affine(root: Value, sources: list[Value], nodes: list[Node]) -> Value | Non
 
     both = _code(sources[0]) | (_code(sources[1]) << 16)
     mask = (1 << _LOW_BITS) - 1
-    fine = DotPair()(const(offset & mask, INT32), both, packed(factors & mask)) >> _LOW_BITS
+    start = const(offset & mask, INT32)
+    if nudges.any():
+        start = _b.lut(_code(sources[1]), const(nudges + (offset & mask), INT32))
+    fine = DotPair()(start, both, packed(factors & mask)) >> _LOW_BITS
     total = DotPair()(fine, both, packed(factors >> _LOW_BITS)) + (offset >> _LOW_BITS)
     return _b.cast(_b.clamp(total >> shift, low, high), root.dtype)

@@ -35,7 +35,7 @@ def _shifted_sum(call: TfliteOperator, x: Value, y: Value) -> Value | None:
     terms = [retype(x, left), retype(y, right)]
     shift = Requantize(out, Rounding.TONEAREST)
     shifted = [term if term.qtype == out else shift(term) for term in terms]
-    return retype(_QUANTIZED[call.name](out)(*shifted), call.out_qtype())
+    return retype(_QUANTIZED[call.name](out, Rounding.TFLITE_DOUBLE)(*shifted), call.out_qtype())
 
 
 @converter("ADD", "SUB", "MUL")
