@@ -5,7 +5,8 @@ from qnn.codegen.kernel.blocked.gather import BlockedRows
 from qnn.codegen.kernel.blocked.product import BlockedProduct
 from qnn.codegen.kernel.border import Border
 from qnn.codegen.kernel.counting import Iota, Sizes
-from qnn.codegen.kernel.depthwise import Depthwise
+from qnn.codegen.kernel.depthwise.paired import PairedDepthwise
+from qnn.codegen.kernel.depthwise.zipped import Depthwise
 from qnn.codegen.kernel.elementwise import Elementwise
 from qnn.codegen.kernel.external import External
 from qnn.codegen.kernel.extremes import Extremes
@@ -27,6 +28,7 @@ KERNELS: tuple[type[KernelPlan], ...] = (
     StripProduct,
     StripDepthwise,
     Depthwise,
+    PairedDepthwise,
     BlockedProduct,
     BlockedRows,
     Attention,

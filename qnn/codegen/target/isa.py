@@ -47,6 +47,8 @@ class Isa:
         self.narrows_together = True
         #: Off where memory is scarcer than time: it multiplies the size of weights.
         self.winograd = False
+        #: Whether `byte_pairs` is cheap enough to use in an inner loop.
+        self.pairs_bytes = False
         #: Sums four 8-bit products a lane without saturating, if the target can.
         self.byte_step: DotStep | None = None
         #: The 8-bit steps for constant matrices. Each is faster than the one before, and takes
@@ -130,6 +132,11 @@ class Isa:
         """Add to each int32 lane the products of two neighbouring int16."""
         native = total.lanes == self.lanes and self.word_step.depth == 2
         return (self.word_step.emit if native else portable_dot)(fn, total, x, w)
+
+    def byte_pairs(self, fn: Function, first: Pointer, second: Pointer) -> Vec:
+        """Load a uint8 for each lane from both places, as its two int16."""
+        rows = [fn.load(place, UINT8, self.lanes) for place in (first, second)]
+        return fn.resize(fn.concat(self.interleave(fn, rows)), INT16)
 
     def multiply_high(self, fn: Function, x: Vec, y: Vec, addend: Vec, shift: int) -> Vec:
         """The low word of (x * y + addend) >> shift: int32 x and y, int64 addend, shift <= 32."""

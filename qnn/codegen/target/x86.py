@@ -27,6 +27,7 @@ class X86(FloatUnit):
         has_vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(target.features)
         if not has_vnni and not self.wide:
             self.ports, self.load_cost = 3.3, 0.7
+            self.pairs_bytes = True
         self.matrix_unit = Amx if "amx-int8" in target.features else None
         if not has_vnni:
             # Measured beside the 8-bit steps on Zen 3, its two instructions cost less than two.
@@ -82,6 +83,15 @@ class X86(FloatUnit):
     def _vnni(self, fn: Function, total: Vec, x: Vec, w: Vec) -> Vec:
         name = "vpdpwssd" if x.dtype == INT16 else "vpdpbusd"
         return fn.call(f"llvm.x86.avx512.{name}.{32 * self.lanes}", INT32, self.lanes, total, x, w)
+
+    def byte_pairs(self, fn: Function, first: Pointer, second: Pointer) -> Vec:
+        # Loads repeat the bytes for free, so no shuffle has to cross the halves of a register.
+        rows = (fn.spread(fn.load_scalar(at, "i64"), INT64, 4) for at in (first, second))
+        a, b = (fn.bitcast(row, INT32) for row in rows)
+        both = self.pinned(fn, fn.shuffle(a, [0, 1, 10, 11, 4, 5, 14, 15], b))
+        picks = [16 * (lane // 4) + lane + 8 * row for lane in range(8) for row in (0, 1)]
+        order = [index for pick in picks for index in (pick, 32)]
+        return fn.bitcast(fn.shuffle(fn.bitcast(both, UINT8), order, splat(0, UINT8, 32)), INT16)
 
     def multiply_high(self, fn: Function, x: Vec, y: Vec, addend: Vec, shift: int) -> Vec:
         lanes = x.lanes

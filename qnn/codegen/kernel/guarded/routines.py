@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from qnn.codegen.emit.routine import Argument, call_routine
 from qnn.codegen.kernel.guarded.weights import DEPTH, SPANS, STEPS, TERMS
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, like, splat
 from qnn.codegen.program import ALIGNMENT
@@ -27,8 +28,6 @@ _ENTRY_WEIGHTS, _ENTRY_TOTALS = 56, 60
 #: A span is given up for the next once more than one in this many pixels fail.
 _TOLERATED = (8, 4)
 _PREFETCH_DISTANCE = 4096
-
-Argument = Pointer | Index
 
 
 @attrs.frozen
@@ -67,14 +66,8 @@ class Routines:
         name: str,
         arguments: dict[str, Argument],
     ) -> None:
-        name = f"@{name}.{'signed' if self.signed else 'unsigned'}"
-        parameters = tuple((key, isinstance(each, Pointer)) for key, each in arguments.items())
-        fn.declarations |= _define(self, isa, body, name, parameters)
-        given = [
-            f"ptr {fn.address(each)}" if isinstance(each, Pointer) else f"{fn.index_type} {each}"
-            for each in arguments.values()
-        ]
-        fn.do(f"call void {name}({', '.join(given)})")
+        name = f"{name}.{'signed' if self.signed else 'unsigned'}"
+        call_routine(fn, isa, name, body, self, arguments)
 
     def _guard(
         self,
@@ -248,24 +241,6 @@ class Routines:
             place = totals.plus(index * self.lanes * INT32.itemsize)
             total = fn.load(place, INT32, self.lanes, fixed=False)
             fn.store(place, isa.dot_pair(fn, total, each, like(each, factor)))
-
-
-@functools.lru_cache(64)
-def _define(
-    routines: Routines,
-    isa: Isa,
-    body: Callable[..., None],
-    name: str,
-    parameters: tuple[tuple[str, bool], ...],
-) -> frozenset[str]:
-    """A function's text, and the declarations that it needs."""
-    fn = isa.function()
-    given = {key: Pointer(f"%{key}") if pointer else f"%{key}" for key, pointer in parameters}
-    body(routines, fn, isa, **given)
-    fn.do("ret void")
-    head = ", ".join(f"{'ptr' if pointer else fn.index_type} %{key}" for key, pointer in parameters)
-    text = f"define internal void {name}({head}) nounwind noinline {{\n{fn.body()}\n}}"
-    return frozenset({*fn.declarations, text})
 
 
 def _over_span(fn: Function, halves: Vec, span: int, add: Callable[[Vec, Vec], Vec]) -> Vec:

@@ -1,8 +1,7 @@
-"""The depthwise kernel.
+"""The depthwise kernel for any dot step.
 
-A dot step sums neighbouring elements, but a depthwise filter sums across pixels. So a first pass
-zips a few input rows into scratch memory, where each word then holds a column of taps of one
-channel, and a second pass does one dot step for each column of the filter. Two output rows
+A first pass zips a few input rows into scratch memory, where each word then holds a column of taps
+of one channel, and a second pass does one dot step for each column of the filter. Two output rows
 share the zipped rows where that saves work.
 """
 
