@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from qnn.codegen.emit.blocks import accumulate, product_block
+from qnn.codegen.emit.pointers import walk
 from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
 from qnn.codegen.plan.views import ceil_div
@@ -118,30 +119,43 @@ class Summation:
                 for line in range(0, part * count, ALIGNMENT):
                     fn.prefetch(fn.advance(prefetch.start, first, part).plus(line))
             at_x, at_w = fn.advance(x, first, level.x), fn.advance(w, first, level.w)
-            for index in range(0, count, span):
-                pixels = [at_x.plus(index * level.x + distance) for distance in self.distances]
-                weights, steps = at_w.plus(index * level.w), min(span, count - index)
-                parts, totals = self.by_block(totals), []
-                for apart, own in zip(self.blocks, parts, strict=True):
-                    at = Operands(
-                        pixels, weights.plus(apart), level.w, self.stored, steps, self.fixed
-                    )
-                    totals += self.step.multiply(fn, own, at)
-            return totals
+            return self._multiply(level, at_x, at_w, count, totals)
 
         most = 4 if self.step.unrolls else 1
         unroll = span * min(max(_STEPS_PER_TRIP // (len(totals) * span), 1), most)
         if isinstance(level.trips, int) and level.trips <= max(_UNROLLED_STEPS, unroll):
             return some(0, level.trips, totals)
         trips, rest = level.trips // unroll, level.trips % unroll
+        block = self._trips_per_block(unroll)
 
         def trip(index: Index, totals: list[Vec]) -> list[Vec]:
             return some(fn.times(index, unroll), unroll, totals)
 
-        totals = accumulate(fn, trips, totals, trip, self._trips_per_block(unroll))
+        if self.step.unrolls or block or not isinstance(trips, int):
+            totals = accumulate(fn, trips, totals, trip, block)
+        else:  # in so short a trip, a counter beside the pointers is a cost
+            end = fn.address(x.plus(trips * unroll * level.x))
+            with walk(fn, trips, [x, w], totals) as each:
+                at_x, at_w = each.pointers
+                each.values = self._multiply(level, at_x, at_w, unroll, each.values)
+                each.pointers = [at_x.plus(unroll * level.x), at_w.plus(unroll * level.w)]
+                each.done = fn.emit(f"icmp eq ptr {fn.address(each.pointers[0])}, {end}")
+            totals = each.values
         done = fn.index(level.trips - rest)
         if not isinstance(rest, Dim):
             return some(done, rest, totals)
         with fn.loop(level.trips, totals, done) as loop:
             loop.values = some(loop.index, 1, loop.values)
         return loop.values
+
+    def _multiply(
+        self, level: Level, x: Pointer, w: Pointer, count: int, totals: list[Vec]
+    ) -> list[Vec]:
+        for index in range(0, count, self.step.span):
+            pixels = [x.plus(index * level.x + distance) for distance in self.distances]
+            weights, steps = w.plus(index * level.w), min(self.step.span, count - index)
+            parts, totals = self.by_block(totals), []
+            for apart, own in zip(self.blocks, parts, strict=True):
+                at = Operands(pixels, weights.plus(apart), level.w, self.stored, steps, self.fixed)
+                totals += self.step.multiply(self.fn, own, at)
+        return totals

@@ -170,7 +170,7 @@ class Function:
         self.begin_block(header)
         place = len(self._lines)
         index = self._fresh("%v")
-        carried = [Vec(self._fresh("%v"), each.dtype, each.lanes) for each in values]
+        carried = [each._replace(ref=self._fresh("%v")) for each in values]
         loop = Loop(index, list(carried))
         with self._scope():
             yield loop

@@ -22,9 +22,11 @@ class _FoldedOffsets(Function):
         if isinstance(self.times(index, stride), int):
             return super().advance(pointer, index, stride)
         # Without its offset, a pointer that moves backward might pass below address zero.
-        moved = super().advance(Pointer(super().address(pointer)), index, stride)
+        if not (isinstance(stride, int) and stride > 1):
+            pointer = Pointer(super().address(pointer))
+        moved = super().advance(pointer, index, stride)
         # This keeps LLVM from rewriting the addresses in a loop, and losing the promise.
-        return Pointer(self.pure(f"freeze ptr {moved.ref}"))
+        return Pointer(self.pure(f"freeze ptr {moved.ref}"), moved.offset)
 
     def address(self, pointer: Pointer) -> str:
         if not isinstance(pointer.offset, int) or pointer.offset <= 0:

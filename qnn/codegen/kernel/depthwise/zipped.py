@@ -238,7 +238,7 @@ class Depthwise(KernelPlan):
             return totals
 
         totals, columns = cursor.starts(points, step.total), dims.static(weights.shape)[1]
-        if columns * len(plan.uses) <= _MAX_UNROLLED * plan.outputs:
+        if step.unrolls and columns * len(plan.uses) <= _MAX_UNROLLED * plan.outputs:
             cursor.finish(points, add_columns(0, columns, totals))
             return
         size = product_block(step.total, self.height * columns, self.height)

@@ -17,8 +17,8 @@ import numpy as np
 from qnn.codegen.emit.access import Point
 from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
+from qnn.codegen.emit.pointers import opaque, walk
 from qnn.codegen.emit.tiling import Tiling
-from qnn.codegen.kernel.strip.pointers import opaque, walk
 from qnn.codegen.kernel.strip.product import weight_offset
 from qnn.codegen.llvm.text import Pointer, Vec
 from qnn.codegen.passes.legalize import is_depthwise

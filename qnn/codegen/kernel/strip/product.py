@@ -19,9 +19,9 @@ import numpy as np
 from qnn.codegen.emit.access import Point
 from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
+from qnn.codegen.emit.pointers import remembered, walk
 from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.kernel.product import Product, product_of
-from qnn.codegen.kernel.strip.pointers import remembered, walk
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue

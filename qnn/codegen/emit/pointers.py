@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import attrs
 
-from qnn.codegen.llvm.text import Function, Pointer, Vec
+from qnn.codegen.llvm.text import Function, Pointer, Vec, scalar_type
 
 
 def opaque(fn: Function, pointer: Pointer) -> Pointer:
@@ -22,6 +22,14 @@ def remembered(fn: Function, pointer: Pointer) -> Callable[[Pointer], str]:
     return lambda other: fn.emit(
         f"icmp eq ptr {fn.address(other)}, {fn.emit(f'load volatile ptr, ptr {slot}')}"
     )
+
+
+class _Scalar(Vec):
+    """Passes for a vector among the values that a loop carries."""
+
+    @property
+    def type(self) -> str:
+        return scalar_type(self.dtype)
 
 
 @attrs.define
@@ -38,15 +46,15 @@ class Walk:
 def walk(
     fn: Function, trips: int, pointers: Sequence[Pointer], values: Sequence[Vec] = ()
 ) -> Iterator[Walk]:
-    """A loop that carries each pointer in one register, as a vector of one integer."""
+    """A loop that carries each pointer in one register."""
 
     def packed(state: Walk) -> list[Vec]:
         casts = (f"ptrtoint ptr {fn.address(each)} to {fn.index_type}" for each in state.pointers)
-        return [*state.values, *(fn.spread(fn.pure(each), fn.index_dtype, 1) for each in casts)]
+        return [*state.values, *(_Scalar(fn.pure(each), fn.index_dtype, 1) for each in casts)]
 
     def unpack(carried: list[Vec]) -> None:
         state.values, numbers = carried[: len(values)], carried[len(values) :]
-        casts = (f"inttoptr {fn.index_type} {fn.extract(each, 0)} to ptr" for each in numbers)
+        casts = (f"inttoptr {fn.index_type} {fn.opaque(each.ref)} to ptr" for each in numbers)
         state.pointers = [Pointer(fn.pure(each)) for each in casts]
 
     state = Walk(list(pointers), list(values))
