@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 from qnn.ir import Graph, Node
-from qnn.op import nn
+from qnn.op import nn, prim
 from qnn.ptq.profiler.profiles import Profile
 from qnn.ptq.source.naming import kind_of, short_name, tensor_keys
 
@@ -67,17 +67,23 @@ def check_error(error: float, causes: Sequence[str]) -> None:
 
 
 def check_integers_only(nodes: Iterable[Node]) -> None:
-    floats = (node for node in nodes if node.op.name.startswith("nn."))
     kinds = {
-        kind_of(node.op)
-        for node in floats
-        if any(x.dtype.kind == "f" for x in node.inputs) and not isinstance(node.op, nn.Assume)
+        kind_of(node.op) if node.op.name.startswith("nn.") else node.op.name
+        for node in nodes
+        if _computes_in_float(node)
     }
     if kinds:
         warn(
             f"TFLite has no integer form of {_listed(sorted(kinds))} here, so the graph is not of "
             "integers only; replace such ops in the model, or register a qnn.quantized_form"
         )
+
+
+def _computes_in_float(node: Node) -> bool:
+    op = node.op
+    computes = op.name.startswith("nn.") or isinstance(op, prim.Elementwise | prim.Reduce)
+    reads_floats = any(x.dtype.kind == "f" for x in node.inputs)
+    return computes and reads_floats and not isinstance(op, nn.Assume)
 
 
 def check_logarithms(layers: Sequence[str]) -> None:

@@ -102,6 +102,18 @@ def test_tflite_warns_only_of_floats_that_nobody_asked_for(options, warns):
     assert all("no integer form of cumulative here" in str(each.message) for each in caught)
 
 
+def test_tflite_does_not_round_a_move_between_float_ops():
+    b, x = qnn.Builder(), qnn.input("x", (16, 8), "float32")
+    whole = b.round(b.abs(x) * 3, "floor")
+    index = b.cast(b.select(b.lt(whole, 7), whole, 7), "int32")
+    graph = qnn.Graph([x], [index, nets.dense("d", x, 8)])
+    batch = np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
+    with pytest.warns(qnn.ptq.QuantizationWarning, match="no integer form of prim.abs"):
+        quantized = qnn.ptq.quantize(graph, qnn.ptq.profile(graph, [batch]), arithmetic="tflite")
+    expected = np.minimum(np.floor(np.abs(batch) * 3), 7)
+    np.testing.assert_array_equal(qnn.interpret(quantized, batch)[0], expected)
+
+
 def test_the_way_back_keeps_float16_ports(tmp_path):
     graph = qnn.load(FOLDER / "fp16_model.onnx")
     profile = qnn.ptq.profile(graph, samples("fp16_model", "calibration"))

@@ -54,7 +54,7 @@ class _Guard(Rewriter):
     def analyze(self) -> None:
         quantized = (node.inputs[0] for node in self.nodes if isinstance(node.op, Quantize))
         #: The nodes that ONNX Runtime would find between a dequantize and a quantize.
-        self.exposed = {node for node in map(_origin, quantized) if node and _would_fuse(node)}
+        self.exposed = {node for node in map(origin, quantized) if node and _would_fuse(node)}
 
 
 #: Keeps a runtime from computing float ops in a way of its own.
@@ -90,7 +90,7 @@ def join_dequantize(b: Rewriter, op: Op, sums: Any, operands: tuple[Value, ...])
     return DequantizedLayer(sums.node.op)(*operands)
 
 
-def _origin(value: Value) -> Node | None:
+def origin(value: Value) -> Node | None:
     """The node that computes a value, seen through those that only move or clip it."""
     node = value.node
     while node and (node.op.shares_parameters or isinstance(node.op, nn.Relu | nn.Clip)):
@@ -101,7 +101,7 @@ def _origin(value: Value) -> Node | None:
 def _would_fuse(node: Node) -> bool:
     if isinstance(node.op, Dequantize):
         return SUMS.find(node.inputs[0]) is not None
-    source = _origin(node.inputs[0]) if isinstance(node.op, _FUSED) else None
+    source = origin(node.inputs[0]) if isinstance(node.op, _FUSED) else None
     if source and isinstance(source.op, nn.Dense | nn.MatMul):  # It merges with a bias after it.
-        source = _origin(source.inputs[0])
+        source = origin(source.inputs[0])
     return source is not None and isinstance(source.op, Dequantize)

@@ -8,7 +8,7 @@ import tflite
 from qnn import dtypes
 from qnn.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from qnn.export.tflite.builtin import builtin, ints, need, writes
-from qnn.export.tflite.checks import follows_tflite, of_one_dtype
+from qnn.export.tflite.checks import KERNEL_DTYPES, follows_tflite, of_one_dtype
 from qnn.export.tflite.layers import NO_ACTIVATION
 from qnn.ir import Op, QType, Tensor, Value, const, dims
 from qnn.op import nn, prim
@@ -83,6 +83,7 @@ def primitive(b: Builder, op: Op, y: Tensor, *operands: Value) -> Value:
     if y.dtype in (INT32, INT64) and qtypes == {None} and operator in ("ADD", "SUB", "MUL"):
         return builtin(operator, y, *operands, **NO_ACTIVATION)
     need(isinstance(op, prim.Max | prim.Min) and len(qtypes) == 1, "floats")
+    need(y.dtype in (*KERNEL_DTYPES, INT32, INT64), "floats, bytes or signed integers")
     return builtin(operator, Tensor(y.shape, operands[0].type.element), *operands)
 
 

@@ -97,11 +97,11 @@ def _folded(node: Node, operands: Sequence[Value]) -> Value | None:
     return None if data is None else const(data, result.qtype, name=name)
 
 
-def _unroll(b: Builder, op: prim.Scan, *operands: Value) -> list[Value]:
+def _unroll(b: Builder, op: prim.Scan, *operands: Value) -> list[Value] | Declined:
     """Accelerators and their compilers take no loops."""
     length = op.length
     if op.steps or not isinstance(length, int) or length == 0:
-        raise GraphError("only a loop with a fixed number of steps is written")
+        return b.decline("only a loop with a fixed number of steps is written")
     limits.check("nodes", length * len(op.body.nodes), "a loop that is unrolled for TFLite")
     carries, rest = operands[: op.carries], operands[op.carries :]
     steps: dict[int, tuple[Value, ...]] = {}

@@ -5,7 +5,7 @@ where 8 bits are known to ruin a result: attention masks, residual streams that 
 reads, and the arithmetic that decodes a model's outputs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -38,7 +38,8 @@ def place(parts: Parts, settings: Settings, spare: bool = True) -> dict[Node, DT
     if settings.integers_only:
         formed = (node for node in allowed if node in certain or settings.role(node.op))
         masking = _masking(parts)
-        return {node: _precision(node, parts, settings) for node in formed if node not in masking}
+        kept = _without_idle_moves([x for x in formed if x not in masking], parts, settings)
+        return {node: _precision(node, parts, settings) for node in kept}
     after, before = _downstream(layers, parts), _upstream(layers, parts)
 
     # Forwards: a cheap op can be integer if each operand is at hand as integers.
@@ -130,6 +131,19 @@ def _masking(parts: Parts) -> set[Node]:
         if is_activation(result) and _span(result, parts) >= _WIDEST_SCORES:
             found.add(node)
     return found
+
+
+def _without_idle_moves(nodes: Sequence[Node], parts: Parts, settings: Settings) -> list[Node]:
+    """Between float ops, a move on integers would only round, perhaps what becomes an index."""
+    useful = {node for node in nodes if settings.role(node.op) != "shared"}
+    for node in nodes:
+        if any(x.node is None or x.node in useful for x in parts.activations(node)):
+            useful.add(node)
+    results = set(parts.graph.results).union(*(loop.body.outputs for loop in parts.loops()))
+    for node in reversed(nodes):
+        if any(x in results or not useful.isdisjoint(parts.users[x]) for x in node.outputs):
+            useful.add(node)
+    return [node for node in nodes if node in useful]
 
 
 def _span(value: Value, parts: Parts) -> float:

@@ -10,6 +10,7 @@ from onnx import TensorProto, numpy_helper
 import qnn
 from qnn import QType, op
 from qnn.ir import Op, State
+from qnn.op import prim
 from qnn.op.quantized.layers.linear import Conv2d
 from tests.support.onnx.export import assert_reproduced, exported, operators, random_feed
 from tests.support.onnx.quantized import assert_same, interpret, session
@@ -149,3 +150,13 @@ def test_a_refusal_leaves_the_old_file(tmp_path):
     with pytest.raises(qnn.InputError, match="form is 'qlinear'; expected 'qdq' or 'qoperator'"):
         qnn.save(network(), path, form="qlinear")
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [(path.name, b"old")]
+
+
+def test_a_branch_may_read_a_moved_dequantize():
+    x, taken = qnn.input("x", (2, 3), "float32"), qnn.input("taken", (), "bool")
+    q = op.quantize(x, QType("uint8", 0.125, 128), rounding=EVEN)
+    flat, inner = op.reshape(op.dequantize(q), (6,)), qnn.input("", (6,), "float32")
+    bodies = (qnn.Graph([inner], [inner * factor]) for factor in (2, 3))
+    graph = qnn.Graph([x, taken], prim.If(*bodies, ((6,),), ()).apply(taken, flat))
+    data = np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3)
+    assert_reproduced(graph, *({"x": data, "taken": np.array(each)} for each in (True, False)))

@@ -89,6 +89,8 @@ def test_a_plugin_op_is_written_through_its_lowering():
     [
         ("float32", nn.Erf(), "nn.erf 'y' to TFLite: no builtin operator"),
         ("float32", prim.Cast("int8"), "prim.cast 'y' .* cannot saturate"),
+        ("uint32", lambda x: prim.Min()(x, x), "prim.min 'y' .* signed integers"),
+        ("float32", lambda x: nn.NonZero().apply(qnn.op.reshape(x, (4,)))[0], "nn.non_zero 'y'"),
         (BYTE, lambda x: qnn.op.add(x, x, BYTE), "qnn.add 'y' .* arithmetic=\"tflite\""),
         (qnn.QType("int8", 0.1), qnn.op.dequantize, "scales as float32"),
         (BYTE, lambda x: qnn.op.dense(x, qnn.const(np.eye(4), BYTE)), "qnn.dense 'y'"),

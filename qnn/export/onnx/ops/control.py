@@ -7,10 +7,12 @@ from onnx import GraphProto, ValueInfoProto, helper
 
 from qnn.dtypes import BOOL, INT64
 from qnn.export.onnx.emission import Answer, b, emits, write_graph
+from qnn.export.onnx.preparation import origin
 from qnn.export.onnx.scope import Scope, declaration
 from qnn.export.onnx.writer import FileTensor, Writer, plain
 from qnn.ir import Dim, Graph, Node, Tensor, Value
 from qnn.op import prim
+from qnn.op.quantized.quantization import Dequantize
 
 
 @emits(prim.DefineSize)
@@ -53,7 +55,10 @@ class _Body:
         values = [Value(inner.type, data=x.data) for x, inner in zip(outer, like, strict=True)]
         for x, value in zip(outer, values, strict=True):
             if x.data is None:
-                self.holding(value, w.get(x))
+                # ONNX Runtime aborts on copying a quantize to a tensor that a subgraph reads.
+                source = origin(x)
+                exposed = source is not None and isinstance(source.op, Dequantize)
+                self.holding(value, w.add.barrier(w.get(x), x.dtype) if exposed else w.get(x))
         return values
 
     def graph(self, results: Sequence[Value]) -> GraphProto:
