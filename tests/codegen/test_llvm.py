@@ -1,11 +1,14 @@
 import ctypes
 import signal
+from types import SimpleNamespace
 
 import pytest
+from llvmlite import binding
 
 import qnn
 from qnn import triples
 from qnn.codegen import llvm
+from qnn.codegen.llvm import compiler
 from qnn.codegen.target import host
 from qnn.codegen.target.machine import Machine
 from qnn.target import find_target
@@ -91,3 +94,22 @@ def test_a_module_in_parts_links_and_runs_as_one(monkeypatch):
     assert len(codes) == (1 if HOST.scattered else 3)
     library = llvm.Library(codes, ["f"])
     assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(library.addresses["f"])(100) == 145
+
+
+@pytest.mark.parametrize("change", ["gone", "other arguments"])
+def test_one_thread_compiles_if_llvmlite_changes(monkeypatch, change):
+    functions = [f"define i32 @f{n}() {{\n  ret i32 {n}\n}}" for n in range(3)]
+    llvm.object_code(functions[0], HOST)
+    real = binding.ffi.lib.LLVMPY_TargetMachineEmitToMemory
+
+    def emit(*arguments):
+        return real(*arguments)
+
+    if change == "other arguments":
+        emit._cfn = SimpleNamespace(argtypes=[*real.argtypes, ctypes.c_int], restype=real.restype)
+    monkeypatch.setitem(binding.ffi.lib._fntab, "LLVMPY_TargetMachineEmitToMemory", emit)
+    monkeypatch.setattr(compiler, "_unlocked_emit", compiler._unlocked_emit.__wrapped__)
+    monkeypatch.setattr("qnn.codegen.llvm.splitting._LEAST_CHARACTERS", 1)
+    (code,) = llvm.object_files("\n".join(functions), HOST, 3)
+    library = llvm.Library(code, ["f2"])
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(library.addresses["f2"])() == 2

@@ -33,6 +33,8 @@ _CYCLES_PER_THREAD = 600
 _CALLS_PER_PART = 16
 #: Without them, it grows faster than a function's calls only once there are many.
 _STATIC_CALLS_PER_PART = 200
+#: If the mean call takes this long, the JIT does not optimize the code between calls.
+_LONG_CALL_CYCLES = 5_000
 
 _ARGUMENTS = "(ptr %args, i32 %begin, i32 %end, ptr %scratch)"
 _ENTRY = "ptr %constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool"
@@ -110,6 +112,9 @@ class _Module:
         self.most_threads = _most_threads(list(filter(self._is_parallel, self._codes)))
         self.constants = Constants(self._codes.items(), weights_apart)
         self._isa = model.isa
+        cycles = sum(call.cycles for call in self._codes)
+        is_cold = weights_apart and cycles >= _LONG_CALL_CYCLES * len(self._codes)
+        self._attributes = "nounwind noinline optnone" if is_cold else "nounwind noinline"
         self._scratch = Pointer(
             "%arena", Dim.named(SCRATCH_PLACE) if model.sizes else model.tensor_bytes
         )
@@ -119,7 +124,7 @@ class _Module:
         self._counters: dict[Counter | None, Index] = {}
         self._emitted, self._status = 0, status
         self._sizes, self._table_at = model.sizes, Buffer(Space.CALLER, 0, len(model.io))
-        self._slots = max((len(code.arguments) for code in codes), default=0) + 1
+        self._slots = max((len(code.arguments) for code in codes), default=0) + 2
         self._parts: list[str] = []
         fn = self._begin_function()
         self._first_tick = len(model.sizes.names) if model.sizes else 0
@@ -141,7 +146,7 @@ class _Module:
             f"define internal void {name}{_ARGUMENTS} nounwind noinline {{\n{body}\n}}"
             for body, name in self._names.items()
         ]
-        entry = f"define i32 @{ENTRY}({_ENTRY}) nounwind {{\n{self.fn.body()}\n}}"
+        entry = f"define i32 @{ENTRY}({_ENTRY}) {self._attributes} {{\n{self.fn.body()}\n}}"
         dispatch = [_DISPATCH] if self.most_threads > 1 else []
         return (
             "\n\n".join([*kernels, *dispatch, *self._parts, entry, "\n".join(sorted(declarations))])
@@ -210,7 +215,7 @@ class _Module:
             ", ".join([_ENTRY, *(f"{fn.index_type} {index}" for index in each.values())])
             for each in (self._counters, counters)
         )
-        head = f"define internal void {name}({taken}) nounwind noinline"
+        head = f"define internal void {name}({taken}) {self._attributes}"
         self._parts.append(f"{head} {{\n{inner.body()}\n}}")
         self.fn, self._args, self._table, self._counters = outside
         fn.declarations |= inner.declarations
@@ -326,23 +331,30 @@ class _Module:
         total = fn.emit(f"add i64 {fn.load_scalar(slot, 'i64', fixed=False)}, {ticks}")
         fn.do(f"store i64 {total}, ptr {fn.address(slot)}")
 
-    def _define(self, call: Call) -> str:
-        """Return the name of the function to call. Plans whose code came out equal share one."""
-        code, kind = self._codes[call], call.plan.algorithm.split()[0]
-        name = self._names.setdefault(code.body, f"@{kind}{len(self._names)}")
-        if not code.toward_zero:
-            return name
-        # LLVM moves float instructions past a change of mode, but never out of a call.
-        wrapper = Function()
-        self._isa.rounding_toward_zero(wrapper, f"call void {name}{_ARGUMENTS}")
-        wrapper.do("ret void")
-        self.fn.declarations |= wrapper.declarations
-        return self._names.setdefault(wrapper.body(), f"{name}.toward_zero")
+    @functools.cached_property
+    def _toward_zero(self) -> str:
+        """A kernel that runs its first argument on the others, with floats rounding toward zero.
+
+        LLVM moves float instructions past a change of mode, but never out of a call.
+        """
+        fn = Function()
+        kernel, rest = (
+            fn.emit("load ptr, ptr %args"),
+            fn.emit("getelementptr ptr, ptr %args, i32 1"),
+        )
+        self._isa.rounding_toward_zero(fn, f"call void {kernel}{_ARGUMENTS.replace('%args', rest)}")
+        fn.do("ret void")
+        self.fn.declarations |= fn.declarations
+        return self._names.setdefault(fn.body(), "@toward_zero")
 
     def _call(self, call: Call) -> None:
-        fn, name, code = self.fn, self._define(call), self._codes[call]
+        fn, code, kind = self.fn, self._codes[call], call.plan.algorithm.split()[0]
+        # Plans whose code came out equal share one function.
+        name = self._names.setdefault(code.body, f"@{kind}{len(self._names)}")
         parameters = Pointer("%constants", self.constants.parameters[call])
         arguments = [parameters, *(self._argument(call, each) for each in code.arguments)]
+        if code.toward_zero:
+            name, arguments = self._toward_zero, [f"ptr {name}", *arguments]
         for index, each in enumerate(arguments):
             slot = fn.emit(f"getelementptr ptr, ptr {self._args}, i32 {index}")
             value = each if isinstance(each, str) else f"ptr {self._address(each)}"

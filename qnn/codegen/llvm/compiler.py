@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import llvmlite
 from llvmlite import binding
 
+from qnn.codegen.llvm.induction import reduce_strength
 from qnn.codegen.llvm.splitting import split
 from qnn.errors import QnnError, TargetError
 from qnn.resources import beside
@@ -105,13 +106,20 @@ def object_code(llvm_ir: str, machine: Machine) -> bytes:
 def object_files(llvm_ir: str, machine: Machine, threads: int) -> tuple[bytes, ...]:
     """The same in parts, which up to `threads` threads compile, and which one `Library` links."""
     # The linker that scatters sections has only been tried on a single object.
-    parts = split(llvm_ir, 1 if machine.scattered else threads)
-    with contextlib.ExitStack() as stack:
-        first, *others = jobs = [stack.enter_context(_parsed(part, machine)) for part in parts]
-        declared = [each.name for module, _ in jobs for each in module.functions]
-        with ThreadPoolExecutor(len(parts)) as pool:
-            pending = [beside(pool, _emit_unlocked, *job) for job in others]
-            codes = (_emit_unlocked(*first), *(each() for each in pending))
+    parts = split(llvm_ir, 1 if machine.scattered or _unlocked_emit() is None else threads)
+    pending, declared = [], []
+    with (
+        _options_for(machine),
+        contextlib.ExitStack() as stack,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        for part in parts:
+            module, emitter = stack.enter_context(_parsed(part, machine))
+            declared += [each.name for each in module.functions]
+            if part is not parts[-1]:
+                pending.append(beside(pool, _emit, module, emitter))
+        last = _emit(module, emitter)
+        codes = (*(each() for each in pending), last)
     # LLVM takes an intrinsic that it does not know for a function defined elsewhere.
     for name in dict.fromkeys(declared):
         if name.startswith("llvm.") and any(name.encode() + b"\0" in code for code in codes):
@@ -119,11 +127,28 @@ def object_files(llvm_ir: str, machine: Machine, threads: int) -> tuple[bytes, .
     return codes
 
 
-def _emit_unlocked(module: Any, emitter: Any) -> bytes:
-    """`emitter.emit_object`, but for llvmlite's one lock. LLVM needs none between contexts."""
+@functools.cache
+def _unlocked_emit() -> Any:
+    """The C function behind `emit_object`, or None unless llvmlite has it as this file expects.
+
+    llvmlite holds one lock around every call, though LLVM needs none between contexts.
+    """
+    try:
+        ffi = binding.ffi
+        function = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        machine, module, text = ffi.LLVMTargetMachineRef, ffi.LLVMModuleRef, ctypes.c_char_p
+        expected = [machine, module, ctypes.c_int, ctypes.POINTER(text), ffi.LLVMMemoryBufferRef]
+        return function if [*function.argtypes, function.restype] == expected else None
+    except (AttributeError, TypeError):
+        return None
+
+
+def _emit(module: Any, emitter: Any) -> bytes:
+    if (emit := _unlocked_emit()) is None:
+        return bytes(emitter.emit_object(module))
     library = binding.ffi.lib
     with binding.ffi.OutputString() as error:
-        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(emitter, module, 1, error)
+        buffer = emit(emitter, module, 1, error)
         if not buffer:
             raise RuntimeError(str(error))
     try:
@@ -134,7 +159,7 @@ def _emit_unlocked(module: Any, emitter: Any) -> bytes:
 
 
 def assembly(llvm_ir: str, machine: Machine) -> str:
-    with _parsed(llvm_ir, machine) as (module, emitter):
+    with _options_for(machine), _parsed(llvm_ir, machine) as (module, emitter):
         return str(emitter.emit_assembly(module))
 
 
@@ -145,8 +170,25 @@ def sections(code: bytes) -> list[tuple[str, int]]:
         return [((s.name() or b"").decode(errors="replace"), s.size()) for s in file.sections()]
 
 
+def _is_reduced_here(machine: Machine) -> bool:
+    """Whether `reduce_strength` stands in for LLVM's pass, as it does where both were timed."""
+    return machine.triple.startswith("x86_64")
+
+
+@contextlib.contextmanager
+def _options_for(machine: Machine) -> Iterator[None]:
+    """LLVM's options belong to the process, and other users of llvmlite expect the defaults."""
+    with _undisturbed():
+        binding.set_option("qnn", f"-disable-lsr={int(_is_reduced_here(machine))}")
+        try:
+            yield
+        finally:
+            binding.set_option("qnn", "-disable-lsr=0")
+
+
 @contextlib.contextmanager
 def _parsed(llvm_ir: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
+    llvm_ir = reduce_strength(llvm_ir) if _is_reduced_here(machine) else llvm_ir
     # Types and constants live as long as their context, so each module has its own.
     with _undisturbed(), _emitter(machine) as emitter, binding.create_context() as context:
         header = f'target datalayout = "{emitter.target_data}" target triple = "{machine.triple}" '
