@@ -65,9 +65,12 @@ def range_of_bits(dtype: DType, bits: int) -> tuple[int, int]:
     return (0, 2**bits - 1) if dtype.kind == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
+_RANGES_BY_ID = {id(x): range_of_bits(x, 8 * x.itemsize) for x in STORED if x.kind in "iu"}
+
+
 def int_range(dtype: DTypeLike) -> tuple[int, int]:
     """Return the least and the greatest value of an integer dtype."""
-    return range_of_bits(*carrier(dtype))
+    return _RANGES_BY_ID.get(id(dtype)) or range_of_bits(*carrier(dtype))
 
 
 def qmin(dtype: DTypeLike) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -12,6 +13,9 @@ import attrs
 from qnn.errors import InputError, LimitError
 
 Result = TypeVar("Result")
+
+#: New objects between collections of the youngest.
+_COLLECTION_INTERVAL = 20_000
 
 _MEANINGS = {
     "file_bytes": "bytes",
@@ -85,3 +89,20 @@ def beside(pool: Executor, function: Callable[..., Result], *args: object) -> Ca
         return pool.submit(function, *args).result
     except RuntimeError:
         return functools.partial(function, *args)
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """A compile makes objects by the hundred thousand, which Python would search over and over.
+
+    Collection cannot stop altogether, since only it frees a graph, and so its weights.
+    """
+    before = gc.get_threshold()
+    if not 0 < before[0] < _COLLECTION_INTERVAL:  # the user's choice, or another compile's
+        yield
+        return
+    gc.set_threshold(_COLLECTION_INTERVAL)
+    try:
+        yield
+    finally:
+        gc.set_threshold(before[0])

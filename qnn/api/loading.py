@@ -13,7 +13,7 @@ from qnn import files, plugins
 from qnn.errors import InputError, ModelError, QnnError
 from qnn.ir import Graph
 from qnn.ir.measure import check_limits
-from qnn.resources import limits, refusing_when_memory_ends
+from qnn.resources import collecting_seldom, limits, refusing_when_memory_ends
 from qnn.rewrite.pipeline import run
 from qnn.transform.pipelines import AFTER_TFLITE
 from qnn.transform.specialization import pin_shapes
@@ -96,6 +96,7 @@ class ModelFile:
         return self._contents[:1] in _ONNX_TAGS and self._contents.find(b"location", 0) >= 0
 
     @refusing_when_memory_ends()
+    @collecting_seldom()
     def parse(self, shapes: Shapes | None = None, reference: str | None = None) -> Graph:
         plugins.load()
         try:

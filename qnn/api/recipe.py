@@ -26,7 +26,7 @@ from qnn.ir.flat import fingerprint
 from qnn.ir.graph import all_nodes
 from qnn.ir.ownership import snapshot
 from qnn.op.nn.random import is_seeded
-from qnn.resources import limits, refusing_when_memory_ends
+from qnn.resources import collecting_seldom, limits, refusing_when_memory_ends
 from qnn.target import Target
 
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
@@ -138,6 +138,7 @@ class Recipe:
         tuned_for = self._tuned_threads and (self._tuned_threads, host.cpu_name())
         return self._key(digest, what, code_for, tuned_for)
 
+    @collecting_seldom()
     def _make(self, sizes: Mapping[str, int], pinned: dict[str, str]) -> Binary:
         graph, topics = self.graph(), set(self._topics)
 

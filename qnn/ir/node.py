@@ -69,7 +69,7 @@ class Op:
                     f"{type(operand).__name__}; takes a value from qnn.input, qnn.const or an op"
                 )
         try:
-            types = self.infer(*(operand.type for operand in operands))
+            types = self.infer(*[operand.type for operand in operands])
         except GraphError as error:
             raise GraphError(f"{self.name}: {error}") from None
         return Node(self, operands, [types] if isinstance(types, Tensor) else types).outputs
@@ -98,7 +98,7 @@ class Node:
     def __init__(self, op: Op, inputs: Sequence[Value], types: Sequence[Tensor]) -> None:
         self.op = op
         self.inputs = tuple(inputs)
-        self.outputs = tuple(Value(type_, node=self) for type_ in types)
+        self.outputs = tuple([Value(type_, "", self) for type_ in types])
         self.serial = next_serial()
         plugins.meet(type(op))
 
@@ -259,6 +259,10 @@ def _convert(array: Array, dtype: DType) -> Array:
         return array
     if array.dtype.kind not in "biuf":
         raise GraphError(f"the data has dtype {array.dtype}; expected numbers")
+    if array.ndim == 0 and array.dtype.kind == "i" and dtype.kind in "iu":
+        low, high = dtypes.int_range(dtype)
+        if low <= int(array) <= high:  # the commonest case by far, and quicker without NumPy
+            return array.astype(dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(dtype)
     if dtype.kind in "iu" and not (fits := converted == array).all():

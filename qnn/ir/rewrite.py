@@ -23,14 +23,16 @@ def as_tuple(results: Results) -> tuple[Value, ...]:
 
 def rebuild(node: Node, operands: Sequence[Value]) -> tuple[Value, ...]:
     """Apply the node's op to other operands."""
-    pairs = zip(node.inputs, operands, strict=True)
-    if all(old.type is new.type for old, new in pairs):
-        return Node(node.op, operands, [value.type for value in node.outputs]).outputs
-    return node.op.apply(*operands)
+    for old, new in zip(node.inputs, operands, strict=True):
+        if old.type is not new.type:
+            return node.op.apply(*operands)
+    return Node(node.op, operands, [value.type for value in node.outputs]).outputs
 
 
 def map_bodies(op: Op, change: Callable[[Graph], Graph]) -> Op:
     """The op with `change` applied to each of its bodies, or the op itself if none changes."""
+    if not body_fields(type(op)):
+        return op
 
     def changed(attr: object) -> object:
         if type(attr) is tuple:

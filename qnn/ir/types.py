@@ -245,8 +245,9 @@ class Tensor:
 
     def __init__(self, shape: Any, element: DTypeLike | QType) -> None:
         sizes = dims.as_shape(shape)
-        if any(isinstance(size, int) and size < 0 for size in sizes):
-            raise GraphError(f"the shape {sizes} has a negative size")
+        for size in sizes:
+            if type(size) is int and size < 0:
+                raise GraphError(f"the shape {sizes} has a negative size")
         if not isinstance(element, QType):
             self.__attrs_init__(sizes, dtypes.as_dtype(element), None)
             return

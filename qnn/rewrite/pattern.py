@@ -89,7 +89,13 @@ def match(
 
 def constant(name: str, *, max_rank: int | None = None) -> Pattern:
     """Captures a constant."""
-    return where(name, lambda x: x.data is not None and (max_rank is None or x.rank <= max_rank))
+    inner = as_pattern(name)
+
+    def bind(value: Value, captures: Captures) -> list[Captures]:
+        fits = value.data is not None and (max_rank is None or value.data.ndim <= max_rank)
+        return inner.bind(value, captures) if fits else []
+
+    return Pattern(bind, inner.names, inner.roots)
 
 
 def either(*choices: PatternLike) -> Pattern:
@@ -137,7 +143,9 @@ def as_pattern(given: PatternLike) -> Pattern:
 
         def compare(value: Value, captures: Captures) -> list[Captures]:
             data = value.data
-            return [captures] if data is not None and data.size == 1 and data == given else []
+            return (
+                [captures] if data is not None and data.size == 1 and data.item() == given else []
+            )
 
         return Pattern(compare)
     raise GraphError(f"match: {given!r} is no pattern; expected one, a name or a number")
@@ -149,7 +157,10 @@ def bind_all(
     """Each way in which the first values match the parts, one by one."""
     ways = [captures]
     for part, value in zip(parts, values, strict=False):
-        ways = [found for way in ways for found in part.bind(value, way)]
+        if len(ways) == 1:
+            ways = part.bind(value, ways[0])
+        else:
+            ways = [found for way in ways for found in part.bind(value, way)]
         if not ways:
             break
     return ways

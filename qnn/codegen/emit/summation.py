@@ -23,16 +23,29 @@ _UNROLLED_STEPS = 4
 _STEPS_PER_TRIP = 16
 
 
+def as_words(w: Array, depth: int) -> Array:
+    """Turn (..., run, filters) into (..., step, filters), each entry the bytes of `depth` terms.
+
+    NumPy moves such an entry as fast as a single term. Zeros fill the last step up.
+    """
+    *outer, run, filters = w.shape
+    word = np.dtype(f"V{depth * w.itemsize}")
+    if run % depth == 0 and (depth == 1 or w.strides[-2] == w.itemsize) and w.size:
+        return w.swapaxes(-1, -2).view(word).swapaxes(-1, -2)
+    steps = np.zeros((*outer, ceil_div(run, depth), filters, depth), w.dtype)
+    for term in range(min(depth, run)):
+        steps[..., : ceil_div(run - term, depth), :, term] = w[..., term::depth, :]
+    return steps.view(word)[..., 0]
+
+
 def pack_weights(w: Array, blocks: Tiling[int], width: int, depth: int, steps: int = 0) -> Array:
     """Turn (..., run, filters) into (block, ..., step, filter of the block, depth)."""
-    *outer, run, _ = w.shape
-    steps = steps or ceil_div(run, depth)
-    packed = np.zeros((blocks.count, *outer, steps, width, depth), w.dtype)
+    words = as_words(w, depth)
+    *outer, filled, _ = words.shape
+    packed = np.zeros((blocks.count, *outer, steps or filled, width, 1), words.dtype)
     for block, start in enumerate(blocks.starts()):
-        for term in range(depth):
-            part = w[..., term::depth, start : start + blocks.tile]
-            packed[block, ..., : part.shape[-2], : blocks.tile, term] = part
-    return packed
+        packed[block, ..., :filled, : blocks.tile, 0] = words[..., start : start + blocks.tile]
+    return packed.view(w.dtype)
 
 
 class Level(NamedTuple):

@@ -50,20 +50,22 @@ class Limits(NamedTuple):
 
 def _allowed(packed: Array, limits: Limits, span: int) -> Array:
     """As much of the weights, shaped (..., step, filter, depth), as `span` steps in a row take."""
-    allowed: Array = np.clip(packed, limits.low, limits.high)
     if not limits.saturates:
-        return allowed
-    allowed = allowed.astype(INT16, copy=False)
-    chains = allowed[..., ::span, :, ::2].shape
+        return np.asarray(np.clip(packed, limits.low, limits.high))
+    # With the depth outermost, each of NumPy's loops is long.
+    allowed = np.moveaxis(packed, -1, 0).astype(INT16, order="C")
+    np.clip(allowed, limits.low, limits.high, out=allowed)
+    chains = allowed[::2, ..., ::span, :].shape
     above, below = np.full(chains, _HALF_LIMIT, INT16), np.full(chains, -_HALF_LIMIT, INT16)
+    zero = np.zeros(chains, INT16)
     for link in range(span):
         for side in (0, 1):
-            w = allowed[..., link::span, :, side::2]
-            high, low = above[..., : w.shape[-3], :, :], below[..., : w.shape[-3], :, :]
+            w = allowed[side::2, ..., link::span, :]
+            high, low, none = (each[..., : w.shape[-2], :] for each in (above, below, zero))
             np.minimum(np.maximum(w, low), high, out=w)
-            high -= np.maximum(w, 0)
-            low -= np.minimum(w, 0)
-    return allowed
+            high -= np.maximum(w, none)
+            low -= np.minimum(w, none)
+    return np.stack(list(allowed), -1)
 
 
 class _Split(NamedTuple):

@@ -81,7 +81,7 @@ def _pack(
     w: Array, down: Form, across: Form, dtype: DType, blocks: Tiling[int], width: int, depth: int
 ) -> Array:
     """Turn OHWI weights into (block, position, step, filter of the block, depth)."""
-    taps = np.ascontiguousarray(w.transpose(1, 2, 3, 0), dtype)
+    taps = np.ascontiguousarray(w.transpose(1, 2, 0, 3), dtype)
     for form in (across, down):
         taps = taps.swapaxes(0, 1)
         result = np.zeros((form.size, *taps.shape[1:]), dtype)
@@ -92,7 +92,7 @@ def _pack(
         taps = result
     if dtype.kind == "f":
         taps /= down.scale * across.scale
-    return pack_weights(taps.reshape(-1, *taps.shape[2:]), blocks, width, depth)
+    return pack_weights(taps.reshape(-1, *taps.shape[2:]).swapaxes(1, 2), blocks, width, depth)
 
 
 @attrs.frozen

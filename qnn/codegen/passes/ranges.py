@@ -1,5 +1,6 @@
 """Bounds on the values of a tensor, for each index of its last axis where that is known."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -23,21 +24,31 @@ class Bounds(NamedTuple):
     low: Array
     high: Array
 
-    def within(self, low: float | Array, high: float | Array) -> bool:
-        return bool((self.low >= low).all() and (self.high <= high).all())
+    def within(self, low: float, high: float) -> bool:
+        return bool(_least(self.low) >= low and _most(self.high) <= high)
 
     def fit(self, dtype: DType) -> bool:
         low, high = dtypes.int_range(dtype)
         return self.within(max(low, -_TRUSTED), min(high, _TRUSTED))
 
     def overall(self) -> "Bounds":
-        return _bounds(self.low.min(), self.high.max())
+        return _bounds(_least(self.low), _most(self.high))
+
+
+def _least(values: Array) -> float:
+    """Most bounds are scalars, on which NumPy's reductions are slow."""
+    return float(np.minimum.reduce(values, initial=np.inf) if values.ndim else values)
+
+
+def _most(values: Array) -> float:
+    return float(np.maximum.reduce(values, initial=-np.inf) if values.ndim else values)
 
 
 def _bounds(low: float | Array, high: float | Array) -> Bounds:
     return Bounds(np.asarray(low, np.float64), np.asarray(high, np.float64))
 
 
+@functools.cache
 def _anything(dtype: DType) -> Bounds:
     if dtype.kind == "f":
         return _bounds(np.nan, np.nan)
@@ -46,14 +57,14 @@ def _anything(dtype: DType) -> Bounds:
 
 def _of_data(data: Array) -> Bounds:
     if data.ndim <= 1:
-        return _bounds(data, data)
+        return Bounds(wide := np.asarray(data, np.float64), wide)
     leading = tuple(range(data.ndim - 1))
     return _bounds(data.min(leading), data.max(leading))
 
 
 def _outward(bounds: Bounds, dtype: DType) -> Bounds:
     """Allow for the rounding of large integers, which a later difference would lay bare."""
-    if dtype.kind == "f" or dtype.itemsize < 8:
+    if dtype.kind == "f" or dtype.itemsize < 8 or bounds.within(1 - _INEXACT, _INEXACT - 1):
         return bounds
     low, high = (
         np.where(abs(end) < _INEXACT, end, np.nextafter(end, away))
@@ -63,15 +74,15 @@ def _outward(bounds: Bounds, dtype: DType) -> Bounds:
 
 
 def _corners(*values: Array) -> Bounds:
-    stacked = np.array(np.broadcast_arrays(*values))
-    return _bounds(stacked.min(0), stacked.max(0))
+    return _bounds(functools.reduce(np.minimum, values), functools.reduce(np.maximum, values))
 
 
 def sum_bounds(weights: Array, x: Bounds) -> Bounds:
     """Bounds on x @ weights, for weights shaped (terms, filters)."""
     wide = np.int32 if weights.itemsize <= 2 and len(weights) < 2**15 else np.float64
     total = weights.sum(0, dtype=wide).astype(np.float64)
-    positive = np.maximum(weights, 0).sum(0, dtype=wide).astype(np.float64)
+    positive = np.maximum(weights, np.zeros_like(weights))  # much faster than with a scalar
+    positive = positive.sum(0, dtype=wide).astype(np.float64)
     low, high = x.overall()
     negative = total - positive
     size = (positive - negative) * max(-low, high, 1)
@@ -90,9 +101,9 @@ class Ranges:
         self._known[value] = bounds
 
     def __getitem__(self, value: Value) -> Bounds:
-        if value not in self._known:
-            self._known[value] = self._compute(value)
-        return self._known[value]
+        if (bounds := self._known.get(value)) is None:
+            bounds = self._known[value] = self._compute(value)
+        return bounds
 
     def visit(self, nodes: tuple[Node, ...]) -> "Ranges":
         for node in nodes:

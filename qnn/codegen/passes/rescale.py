@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -20,6 +21,8 @@ from qnn.rewrite.pattern import Kind, PatternLike
 _MAX_LEVELS = 256
 #: Neither float form errs by more than this, so thresholds further from an integer are safe.
 _FLOAT_ERROR = 2.0**-22
+#: The steps that are checked at once, which then stay in cache.
+_STEPS_AT_ONCE = 12_000
 
 
 @attrs.frozen(eq=False)
@@ -157,13 +160,13 @@ def _float_form(
     high = np.where(high > ratio, np.nextafter(high, np.float32(0)), high)
     low, offset = (ratio - high).astype(FLOAT32), offset.astype(FLOAT32)
     if live.any():
-        levels = np.clip(np.array(reached)[:, None], first[live], last[live] + 1)
-        steps = _thresholds(exact, levels)
-        single = _fit_single(steps, levels, ratio[live], signed)
+        ends = first[live], last[live]
+        single = _fit_single(_steps(exact, reached, *ends), ratio[live], signed)
         if single is not None:
             high[live], offset[live] = single
             return op(rescale.x, _constant(high, FLOAT32), _constant(offset, FLOAT32))
-        mended = _fit_double(op, exact, steps, levels, high[live], low[live], offset[live])
+        steps = _steps(exact, reached, *ends)
+        mended = _fit_double(op, steps, ratio[live], high[live], low[live], offset[live])
         if mended is None:
             return None
         offset[live] = mended
@@ -187,61 +190,91 @@ def _wide_form(
     if op.signed and (~live & (first != 0) & (ends[0] < 0) & (ends[1] >= 0)).any():
         return None
     exact = Rescale(rescale.x, multiplier[live], addend[live], shift[live], rescale.signed)
-    levels = np.clip(np.array(reached)[:, None], first[live], last[live] + 1)
-    steps, operands = _thresholds(exact, levels), (ratio[live], offset[live])
-    below, at = (op.evaluate(each, *operands) for each in (steps - 1, steps))
-    if (at < levels).any() or (below >= levels).any():
-        return None
+    for channels, steps, levels in _steps(exact, reached, first[live], last[live]):
+        operands = ratio[live][channels, None], offset[live][channels, None]
+        below, at = (op.evaluate(each, *operands) for each in (steps - 1, steps))
+        if (at < levels).any() or (below >= levels).any():
+            return None
     return op(rescale.x, _constant(ratio, FLOAT64), _constant(offset, FLOAT64))
 
 
-def _thresholds(exact: Rescale, levels: Array) -> Array:
-    """The least x that reaches each level."""
-    needed = (levels << exact.shift) - exact.addend + (exact.signed & (levels <= 0)) * 2**31
-    return np.asarray(-(-needed // exact.multiplier))
+class _Steps(NamedTuple):
+    """For some channels and each level, the least x that reaches it, as whole float64 numbers."""
+
+    channels: slice
+    x: Array
+    levels: Array
+
+
+def _steps(exact: Rescale, reached: range, first: Array, last: Array) -> Iterator[_Steps]:
+    """x is the ceiling of (level * 2^shift - addend) / multiplier, with the sign term if any.
+
+    Whole multiples are divided out first. What remains is under 2^42, so float64 gives its ceiling.
+    """
+    multiplier, sign_term = exact.multiplier, exact.signed * 2**31
+    parts = [
+        part.astype(FLOAT64)[:, None]
+        for term in (1 << exact.shift, -exact.addend)
+        for part in np.divmod(term, multiplier)
+    ]
+    columns = [*parts, *(each.astype(FLOAT64)[:, None] for each in (multiplier, first, last + 1))]
+    every, count = np.array(reached, FLOAT64), _STEPS_AT_ONCE // max(len(reached), 1)
+    for start in range(0, len(multiplier), count):
+        channels = slice(start, start + count)
+        slope, slope_rest, base, base_rest, divisor, least, most = (x[channels] for x in columns)
+        levels = np.minimum(np.maximum(every, least), most)
+        rest = levels * slope_rest + base_rest
+        if sign_term:
+            rest += np.where(levels <= 0, float(sign_term), 0.0)
+        yield _Steps(channels, levels * slope + base + np.ceil(rest / divisor), levels)
 
 
 def _fit_single(
-    steps: Array, levels: Array, ratio: Array, signed: bool
+    all_steps: Iterator[_Steps], ratio: Array, signed: bool
 ) -> tuple[Array, Array] | None:
     """Search for a float32 factor and offset with which one multiply-add is exact."""
-    if np.abs(steps).max() >= 2**24:
-        return None
-    # Below zero the form is mirrored, and so are the thresholds.
-    mirrored = signed & (levels <= 0)
-    steps, levels = np.where(mirrored, 1 - steps, steps), np.where(mirrored, 1 - levels, levels)
     nearest = ratio.astype(FLOAT32)
     factors, offsets = nearest.copy(), np.zeros_like(nearest)
-    pending = np.arange(len(ratio))
-    for ulps in (0, 1, -1, 2, -2, 3, -3, 4, -4):
-        factor = (nearest[pending].view(INT32) + np.int32(ulps)).view(FLOAT32)
-        gaps = levels[:, pending] - steps[:, pending] * factor.astype(np.float64)
-        floor, ceiling = np.maximum(gaps.max(0), 0), np.minimum(gaps.min(0) + factor, 1)
-        offset = ((floor + ceiling) / 2).astype(FLOAT32)
-        found = (floor <= offset) & (offset < ceiling)
-        factors[pending[found]], offsets[pending[found]] = factor[found], offset[found]
-        pending = pending[~found]
-        if not len(pending):
-            return factors, offsets
-    return None
+    for channels, steps, levels in all_steps:
+        if np.abs(steps).max() >= 2**24:
+            return None
+        if signed:
+            # Below zero the form is mirrored, and so are the thresholds.
+            steps, levels = (np.where(levels <= 0, 1 - each, each) for each in (steps, levels))
+        pending = np.arange(len(ratio))[channels]
+        for ulps in (0, 1, -1, 2, -2, 3, -3, 4, -4):
+            factor = (nearest[pending].view(INT32) + np.int32(ulps)).view(FLOAT32)
+            gaps = levels - steps * factor.astype(FLOAT64)[:, None]
+            floor, ceiling = np.maximum(gaps.max(1), 0), np.minimum(gaps.min(1) + factor, 1)
+            offset = ((floor + ceiling) / 2).astype(FLOAT32)
+            factors[pending], offsets[pending] = factor, offset
+            if not (left := ~((floor <= offset) & (offset < ceiling))).any():
+                break
+            pending, steps, levels = pending[left], steps[left], levels[left]
+        else:
+            return None
+    return factors, offsets
 
 
 def _fit_double(
     op: ScaleTrunc,
-    exact: Rescale,
-    steps: Array,
-    levels: Array,
+    all_steps: Iterator[_Steps],
+    ratio: Array,
     high: Array,
     low: Array,
     offset: Array,
 ) -> Array | None:
     """Check the steps that lie near an integer, nudging the offset of a channel that fails."""
-    ratio = exact.multiplier / 2.0**exact.shift
-    start = np.where(op.signed & (levels <= 0), 1 - offset.astype(np.float64), offset)
-    past = steps * ratio + start - levels
-    doubtful = (past < _FLOAT_ERROR) | (ratio - past < _FLOAT_ERROR) | (np.abs(steps) >= 2**24)
-    channels = np.nonzero(doubtful)[1]
-    steps, levels = steps[doubtful], levels[doubtful]
+    found = []
+    for some, steps, levels in all_steps:
+        slope, start = ratio[some, None], offset[some, None].astype(FLOAT64)
+        past = steps * slope + (np.where(levels <= 0, 1 - start, start) if op.signed else start)
+        past -= levels
+        near = (past < _FLOAT_ERROR) | (slope - past < _FLOAT_ERROR) | (np.abs(steps) >= 2**24)
+        at = np.flatnonzero(near)
+        found.append((some.start + at // near.shape[1], steps.flat[at], levels.flat[at]))
+    channels, steps, levels = map(np.concatenate, zip(*found, strict=True))
+    steps = steps.astype(INT64)
     mended = offset.copy()
     for ulps in (1, -1, 0):
         operands = high[channels], mended[channels], low[channels]

@@ -29,7 +29,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def is_static(shape: Iterable[Size]) -> bool:
-    return not any(isinstance(size, Dim) for size in shape)
+    return Dim not in map(type, shape)
 
 
 class OpenSizeError(GraphError):
@@ -67,9 +67,9 @@ def as_size(size: object) -> Size:
 
 
 def as_shape(shape: Iterable[object]) -> Shape:
-    if isinstance(shape, str) or not isinstance(shape, Iterable):
+    if type(shape) is not tuple and (isinstance(shape, str) or not isinstance(shape, Iterable)):
         raise GraphError(f"{shape!r} is not a sequence of sizes")
-    return tuple(size if type(size) is int else as_size(size) for size in shape)
+    return tuple([size if type(size) is int else as_size(size) for size in shape])
 
 
 def as_ints(values: Iterable[object]) -> tuple[int, ...]:
@@ -106,6 +106,8 @@ def _broadcast_open(left: Dim, right: Dim) -> Size:
 
 def broadcast(*shapes: Shape) -> Shape:
     """Return the shape that NumPy's broadcasting gives."""
+    if len(shapes) == 1 or (len(shapes) == 2 and shapes[1] in ((), shapes[0])):
+        return tuple(shapes[0])  # as for most nodes
     rank = max(map(len, shapes), default=0)
     result: list[Size] = [1] * rank
     for shape in shapes:

@@ -28,7 +28,7 @@ class Elementwise(Primitive):
         for other in others:
             if other.dtype != x.dtype:
                 require(False, "an operand", other, f"{x.dtype}, like the first")
-        shape = broadcast(x.shape, *(other.shape for other in others))
+        shape = broadcast(x.shape, *[other.shape for other in others])
         return x if shape == x.shape and x.qtype is None else Tensor(shape, x.dtype)
 
 

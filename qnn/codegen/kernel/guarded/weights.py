@@ -7,8 +7,9 @@ the squared norms of its activations and of its weights multiply to 32767² at m
 
 import numpy as np
 
+from qnn.codegen.emit.summation import as_words
 from qnn.codegen.emit.tiling import Tiling
-from qnn.codegen.plan.views import ceil_div
+from qnn.codegen.plan.views import aligned, ceil_div
 from qnn.dtypes import INT8, INT32, UINT8, UINT16, Array
 
 STEPS, DEPTH = 8, 4
@@ -23,14 +24,13 @@ _MOST_SQUARED = 2**15
 
 def in_records(w: Array) -> Array:
     """Turn (..., run, filters) into (record, step, filter, depth). Zeros fill each run up."""
-    run, filters = w.shape[-2:]
-    runs = w.reshape(-1, run, filters)
-    runs = np.pad(runs, [(0, 0), (0, -run % TERMS), (0, 0)]) if run % TERMS else runs
-    steps = runs.reshape(-1, STEPS, DEPTH, filters)
-    records = np.empty((len(steps), STEPS, filters, DEPTH), INT8)
-    for term in range(DEPTH):
-        records[..., term] = steps[:, :, term]
-    return records
+    filters = w.shape[-1]
+    words = as_words(w.astype(INT8, copy=False), DEPTH)
+    *outer, steps, _ = words.shape
+    records = np.zeros((*outer, aligned(steps, STEPS), filters), words.dtype)
+    for first in range(0, filters, 64):  # whose rows stay in cache
+        records[..., :steps, first : first + 64] = words[..., first : first + 64]
+    return records.view(INT8).reshape(-1, STEPS, filters, DEPTH)
 
 
 def panels(records: Array, tiling: Tiling[int], width: int, biased: bool) -> Array:
