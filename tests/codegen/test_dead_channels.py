@@ -3,6 +3,7 @@ import pytest
 
 import qnn
 from qnn.codegen.generate import make_legal
+from qnn.codegen.passes.channel_order import matched_order
 from qnn.op import prim
 from tests.support.native import TARGETS, Case
 
@@ -69,3 +70,21 @@ def test_zero_float_weights_still_pass_a_nan_on():
     first[0, 31], second[8:] = np.nan, 0
     y = b.matmul(b.matmul(case.input((2, 4), "float32"), qnn.const(first)), qnn.const(second))
     case.check([y], "avx2", [np.full((2, 4), np.nan)])
+
+
+def test_channels_are_ordered_so_that_no_pair_of_weights_saturates():
+    case = Case()
+    x, first = case.input((40, 16), "uint8"), case.random((16, 152), "int8")
+    hidden = b.cast(b.clamp(b.matmul(x, qnn.const(first)) >> 7, 0, 255), "uint8")
+    w = np.clip(case.rng.normal(0, 36, (152, 24)), -127, 127).astype(np.int8)
+
+    def saturating(rows):
+        return np.count_nonzero(np.abs(rows.astype(int).reshape(-1, 2, 24).sum(1)) > 128)
+
+    order = matched_order(w.astype(int))
+    assert sorted(order) == list(range(152))
+    assert saturating(w[order]) == 0 < saturating(w)
+    total = b.matmul(hidden, qnn.const(w))
+    assert case.algorithms([total], "avx2")[-1].startswith("gemm int8/1 ")
+    wanted = np.clip(case.arrays[0].astype(np.int64) @ first >> 7, 0, 255) @ w
+    case.check([total], "avx2", [wanted])

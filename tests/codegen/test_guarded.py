@@ -103,3 +103,33 @@ def test_threads_that_start_within_a_strip_guard_it_again():
     model = qnn.compile(qnn.Graph(case.values, [total]), threads=3)
     for _ in range(5):
         np.testing.assert_array_equal(model(*case.arrays), (x.astype(np.int64) - 20) @ w)
+
+
+@pytest.mark.parametrize("zero", [0, 128])
+@pytest.mark.parametrize("terms", [72, 80, 88])
+def test_a_short_last_record_at_every_span(terms, zero):
+    case = Case(terms)
+    spread = np.repeat([3, 25, 45, 70, 1000], 96)[:, None]
+    x = np.clip(zero + case.rng.normal(size=(len(spread), terms)) * spread, 0, 255).astype(np.uint8)
+    w, bias = case.random((terms, 200), "int8"), case.random((len(x), 200), "int32", -999, 999)
+    total = b.matmul(case.given(x ^ 1) ^ 1, qnn.const(w), x_zero=qnn.const(np.uint8(zero))) + bias
+    assert any("guarded" in name for name in case.algorithms([total], "avx2"))
+    case.check([total], "avx2", [(x.astype(np.int64) - zero) @ w.astype(np.int64) + bias])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_full_inputs_against_pairs_of_weights_on_both_sides_of_128(sign):
+    w = np.full((128, 128), 64 * sign, np.int8)
+    w[33, 5] += sign
+    w[64:] = np.int8([127, -128]).repeat(128).reshape(2, 128)[np.arange(64) % 2]
+    check_exact(np.full((96, 128), 255), w, 0)
+
+
+def test_the_greatest_activation_beside_the_limit_of_its_norm():
+    """The guard's square of 255 is a little short."""
+    sizes = list(itertools.product(range(125, 128), range(28)))
+    w = np.zeros((32 * len(sizes), 64), np.int8)
+    w[::32], w[4::32] = np.transpose(sizes)[..., None]
+    x = np.zeros((30, 96, len(sizes), 32), int)
+    x[..., 0], x[..., 4] = 255, np.arange(30)[:, None, None]
+    check_exact(x.reshape(30 * 96, -1), w, 0)

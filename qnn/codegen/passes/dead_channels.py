@@ -1,7 +1,8 @@
 """Drops the channels that no integer product reads, and the filters that compute them.
 
 Training leaves many in a small network: every weight that meets them is zero. Values that
-channelwise ops link form a *family*, which keeps or drops a channel as one.
+channelwise ops link form a *family*, which keeps or drops a channel as one. It may as well put its
+channels in any order, and takes one that suits the target's dot step.
 """
 
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from qnn.codegen.passes.channel_order import matched_order
 from qnn.codegen.target import Isa
-from qnn.dtypes import Array
+from qnn.dtypes import INT32, Array
 from qnn.ir import Graph, Node, Value, const, dims
 from qnn.ir.rewrite import rewrite
 from qnn.op import prim
@@ -39,6 +41,8 @@ def drop_dead_channels(graph: Graph, isa: Isa) -> Graph:
                 _channels_read(node, families[node.outputs[0]].kept) for node in family.readers
             ]
             family.kept = _rounded_up(np.any(reads, 0), max(isa.lanes, _LEAST_MULTIPLE))
+            if isa.saturating_step is not None:
+                family.kept = _reordered(family, families)
     if all(family.kept is None for family in families.values()):
         return graph
 
@@ -139,6 +143,24 @@ def _channels_read(node: Node, filters: Array | None) -> Array:
     reads = (w != zero).T if w.ndim == 2 else w != zero.reshape(-1, 1, 1, 1)
     reads = reads if filters is None else reads[filters]
     return np.asarray(reads.reshape(-1, reads.shape[-1]).any(0))
+
+
+def _reordered(family: _Family, families: dict[Value, _Family]) -> Array | None:
+    parts = []
+    for node in family.readers:
+        x, w, _, zero = node.inputs
+        assert w.data is not None and zero.data is not None
+        # Wider filters mostly run as Winograd's, and with one pixel the time goes to loading.
+        is_pointwise = w.rank == 2 or w.shape[1:3] == (1, 1)
+        if not is_pointwise or x.dtype.itemsize > 1 or x.shape[-1] == dims.product(x.shape):
+            return family.kept
+        rows = w.data if w.rank == 2 else w.data[:, 0, 0].T
+        rows, kept = rows.astype(INT32) - zero.data.reshape(-1), families[node.outputs[0]].kept
+        parts.append(rows if kept is None else rows[:, kept])
+    weights = np.concatenate(parts, 1)
+    channels = np.arange(len(weights)) if family.kept is None else family.kept
+    order = matched_order(weights[channels])
+    return family.kept if order is None else channels[order]
 
 
 def _rounded_up(read: Array, multiple: int) -> Array | None:

@@ -13,12 +13,22 @@ from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.kernel.guarded import cost, weights
-from qnn.codegen.kernel.guarded.routines import ENTRY_BYTES, Routines
+from qnn.codegen.kernel.guarded.guard import guard
+from qnn.codegen.kernel.guarded.multiply import multiply
+from qnn.codegen.kernel.guarded.strip import (
+    ENTRY_BYTES,
+    TOLERATED,
+    VERDICT_BYTES,
+    WIDE_BYTES,
+    Strip,
+    load_word,
+    steps_of,
+)
 from qnn.codegen.kernel.guarded.weights import DEPTH, LIMIT_BYTES, STEPS, TERMS
 from qnn.codegen.kernel.product import Product, product_of
 from qnn.codegen.llvm.text import Index, Pointer, splat
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
-from qnn.codegen.plan.epilogue import Epilogue
+from qnn.codegen.plan.epilogue import Epilogue, Read
 from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.typical import typical
@@ -39,12 +49,14 @@ def is_signed(center: Array | None) -> bool:
 class GuardedGemm(KernelPlan):
     takes_open_sizes = True
 
-    routines: Routines
+    strip: Strip
     panels: Tiling[int]
     #: The most pixels in a strip.
     capacity: int
     #: The trips of each loop over a pixel's records, and the bytes by which they move x.
     loops: tuple[tuple[int, Size], ...]
+    #: The steps of the last record of each run.
+    last_steps: int
     x: View
     #: Shaped (panel, record, block, step, filter, depth).
     w: View
@@ -77,78 +89,87 @@ class GuardedGemm(KernelPlan):
     def _calls(
         cls, product: Product, center: View, layout: cost.Layout, cycles: float
     ) -> list[Call]:
-        routines, w = layout.routines, product.constant_weights()
+        strip, w = layout.strip, product.constant_weights()
         assert w is not None
         w = w.split(w.shape[product.axes :])
         *taps, run, filters = dims.static(w.shape)
         strides = (*(stride for _, stride in product.taps), TERMS)
         loops = tuple(zip((*taps, ceil_div(run, TERMS)), strides, strict=True))
         (count,) = dims.static([dims.product(trips for trips, _ in loops)])
-        width, records = routines.vectors * routines.lanes, Packing(weights.in_records, w)
+        width, records = strip.vectors * strip.lanes, Packing(weights.in_records, w)
         panels = Tiling(filters, min(filters, layout.blocks * width))
         shape = (panels.count, count, layout.blocks, STEPS, width, DEPTH)
-        packed = Packing(weights.panels, records, (panels, width, routines.signed))
-        limits = Packing(weights.limits, records, (run,)).view((count, LIMIT_BYTES), UINT8)
+        packed = Packing(weights.panels, records, (panels, width, strip.signed))
+        limits = Packing(weights.limits, records, (run, strip.signed)).view(
+            (count, LIMIT_BYTES), UINT8
+        )
         centering = (center, Packing(weights.sums, records).view((filters,), INT32))
-        strip = _strip(dims.product(product.x.shape[:-1]), layout.capacity, routines.pixels)
+        even = _share(dims.product(product.x.shape[:-1]), layout.capacity, strip.pixels)
         plan = cls(
-            routines,
+            strip,
             panels,
-            strip if isinstance(strip, int) else layout.capacity,
+            even if isinstance(even, int) else layout.capacity,
             loops,
+            steps_of((run - 1) % TERMS + 1),
             product.x,
             packed.view(shape, UINT8),
             limits,
-            centering if routines.signed else (),
+            centering if strip.signed else (),
             product.epilogue,
         )
         return [Call.of(plan, 2 * dims.product(product.x.shape) * product.terms, cycles)]
 
     @property
     def algorithm(self) -> str:
-        kind = "signed" if self.routines.signed else "unsigned"
-        return f"guarded {kind} {self.routines.pixels}x{self.panels.tile}"
+        return f"guarded {self.strip.kind} {self.strip.pixels}x{self.panels.tile}"
 
     def emit(self, frame: Frame) -> None:
-        fn, routines, capacity = frame.fn, self.routines, self.capacity
+        fn, strip, capacity = frame.fn, self.strip, self.capacity
         records, blocks = dims.static(self.w.shape[1:3])
         pixels = dims.product(self.x.shape[:-1])
-        strip, vector_bytes = _strip(pixels, capacity, routines.pixels), routines.lanes * 4
-        totals = frame.scratch(blocks * capacity * routines.total_bytes)
+        share, longest = _share(pixels, capacity, strip.pixels), self.last_steps
+        longest = STEPS if self.loops[-1][0] > 1 else longest
+        spans = {min(span, steps) for span in strip.spans for steps in (longest, self.last_steps)}
+        totals = frame.scratch(blocks * capacity * strip.total_bytes)
+        starts = frame.scratch(blocks * strip.tile_bytes)
         work = _Work(
-            records=frame.scratch(records * capacity * routines.record_bytes),
-            spans=frame.scratch(records * 4),
+            records=frame.scratch(records * capacity * strip.record_bytes),
+            verdicts=frame.scratch(records * VERDICT_BYTES),
             listed=frame.scratch(4),
-            entries=frame.scratch(records * capacity * ENTRY_BYTES),
+            entries=frame.scratch(records * (capacity // min(TOLERATED.values())) * ENTRY_BYTES),
+            wide=frame.scratch(records * capacity * WIDE_BYTES),
         )
-        # From then on, whoever reads a total leaves a zero in its place.
-        with fn.loop(blocks * capacity * routines.vectors) as loop:
-            fn.store(fn.advance(totals, loop.index, vector_bytes), splat(0, INT32, routines.lanes))
         with frame.items([ceil_div(pixels, capacity), self.panels.count]) as (index, panel):
-            first = fn.times(index, strip)
-            count = fn.at_most(fn.add(pixels, fn.times(first, -1)), strip)
+            first, filter_ = fn.times(index, share), self.panels.start(fn, panel)
+            count = fn.at_most(fn.add(pixels, fn.times(first, -1)), share)
             item = fn.add(fn.times(index, self.panels.count), panel)
-            starts = fn.compare_indices("eq", item, fn.as_index("%begin"))
-            with fn.when(fn.pure(f"or i1 {starts}, {fn.compare_indices('eq', panel, 0)}")):
+            begins = fn.compare_indices("eq", item, fn.as_index("%begin"))
+            with fn.when(fn.pure(f"or i1 {begins}, {fn.compare_indices('eq', panel, 0)}")):
                 self._guard(frame, work, first, count)
-            routines.multiply(
+            self._start(frame, starts, filter_)
+            multiply(
+                strip,
+                tuple(sorted(spans, reverse=True)),
                 fn,
                 frame.isa,
                 records=work.records,
+                wide=work.wide,
+                verdicts=work.verdicts,
                 record_count=records,
-                spans=work.spans,
                 count=count,
                 capacity=capacity,
                 w=frame.pointer(self.w, [panel]),
                 blocks=blocks,
+                starts=starts,
                 totals=totals,
+                room=frame.scratch(2 * strip.block_bytes),
                 entries=work.entries,
-                listed=fn.as_index(fn.load_element(work.listed, INT32, fixed=False)),
+                listed=load_word(fn, work.listed),
             )
-            self._finish(frame, totals, first, count, self.panels.start(fn, panel))
+            self._finish(frame, totals, first, count, filter_)
 
     def _guard(self, frame: Frame, work: _Work, first: Index, count: Index) -> None:
-        fn, routines = frame.fn, self.routines
+        fn, strip = frame.fn, self.strip
         offsets, failed = frame.scratch(self.capacity * 8), frame.scratch(self.capacity * 4)
         with fn.loop(count) as loop:
             pixel = fn.unravel(fn.add(first, loop.index), self.x.shape[:-1])
@@ -165,44 +186,74 @@ class GuardedGemm(KernelPlan):
             places = fn.unravel(record, [trips for trips, _ in self.loops])
             for index, (_, stride) in zip(places, self.loops, strict=True):
                 x = fn.advance(x, index, stride)
-            routines.guard(
+            whole = (self.loops[-1][0] - 1) * STEPS + self.last_steps
+            guard(
+                strip,
                 fn,
                 frame.isa,
                 x=x,
                 offsets=offsets,
                 count=count,
+                steps=fn.at_most(fn.add(whole, fn.times(places[-1], -STEPS)), STEPS),
                 center=center,
                 limits=frame.pointer(self.limits, [record]),
-                records=fn.advance(work.records, record, self.capacity * routines.record_bytes),
-                span=fn.advance(work.spans, record, 4),
+                records=fn.advance(work.records, record, self.capacity * strip.record_bytes),
+                wide=fn.advance(work.wide, record, self.capacity * WIDE_BYTES),
+                verdict=fn.advance(work.verdicts, record, VERDICT_BYTES),
                 failed=failed,
                 entries=work.entries,
                 listed=work.listed,
                 weights_at=fn.times(record, self.w.strides[1]),
             )
 
-    def _finish(
-        self, frame: Frame, totals: Pointer, first: Index, count: Index, filter_: Index
-    ) -> None:
-        fn, routines, lanes = frame.fn, self.routines, self.routines.lanes
-        axes, pieces = self.x.shape[:-1], row_points(self.panels.tile, lanes)
-        points = [Point((*[0] * len(axes), start), valid) for start, valid in pieces]
-        shifts = []
+    @property
+    def _points(self) -> list[Point]:
+        origin, pieces = (
+            [0] * len(self.x.shape[:-1]),
+            row_points(self.panels.tile, self.strip.lanes),
+        )
+        return [Point((*origin, start), valid) for start, valid in pieces]
+
+    @property
+    def _shares_start(self) -> bool:
+        """Whether the sums of all pixels start from the same."""
+        leaf = self.epilogue.start and self.epilogue.leaves.get(self.epilogue.start)
+        return not isinstance(leaf, Read) or not any(self.epilogue.views[leaf.view].strides[:-1])
+
+    def _start(self, frame: Frame, starts: Pointer, filter_: Index) -> None:
+        fn, strip, lanes, points = frame.fn, self.strip, self.strip.lanes, self._points
+        found = [splat(0, INT32, lanes)] * len(points)
+        if self._shares_start:
+            origin = [*[0] * len(self.x.shape[:-1]), filter_]
+            found = Cursor(frame, self.epilogue, origin).starts(points, INT32)
         if self.centering:
             center, sums = frame.pointer(self.centering[0]), self.centering[1]
             centers = fn.resize(fn.load_splat(center, UINT8, lanes), INT32)
-            own = (frame.pointer(sums, [filter_]).plus(4 * start) for start, _ in pieces)
-            shifts = [fn.binary("mul", fn.load(place, INT32, lanes), centers) for place in own]
-        with fn.loop(count) as loop:
-            row, found = fn.advance(totals, loop.index, routines.total_bytes), []
             for index in range(len(points)):
-                block, vector = divmod(index, routines.vectors)
-                place = row.plus(block * self.capacity * routines.total_bytes + vector * lanes * 4)
-                total = fn.load(place, INT32, lanes, fixed=False)
-                fn.store(place, splat(0, INT32, lanes))
-                found.append(fn.binary("add", total, shifts[index]) if shifts else total)
-            pixel = fn.unravel(fn.add(first, loop.index), axes)
-            Cursor(frame, self.epilogue, [*pixel, filter_]).finish_from_zero(points, found)
+                own = fn.load(frame.pointer(sums, [filter_]).plus(4 * lanes * index), INT32, lanes)
+                found[index] = fn.binary("add", found[index], fn.binary("mul", own, centers))
+        with fn.loop(strip.pixels) as loop:
+            places = self._places(fn.advance(starts, loop.index, strip.total_bytes), strip.pixels)
+            for place, each in zip(places, found, strict=True):
+                fn.store(place, each)
+
+    def _places(self, row: Pointer, pixels: int) -> Iterator[Pointer]:
+        """Of one pixel's vectors of totals, where each block holds `pixels`."""
+        strip = self.strip
+        for index in range(len(self._points)):
+            block, vector = divmod(index, strip.vectors)
+            yield row.plus(block * pixels * strip.total_bytes + vector * strip.lanes * 4)
+
+    def _finish(
+        self, frame: Frame, totals: Pointer, first: Index, count: Index, filter_: Index
+    ) -> None:
+        fn, strip = frame.fn, self.strip
+        with fn.loop(count) as loop:
+            places = self._places(fn.advance(totals, loop.index, strip.total_bytes), self.capacity)
+            found = [fn.load(place, INT32, strip.lanes, fixed=False) for place in places]
+            pixel = fn.unravel(fn.add(first, loop.index), self.x.shape[:-1])
+            cursor = Cursor(frame, self.epilogue, [*pixel, filter_])
+            (cursor.finish if self._shares_start else cursor.finish_from_zero)(self._points, found)
 
 
 @attrs.frozen
@@ -210,11 +261,12 @@ class _Work:
     """What the guard leaves for the products, in a thread's scratch memory."""
 
     records: Pointer
-    spans: Pointer
+    verdicts: Pointer
     listed: Pointer
     entries: Pointer
+    wide: Pointer
 
 
-def _strip(pixels: Size, capacity: int, tile: int) -> Size:
+def _share(pixels: Size, capacity: int, tile: int) -> Size:
     """The pixels in each strip but the last: whole tiles, shared out evenly."""
     return aligned(ceil_div(pixels, dims.maximum(ceil_div(pixels, capacity), 1)), tile)

@@ -2,7 +2,8 @@
 
 A *record* is 32 neighbouring terms: eight dot steps, each of which adds two products to both
 16-bit halves of a lane. By Cauchy and Schwarz, a half's sum over a *span* of steps fits 16 bits if
-the squared norms of its activations and of its weights multiply to 32767² at most.
+the squared norms of its activations and of its weights multiply to 32767² at most. If no activation
+is negative, the positive weights alone bound it from above, and the negative ones from below.
 """
 
 import numpy as np
@@ -16,10 +17,14 @@ STEPS, DEPTH = 8, 4
 TERMS = STEPS * DEPTH
 #: The steps that may be summed before widening, fastest first.
 SPANS = (8, 4, 2)
-#: Each record has a limit for each span, and a mask of the terms that exist.
-LIMIT_BYTES = (len(SPANS) + 1) * TERMS
+#: Each record has a limit for each span, then the bits that the sum of each pair of sizes must not
+#: have, and a mask of the terms that exist.
+LIMIT_BYTES = (len(SPANS) + 2) * TERMS
 #: Up to this squared norm, two activations add up to 256 at most, and `vpmaddubsw` is exact.
+#: That spares the longest span a test of the pairs.
 _MOST_SQUARED = 2**15
+#: The guard takes the square of 255 for 254 * 255, and cannot count past this.
+_UNDERCOUNT, _MOST_COUNTED = 255, 2 * (2**15 - 2)
 
 
 def in_records(w: Array) -> Array:
@@ -47,18 +52,26 @@ def panels(records: Array, tiling: Tiling[int], width: int, biased: bool) -> Arr
     return as_bytes
 
 
-def limits(records: Array, run: int) -> Array:
+def limits(records: Array, run: int, signed: bool) -> Array:
     """For each record and span, the most that half the squared norm of x may be in each half."""
-    found = np.empty((len(records), len(SPANS) + 1, STEPS, 2), UINT16)
+    found = np.empty((len(records), len(SPANS) + 2, STEPS, 2), UINT16)
     for first in range(0, len(records), 8):  # which stay in cache
-        pairs = records[first : first + 8].view(np.int16)
+        some = records[first : first + 8]
+        sides = [some] if signed else [np.maximum(some, 0), np.minimum(some, 0)]
+        pairs = np.concatenate(sides, 2).view(np.int16)
         low, high = (pairs << 8) >> 8, pairs >> 8
+        # Up to a sum of 128, two weights of one sign saturate for no input.
+        is_large = np.abs(low + high) > 128
+        is_risky = np.stack([is_large[..., half].any(-1) for half in (0, 1)], -1)
+        found[first : first + 8, -2] = 0xFF80 if signed else is_risky * 0xFF00
         squares = (low * low + high * high).view(UINT16).astype(INT32)
         for level, span in reversed(list(enumerate(SPANS))):
             squares = squares[:, ::2] + squares[:, 1::2]
             largest = np.stack([squares[..., half].max(-1) for half in (0, 1)], -1)
-            allowed = np.minimum(32767**2 // np.maximum(largest, 1), _MOST_SQUARED) // 2
-            found[first : first + 8, level] = allowed.repeat(span, 1)
+            most = _MOST_SQUARED if span == STEPS else _MOST_COUNTED
+            allowed = np.minimum(32767**2 // np.maximum(largest, 1), most)
+            allowed -= _UNDERCOUNT * (allowed >= 254 * 255)
+            found[first : first + 8, level] = (allowed // 2).repeat(span, 1)
     exists = np.arange(ceil_div(run, TERMS) * TERMS) < run
     masks = np.where(exists, 255, 0).astype(UINT8).view(UINT16)
     found[:, -1] = np.resize(masks, (len(records), STEPS, 2))
