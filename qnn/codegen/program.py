@@ -13,7 +13,8 @@ of a message in `Program.errors`. The code is reentrant and calls only its impor
 
 It must run `kernel` over ranges that are not empty and cover [0, count) once, handing worker i
 the memory at `scratch + i * scratch_size`, and return when all are done. If it is null,
-everything runs on the calling thread.
+everything runs on the calling thread. The JIT's pool also adds RESUMED to a `begin` at which the
+same worker's last range of the job ended.
 """
 
 from typing import TYPE_CHECKING
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 ALIGNMENT = 64
 #: Kernels may read, and ignore, this many bytes past any buffer that is not the caller's.
 OVERREAD = 256
+RESUMED = 2**31
 ENTRY = "qnn_run"
 
 

@@ -27,9 +27,10 @@ entry:
   %places = load ptr, ptr %places.at
   %delay = load i32, ptr %delay.at
   %place = ptrtoint ptr %scratch to i64
+  %first = and i32 %begin, 2147483647
   br label %item
 item:
-  %i = phi i32 [ %begin, %entry ], [ %i.next, %record ]
+  %i = phi i32 [ %first, %entry ], [ %i.next, %record ]
   %count.at = getelementptr i32, ptr %counts, i32 %i
   %count = load volatile i32, ptr %count.at
   store volatile i32 %count, ptr %scratch

@@ -10,7 +10,7 @@ import attrs
 from qnn.codegen.llvm.sizes import SizeWriter
 from qnn.codegen.llvm.text import Index, Pointer
 from qnn.codegen.plan.views import Slot, View, aligned
-from qnn.codegen.program import ALIGNMENT
+from qnn.codegen.program import ALIGNMENT, RESUMED
 from qnn.codegen.target import Isa
 from qnn.dtypes import Array
 from qnn.ir import Dim, Size, dims
@@ -45,6 +45,7 @@ class Frame:
         self.fn = isa.function()
         self.fn.size_writer = SizeWriter(self.fn, self._size, hoisted=True)
         self.toward_zero = False
+        self._may_resume = not isa.target.small
         self._arguments: dict[int | Dim, int] = {}
         self._parameters: dict[int, int | Array] = {}
         self._placed: dict[int, Pointer] = {}
@@ -104,9 +105,13 @@ class Frame:
         if self._items == 1:
             yield [0] * len(sizes)
             return
-        begin, end = self.fn.as_index("%begin"), self.fn.as_index("%end")
-        with self.fn.loop(end, start=begin) as loop:
+        begin = self.fn.pure(f"and i32 %begin, {RESUMED - 1}") if self._may_resume else "%begin"
+        with self.fn.loop(self.fn.as_index("%end"), start=self.fn.as_index(begin)) as loop:
             yield self.fn.unravel(loop.index, sizes)
+
+    def starts_afresh(self, item: Index) -> str:
+        """Whether scratch memory lacks what the work item before this one left there."""
+        return self.fn.pure(f"icmp eq i32 {self.fn.as_word(item)}, %begin")
 
     def finish(self) -> Code:
         self.fn.do("ret void")

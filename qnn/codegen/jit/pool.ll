@@ -125,10 +125,11 @@ rouse:
 work:
   ; `left` is where the workers' count must get to, given what the caller has done itself.
   %owner = phi i32 [ 0, %rouse ], [ %owner, %work ], [ %owner.next, %move_on ]
+  %resumed = phi i1 [ false, %rouse ], [ true, %work ], [ false, %move_on ]
   %goal = phi i32 [ %all, %rouse ], [ %left, %work ], [ %left, %move_on ]
   %from = getelementptr %Member, ptr %caller, i32 %owner
   %stealing = icmp ne i32 %owner, 0
-  %items = call i32 @run_some(ptr %from, i32 0, i1 %stealing)
+  %items = call i32 @run_some(ptr %from, i32 0, i1 %stealing, i1 %resumed)
   %left = sub i32 %goal, %items
   %drained = icmp eq i32 %items, 0
   br i1 %drained, label %move_on, label %work
@@ -173,8 +174,9 @@ done:
   ret void
 }
 
-; Claim half of what is left of a member's share, and run it. Return the number of items.
-define internal i32 @run_some(ptr %member, i32 %runner, i1 %from_back) nounwind {
+; Claim half of what is left of a member's share, and run it. Return the number of items. `again`
+; says that the runner's last claim was of the same share and job.
+define internal i32 @run_some(ptr %member, i32 %runner, i1 %from_back, i1 %again) nounwind {
 entry:
   br label %look
 look:
@@ -216,7 +218,10 @@ run:
   %runner.wide = zext i32 %runner to i64
   %offset = mul i64 %stride, %runner.wide
   %own_scratch = getelementptr i8, ptr %scratch, i64 %offset
-  call void %kernel(ptr %args, i32 %first, i32 %stop, ptr %own_scratch)
+  %resumed = or i32 %first, -2147483648
+  %front = select i1 %again, i32 %resumed, i32 %first
+  %marked = select i1 %from_back, i32 %first, i32 %front
+  call void %kernel(ptr %args, i32 %marked, i32 %stop, ptr %own_scratch)
   ret i32 %items
 none:
   ret i32 0
@@ -244,7 +249,8 @@ ready:
   br label %own
 own:
   %sum = phi i32 [ 0, %ready ], [ %sum.next, %own ], [ 0, %report ], [ 0, %idle ], [ 0, %sleep ]
-  %items = call i32 @run_some(ptr %me, i32 %index, i1 false)
+  %again = icmp ne i32 %sum, 0
+  %items = call i32 @run_some(ptr %me, i32 %index, i1 false, i1 %again)
   %sum.next = add i32 %sum, %items
   %drained = icmp eq i32 %items, 0
   br i1 %drained, label %tally, label %own
@@ -260,7 +266,7 @@ steal:
   %ahead = add i32 %index, %distance
   %victim = urem i32 %ahead, %size
   %from = getelementptr %Team, ptr %team, i64 0, i32 5, i32 %victim
-  %stolen = call i32 @run_some(ptr %from, i32 %index, i1 true)
+  %stolen = call i32 @run_some(ptr %from, i32 %index, i1 true, i1 false)
   %bare = icmp eq i32 %stolen, 0
   br i1 %bare, label %move_on, label %report
 move_on:

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from qnn.codegen.kernel.gemm_cost import Shape
 from qnn.codegen.kernel.guarded.strip import Strip, steps_of
 from qnn.codegen.kernel.guarded.weights import STEPS, TERMS
-from qnn.codegen.plan.views import ceil_div
+from qnn.codegen.plan.views import aligned, ceil_div
 from qnn.codegen.target import Isa
 
 #: With the weights, a word and a product, this tile takes 16 registers.
 _PIXELS, _VECTORS = 6, 2
 _MAX_BLOCKS = 4
-_MAX_STRIP_PIXELS = 96
+_MAX_STRIP_PIXELS = 102
+#: Counts of strips that are worth one more, for threads to share them evenly.
+_UNEVEN = (3, 5, 7)
 #: The instructions to guard one record, unsigned and signed, with a usual share of second tries.
 _GUARD = (24, 40)
 #: Values that fill their range fail often. They are likely before a projection to this few filters,
@@ -48,6 +50,9 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
     fit = isa.target.l2_bytes // 3 // (records * strip.record_bytes)
     capacity = max(min(fit, _MAX_STRIP_PIXELS) // _PIXELS, 2) * _PIXELS
     strips, (tiles, rest) = ceil_div(count, capacity), divmod(count, _PIXELS)
+    if strips in _UNEVEN:
+        capacity = aligned(ceil_div(count, strips + 1), _PIXELS)
+        strips = ceil_div(count, capacity)
 
     def tile(pixels: int) -> float:
         sums = _VECTORS * (2 * steps + records * (1 + signed))
@@ -58,5 +63,8 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
     for blocks in range(1, min(ceil_div(needed, _VECTORS), _MAX_BLOCKS) + 1):
         width = _VECTORS * blocks
         finish = (width * tail + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
-        panel = blocks * block + count * finish + strips * _PER_PANEL
-        yield Layout((guard + ceil_div(needed, width) * panel) * risk, strip, blocks, capacity)
+        panels, panel = ceil_div(needed, width), blocks * block + count * finish
+        # One of two threads would wait for an odd work item. That counts for a quarter.
+        waiting = strips * panels % 2 / strips / 4
+        cycles = guard + (panels + waiting) * (panel + strips * _PER_PANEL)
+        yield Layout(cycles * risk, strip, blocks, capacity)

@@ -143,7 +143,7 @@ class GuardedGemm(KernelPlan):
             first, filter_ = fn.times(index, share), self.panels.start(fn, panel)
             count = fn.at_most(fn.add(pixels, fn.times(first, -1)), share)
             item = fn.add(fn.times(index, self.panels.count), panel)
-            begins = fn.compare_indices("eq", item, fn.as_index("%begin"))
+            begins = frame.starts_afresh(item)
             with fn.when(fn.pure(f"or i1 {begins}, {fn.compare_indices('eq', panel, 0)}")):
                 self._guard(frame, work, first, count)
             self._start(frame, starts, filter_)
