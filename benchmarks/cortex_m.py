@@ -4,7 +4,8 @@
 
 It runs the example program under qemu, which logs each block of code as it enters it. A load is an
 instruction that reads memory, however many bytes. Neither count is one of cycles. "exact" compares
-the outputs for random inputs with the interpreter's.
+the outputs for random inputs with those of the reference runtime itself or, for a model that is
+not TFLite's, with the interpreter's.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import numpy as np
 import qnn
 from qnn.cli.output import table
 from tests.support.c_programs import PLATFORMS, run
+from tests.support.tflite import oracle
 
 LOAD = re.compile(r"v?(ld|pop)|tb[bh]")
 
@@ -54,15 +56,23 @@ def count(program, log):
     return instructions, loads
 
 
-def measure(graph, platform, ram):
+def example(path, reference):
+    """A model's graph, inputs for it, and the outputs that they must give."""
+    is_tflite = path.suffix == ".tflite"
+    graph = qnn.load(path, **({"reference": reference} if is_tflite else {}))
     random = np.random.default_rng(0)
     shapes = [[size if isinstance(size, int) else 1 for size in x.shape] for x in graph.inputs]
     inputs = [
         random.integers(-128, 128, shape).astype(x.dtype)
         for shape, x in zip(shapes, graph.inputs, strict=True)
     ]
+    if is_tflite:
+        return graph, inputs, oracle.run(path.read_bytes(), inputs, reference)
     expected = qnn.interpret(graph, *inputs)
-    expected = expected if isinstance(expected, tuple) else [expected]
+    return graph, inputs, expected if isinstance(expected, tuple) else [expected]
+
+
+def measure(graph, inputs, expected, platform, ram):
     with tempfile.TemporaryDirectory() as name:
         folder, budget = Path(name), {"ram": ram} if ram else {}
         built = qnn.build(graph, folder, triple=platform.triple, target=platform.target, **budget)
@@ -85,11 +95,9 @@ def main():
     args = parser.parse_args()
     rows = []
     for path in args.models:
-        graph = qnn.load(
-            path, **({"reference": args.reference} if path.suffix == ".tflite" else {})
-        )
+        case = example(path, args.reference)
         for name in args.platform or ["dsp", "helium"]:
-            rows.append([path.stem, name, *measure(graph, PLATFORMS[name], args.ram)])
+            rows.append([path.stem, name, *measure(*case, PLATFORMS[name], args.ram)])
     print(table(["model", "platform", "instructions", "loads", "flash", "RAM", "exact"], rows))
 
 

@@ -64,12 +64,15 @@ def test_the_example_gives_the_interpreters_outputs(name, tmp_path):
     assert not [name for kind, name in symbols if kind == "U" and not re.fullmatch(allowed, name)]
 
 
+_BOARDS = ("cortex-m0", "cortex-m4", "cortex-m55")
+
+
 @pytest.mark.parametrize("model", ["mlperf_kws_int8", "tflm_mnist_lstm_int8"])
-@pytest.mark.parametrize("name", ["host", "neon", "neondot", "i8mm", "cortex-m4"])
+@pytest.mark.parametrize("name", ["host", "neon", "neondot", "i8mm", *_BOARDS])
 def test_a_real_model_gives_its_references_outputs(model, name, corpus, tmp_path):
     platform, data = available(name), (corpus / f"models/{model}.tflite").read_bytes()
-    reference = "tflite-micro" if name == "cortex-m4" else "litert"
-    pytest.importorskip("tflite_micro" if name == "cortex-m4" else "ai_edge_litert")
+    reference = "tflite-micro" if name in _BOARDS else "litert"
+    pytest.importorskip("tflite_micro" if name in _BOARDS else "ai_edge_litert")
     graph = qnn.load(data, reference=reference)
     built = qnn.build(graph, tmp_path, target=platform.target, triple=platform.triple)
     program = platform.link(built)
