@@ -39,6 +39,8 @@ class Target:
     #: The data caches of one core, which tiles and blocks of weights are sized for.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 1 << 20
+    #: Whether float additions have ports of their own, beside those of the multiply-adds.
+    spare_adders: bool = False
     #: For a microcontroller: memory is scarcer than time, and 8-bit data is never widened.
     small: bool = False
     #: Whether `qnn.build` takes it for these triples when no target is named.

@@ -105,13 +105,31 @@ class Frame:
         if self._items == 1:
             yield [0] * len(sizes)
             return
-        begin = self.fn.pure(f"and i32 %begin, {RESUMED - 1}") if self._may_resume else "%begin"
-        with self.fn.loop(self.fn.as_index("%end"), start=self.fn.as_index(begin)) as loop:
+        begin, end = self._share()
+        with self.fn.loop(end, start=begin) as loop:
             yield self.fn.unravel(loop.index, sizes)
+
+    def _share(self) -> tuple[Index, Index]:
+        begin = self.fn.pure(f"and i32 %begin, {RESUMED - 1}") if self._may_resume else "%begin"
+        return self.fn.as_index(begin), self.fn.as_index("%end")
 
     def starts_afresh(self, item: Index) -> str:
         """Whether scratch memory lacks what the work item before this one left there."""
         return self.fn.pure(f"icmp eq i32 {self.fn.as_word(item)}, %begin")
+
+    @contextmanager
+    def runs(self, sizes: Sequence[Size], last: int) -> Iterator[tuple[list[Index], Index, Index]]:
+        """Like `items` with one more axis, of which this gives the thread's range.
+
+        So neighbouring items that fall to one thread can share their preparation.
+        """
+        fn, self._items = self.fn, dims.product([*sizes, last])
+        begin, end = self._share()
+        stop = fn.quotient(fn.add(end, last - 1), last)
+        with fn.loop(stop, start=fn.quotient(begin, last)) as loop:
+            first = fn.times(loop.index, last)
+            start = fn.subtract(begin, fn.at_most(begin, first))
+            yield fn.unravel(loop.index, sizes), start, fn.at_most(fn.subtract(end, first), last)
 
     def finish(self) -> Code:
         self.fn.do("ret void")

@@ -4,6 +4,8 @@ from qnn.codegen.kernel.attention.plan import Attention
 from qnn.codegen.kernel.blocked.gather import BlockedRows
 from qnn.codegen.kernel.blocked.product import BlockedProduct
 from qnn.codegen.kernel.border import Border
+from qnn.codegen.kernel.chunked.paired import PairedGemm
+from qnn.codegen.kernel.chunked.sparse import SparseGemm
 from qnn.codegen.kernel.counting import Iota, Sizes
 from qnn.codegen.kernel.depthwise.paired import PairedDepthwise
 from qnn.codegen.kernel.depthwise.zipped import Depthwise
@@ -22,6 +24,8 @@ from qnn.codegen.plan.call import KernelPlan
 
 KERNELS: tuple[type[KernelPlan], ...] = (
     Gemm,
+    PairedGemm,
+    SparseGemm,
     GuardedGemm,
     MatrixUnitGemm,
     Winograd,

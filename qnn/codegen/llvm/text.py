@@ -284,6 +284,16 @@ class Function:
             return a if factor else 0
         return self.pure(f"mul nsw {self.index_type} {a}, {factor}")
 
+    def subtract(self, a: Index | Size, b: Index | Size) -> Index:
+        return self.add(a, self.times(b, -1))
+
+    def quotient(self, a: Index | Size, by: Index | Size) -> Index:
+        """Of indices that are not negative."""
+        a, by = self.index(a), self.index(by)
+        if isinstance(a, int) and isinstance(by, int):
+            return a // by
+        return a if by == 1 else self.pure(f"udiv {self.index_type} {a}, {by}")
+
     def at_most(self, a: Index | Size, limit: Index | Size) -> Index:
         a, limit = self.index(a), self.index(limit)
         if isinstance(a, int) and isinstance(limit, int):

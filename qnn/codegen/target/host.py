@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 from qnn.codegen import llvm
@@ -35,7 +36,9 @@ def resolve(target: str | Target) -> Target:
     if isinstance(target, Target):
         return target
     if target == "native":
-        return next(_runnable())
+        # Together, these features mean AMD's Zen 3 or later.
+        is_zen = _architecture() == "x86_64" and {"sse4a", "vaes"} <= set(llvm.host_features())
+        return attrs.evolve(next(_runnable()), spare_adders=True) if is_zen else next(_runnable())
     here = (each for each in registered_targets() if _architecture() in each.architectures)
     return next((each for each in here if each.name == target), None) or find_target(target)
 

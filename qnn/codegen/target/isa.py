@@ -56,6 +56,8 @@ class Isa:
         self.matrix_steps: tuple[DotStep, ...] = ()
         self.word_step = DotStep(INT16, INT16, INT32, 2, portable_dot, 2, 1)
         self.float_step = DotStep(FLOAT32, FLOAT32, FLOAT32, 1, portable_dot, 2, 1)
+        #: For large float products, if adders would otherwise idle beside the multipliers.
+        self.paired_step: DotStep | None = None
 
     def finish(self) -> None:
         """Refuse a step that the kernels would feed the wrong types, and fill in defaults."""

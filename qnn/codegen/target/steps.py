@@ -215,3 +215,40 @@ class ChainStep(DotStep):
                 index = pixel * vectors + vector
                 totals[index] = self.flush(fn, totals[index], partial)
         return totals
+
+
+#: Takes two totals, two terms of a pixel, and their weights for either total.
+Pair = Callable[[Function, Sequence[Vec], Sequence[Vec], Sequence[Vec]], list[Vec]]
+
+
+def portable_pair(
+    fn: Function, totals: Sequence[Vec], x: Sequence[Vec], w: Sequence[Vec]
+) -> list[Vec]:
+    plain = portable_dot(fn, portable_dot(fn, totals[0], x[0], w[0]), x[1], w[1])
+    sums = fn.binary("fadd", x[0], w[3]), fn.binary("fadd", x[1], w[2])
+    return [plain, portable_dot(fn, totals[1], *sums)]
+
+
+@attrs.frozen(kw_only=True)
+class PairedStep(DotStep):
+    """Four float steps of a tile that is two vectors wide, as `kernel.paired` lays them out.
+
+    The first vector pairs the terms 0 and 2, and the second 1 and 3. The other half of the products
+    are plain, which keeps adders and multipliers equally busy.
+    """
+
+    pair: Pair
+
+    def twin(self) -> Self:
+        return attrs.evolve(self, pair=portable_pair)
+
+    def multiply(self, fn: Function, totals: Sequence[Vec], at: Operands) -> list[Vec]:
+        totals, lanes = list(totals), totals[0].lanes
+        for vectors in (1, 0), (0, 1):
+            steps = vectors[1], vectors[1] + 2
+            for pixel in range(len(at.pixels)):
+                x = [self.word(fn, at, step, pixel, lanes) for step in steps]
+                w = [self.weights(fn, at, step, each, lanes) for each in vectors for step in steps]
+                plain, paired = (2 * pixel + vector for vector in vectors)
+                totals[plain], totals[paired] = self.pair(fn, [totals[plain], totals[paired]], x, w)
+        return totals

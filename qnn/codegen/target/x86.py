@@ -8,13 +8,23 @@ from qnn import triples
 from qnn.codegen.llvm.text import Function, Pointer, Vec, like, splat
 from qnn.codegen.target.amx import Amx
 from qnn.codegen.target.isa import GENERIC, FloatUnit, TowardZero
-from qnn.codegen.target.steps import ChainStep, DotStep, portable_dot
+from qnn.codegen.target.steps import ChainStep, DotStep, PairedStep, portable_dot
 from qnn.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from qnn.target import Target, define_target
 
 _TOWARD_ZERO = "i32 11"
 _CURRENT_ROUNDING = "i32 4"
 _MXCSR_TOWARD_ZERO = 0x6000
+
+
+def _pair(fn: Function, totals: Sequence[Vec], x: Sequence[Vec], w: Sequence[Vec]) -> list[Vec]:
+    """In assembly, since LLVM reorders these and spills: the tile leaves no register free."""
+    plain = "vfmadd231ps $8, $2, $0; vfmadd231ps $9, $3, $0"
+    paired = "vaddps $11, $2, $2; vaddps $10, $3, $3; vfmadd231ps $2, $3, $1"
+    code = f'asm sideeffect "{plain}; {paired}", "=&x,=&x,=&x,=&x,0,1,2,3,x,x,x,x"'
+    four = f"{{{', '.join([totals[0].type] * 4)}}}"
+    result = fn.emit(f"call {four} {code}({', '.join(map(str, [*totals, *x, *w]))})")
+    return [totals[0]._replace(ref=fn.emit(f"extractvalue {four} {result}, {at}")) for at in (0, 1)]
 
 
 class X86(FloatUnit):
@@ -38,6 +48,10 @@ class X86(FloatUnit):
             self.word_step = attrs.evolve(self.word_step, emit=self._vnni, cost=1, temporaries=0)
             self.byte_step = DotStep(UINT8, INT8, INT32, 4, self._vnni)
             self.matrix_steps = (self.byte_step,)
+        if target.spare_adders and not self.wide:
+            floats = FLOAT32, FLOAT32, FLOAT32
+            # Measured on Zen 3, beside the estimate of a plain step.
+            self.paired_step = PairedStep(*floats, 1, portable_dot, 0.8, span=4, pair=_pair)
 
     def _chain(self, span: int) -> ChainStep:
         def halves(fn: Function, x: Vec, w: Vec) -> Vec:

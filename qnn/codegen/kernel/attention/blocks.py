@@ -12,15 +12,7 @@ from qnn import dtypes
 from qnn.codegen.emit import access
 from qnn.codegen.emit.access import Point
 from qnn.codegen.emit.frame import Frame
-from qnn.codegen.kernel.attention.products import (
-    KEYS,
-    Matrix,
-    Products,
-    Tiles,
-    covering,
-    less,
-    quotient,
-)
+from qnn.codegen.kernel.attention.products import KEYS, Matrix, Products, Tiles, covering
 from qnn.codegen.kernel.attention.softmax import LANES, Softmax
 from qnn.codegen.llvm.text import Index, Pointer, Vec, like, splat
 from qnn.codegen.plan.views import View, aligned, ceil_div
@@ -50,11 +42,11 @@ def emit_attention(frame: Frame, layer: nn.Attention, tiles: Tiles, operands: Op
     runs = dims.maximum(ceil_div(count, most), dims.minimum(ceil_div(2 * count, most + 1), 2))
     with frame.items([*outer, runs]) as (*head, run):
         first, end = (
-            quotient(fn, fn.times(fn.add(run, step), count), fn.index(runs)) for step in (0, 1)
+            fn.quotient(fn.times(fn.add(run, step), count), fn.index(runs)) for step in (0, 1)
         )
         most = min(most, count) if isinstance(count, int) else most
         item = _Item(frame, layer, tiles, operands, head, fn.times(first, tiles.rows), most)
-        item.emit(less(fn, end, first))
+        item.emit(fn.subtract(end, first))
 
 
 class _Item:
@@ -102,7 +94,7 @@ class _Item:
                 count = self._within(self._index(self.tile_lengths, tile.index), key)
                 with fn.when(fn.compare_indices("ne", count, 0)):
                     self._tile(fn.times(tile.index, self.rows), key, count)
-        remaining = less(fn, self._row_count(), self.first_row)
+        remaining = fn.subtract(self._row_count(), self.first_row)
         with fn.loop(fn.at_most(fn.times(tiles, self.rows), remaining)) as loop:
             self._finish(loop.index)
 
@@ -123,7 +115,7 @@ class _Item:
 
     def _within(self, length: Index, first: Index) -> Index:
         """How many of the first `length` keys lie in the block that begins at `first`."""
-        return self.fn.at_most(less(self.fn, length, self.fn.at_most(length, first)), KEYS)
+        return self.fn.at_most(self.fn.subtract(length, self.fn.at_most(length, first)), KEYS)
 
     def _start(self, row: Index) -> Vec:
         """Set a row up, and return how many keys it sees."""
@@ -165,7 +157,7 @@ class _Item:
         places = [
             fn.advance(self._place(x, row), key, x.strides[-1] * x.dtype.itemsize) for x in masks
         ]
-        whole = quotient(fn, seen, lanes)
+        whole = fn.quotient(seen, lanes)
         loops = (0, whole, lanes), (fn.times(whole, lanes), seen, 1)
         for start, stop, width in loops if masks or self.layer.softcap else ():
             with fn.loop_if_any(stop, (), start) as loop:
@@ -180,7 +172,7 @@ class _Item:
                     else:
                         x = fn.binary("fadd", x, entries)
                 fn.store(self.scores.at(fn, own, column), x)
-        unseen = covering(fn, less(fn, fn.times(groups, LANES), seen), LANES)
+        unseen = covering(fn, fn.subtract(fn.times(groups, LANES), seen), LANES)
         with fn.loop_if_any(unseen, (), 0) as loop:
             column = fn.add(seen, fn.times(loop.index, LANES))
             fn.store(self.scores.at(fn, own, column), splat(-math.inf, FLOAT32, LANES))

@@ -42,18 +42,8 @@ class Matrix:
         return fn.advance(fn.advance(self.start, row, self.stride), column, 4)
 
 
-def quotient(fn: Function, x: Index, by: Index) -> Index:
-    if isinstance(x, int) and isinstance(by, int):
-        return x // by
-    return x if by == 1 else fn.pure(f"udiv {fn.index_type} {x}, {by}")
-
-
 def covering(fn: Function, count: Index, size: int) -> Index:
-    return quotient(fn, fn.add(count, size - 1), size)
-
-
-def less(fn: Function, x: Index, y: Index) -> Index:
-    return fn.add(x, fn.times(y, -1))
+    return fn.quotient(fn.add(count, size - 1), size)
 
 
 class Products:
@@ -112,7 +102,7 @@ class Products:
             totals = [splat(0, FLOAT32, lanes)] * (self.tiles.rows * vectors)
             done: Index = 0
             for keys in (_UNROLLED, 1) if self.tiles.packs else (1,):
-                trips = quotient(fn, less(fn, count, done), keys)
+                trips = fn.quotient(fn.subtract(count, done), keys)
                 with fn.loop_if_any(trips, totals, 0) as loop:
                     key = fn.add(fn.times(loop.index, keys), done)
                     for step in range(keys):
@@ -169,7 +159,7 @@ class Products:
         With `ragged`, a last panel has code of its own, in which the last key repeats.
         """
         fn, stride = self.fn, self._key_stride
-        whole = quotient(fn, count, self.panel) if ragged else covering(fn, count, self.panel)
+        whole = fn.quotient(count, self.panel) if ragged else covering(fn, count, self.panel)
         with fn.loop_if_any(whole, (), 0) as loop:
             base = fn.advance(self._keys, first := fn.times(loop.index, self.panel), stride)
             yield first, lambda key: base.plus(key * stride)
