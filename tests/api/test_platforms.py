@@ -13,9 +13,11 @@ import qnn
 from qnn.api import inspection
 from qnn.cli import main
 from tests.api.test_building import assorted, available
+from tests.api.test_ram import BLOCKS
 from tests.support import small_graphs as graphs
 from tests.support.c_programs import EXAMPLES, run
 from tests.support.native import TARGETS, Case
+from tests.support.random_chains import random_chain
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,33 @@ def test_the_flash_reported_is_that_of_the_linked_code(name, flags, tmp_path):
     linked = int(run(["size", tmp_path / "linked"]).splitlines()[1].split()[0])
     assert built.routine_bytes > 0.05 * linked
     assert built.flash_bytes == pytest.approx(linked, rel=0.025)
+
+
+_STACK_PROBE = """
+#include <stdio.h>
+#include "model.h"
+#define ALIGNED __attribute__((aligned(MODEL_ALIGNMENT)))
+static char arena[MODEL_ARENA_BYTES] ALIGNED, x[MODEL_INPUT_0_BYTES] ALIGNED;
+static char y[MODEL_OUTPUT_0_BYTES] ALIGNED;
+int main(void) {
+    volatile unsigned *top;
+    int depth = 1000;
+    __asm__ volatile("mov %0, sp" : "=r"(top));
+    for (int at = 1; at <= depth; at++) top[-at] = 0xA5C3F00D;
+    model_run((void *)x, (void *)y, arena, 0, 0, 0);
+    while (top[-depth] == 0xA5C3F00D) depth--;
+    return printf("%d", 4 * depth) < 0;
+}
+"""
+
+
+@pytest.mark.parametrize("name", ["cortex-m0", "cortex-m4f", "helium"])
+def test_the_stack_reported_is_a_near_bound(name, tmp_path):
+    platform, (graph, _) = available(name), random_chain(1, BLOCKS)
+    built = qnn.build(graph, tmp_path, triple=platform.triple)
+    built.example.write_text(_STACK_PROBE)
+    used = int(run(platform.command(platform.link(built), []), cwd=tmp_path))
+    assert used <= built.stack_bytes <= used + 256
 
 
 @pytest.mark.parametrize("triple", ["thumbv7em-none-eabi", "aarch64-linux-gnu"])

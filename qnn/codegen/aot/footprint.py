@@ -1,5 +1,6 @@
 """How much flash and stack an object file needs."""
 
+import functools
 import json
 import re
 from importlib import resources
@@ -12,9 +13,7 @@ from qnn.codegen.aot.bundle import Bundle
 
 #: The sections that are loaded, as ELF, Mach-O, COFF and WebAssembly name them.
 _LOADED = re.compile(r"[._]+(text|s?rodata|rdata|const|literal|eh_frame)|CODE|DATA")
-#: The header's function calls the program's, which calls a kernel. Open sizes add a level.
-_CALL_DEPTH = 3
-#: An allowance for what a kernel calls in turn: libgcc's arithmetic, or a routine of sums.
+#: An allowance for libgcc's arithmetic.
 _LIBGCC_STACK = 128
 
 
@@ -45,11 +44,16 @@ def routine_bytes(bundle: Bundle, code: bytes) -> int:
     return sum(int(size) for size, *users in map(str.split, members) if called.intersection(users))
 
 
+def _callees(llvm_ir: str) -> dict[str, set[str]]:
+    """For each function, those of the module that it calls or hands to another to call."""
+    bodies = dict(re.findall(r"^define [^@]*@([\w.]+)(.*?)^}", llvm_ir, re.M | re.S))
+    return {name: bodies.keys() & re.findall(r"@([\w.]+)", body) for name, body in bodies.items()}
+
+
 def layers(bundle: Bundle, code: bytes) -> tuple[Layer, ...]:
     symbols, found = elf.symbols(code), []
     unclaimed = {name: symbol.size for name, symbol in symbols.items()}
-    bodies = re.findall(r"^define [^@]*@([\w.]+)(.*?)^}", bundle.program.llvm_ir, re.M | re.S)
-    callees = {name: re.findall(r"call void @([\w.]+)", body) for name, body in bodies}
+    callees = _callees(bundle.program.llvm_ir)
     for step in bundle.program.steps:
         own = (step.function, *callees.get(step.function, ()))
         size = sum(unclaimed.pop(name, 0) for name in own) if symbols else None
@@ -64,9 +68,18 @@ def stack_bytes(bundle: Bundle) -> int | None:
     # The frames of RISC-V's vector code grow with the length of the CPU's vectors.
     if not triple.startswith(("thumb", "riscv32")) or "v" in bundle.machine.requires:
         return None
-    functions = llvm.assembly(objects.module(bundle), bundle.machine).split(".Lfunc_end")
-    frames = map(_arm_frame if triple.startswith("thumb") else _riscv_frame, functions)
-    return sum(sorted(frames)[-_CALL_DEPTH - bool(bundle.bounds) :]) + _LIBGCC_STACK
+    module = objects.module(bundle)
+    callees, assembly = _callees(module), llvm.assembly(module, bundle.machine)
+    functions = re.findall(r"\.type\s+([\w.]+),.function(.*?)\.Lfunc_end", assembly, re.S)
+    frame_of = _arm_frame if triple.startswith("thumb") else _riscv_frame
+    frames = {name: frame_of(text) for name, text in functions}
+
+    @functools.cache
+    def depth(name: str) -> int:
+        between = frames["dispatch"] if "dispatch" in callees[name] else 0
+        return frames[name] + between + max(map(depth, callees[name]), default=0)
+
+    return max(map(depth, callees)) + _LIBGCC_STACK
 
 
 def _arm_frame(function: str) -> int:
