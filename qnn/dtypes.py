@@ -50,6 +50,12 @@ def as_dtype(dtype: DTypeLike) -> DType:
     return STORED[STORED.index(found)]
 
 
+@functools.cache
+def name_of(dtype: DType) -> str:
+    """NumPy works it out afresh each time, which is slow."""
+    return str(dtype)
+
+
 def carrier(dtype: DTypeLike) -> tuple[DType, int]:
     """Return the dtype of arrays that hold `dtype`, which may be narrow, and its bits."""
     if isinstance(dtype, str) and dtype in NARROW:

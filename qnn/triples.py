@@ -1,5 +1,6 @@
 """Triples, which name an architecture and a system, and have many spellings."""
 
+import functools
 import re
 
 from qnn.errors import TargetError
@@ -38,6 +39,7 @@ def _respelt(name: str, spellings: dict[str, str]) -> str:
     return name
 
 
+@functools.lru_cache(256)
 def architecture_of(triple: str) -> str:
     return _respelt(triple.partition("-")[0], _ARCHITECTURES)
 

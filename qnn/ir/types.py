@@ -285,7 +285,8 @@ class Tensor:
         return self.qtype.axis % self.rank
 
     def __repr__(self) -> str:
-        text = f"{self.qtype.name if self.qtype else self.dtype}[{', '.join(map(str, self.shape))}]"
+        element = self.qtype.name if self.qtype else dtypes.name_of(self.dtype)
+        text = f"{element}[{', '.join(map(str, self.shape))}]"
         if self.qtype is None:
             return text
         return f"{text}{{{repr(self.qtype).partition(', ')[2][:-1]}}}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import attrs
@@ -51,11 +52,11 @@ class Product:
     def axes(self) -> int:
         return len(self.epilogue.shape) - 1
 
-    @property
+    @functools.cached_property
     def terms(self) -> Size:
         return dims.product(count for count, _ in self.taps) * self.run
 
-    @property
+    @functools.cached_property
     def shape(self) -> gemm_cost.Shape:
         """What the tile is chosen for. An open axis counts as long: a short one has its own."""
         *_, height, width, filters = self.epilogue.shape
@@ -94,7 +95,7 @@ class Product:
         height, width, filters = self.shape[:3]
         return tile.cycles * (self._outputs / (height * width * filters))
 
-    @property
+    @functools.cached_property
     def _outputs(self) -> int:
         return typical(dims.product(self.epilogue.shape))
 

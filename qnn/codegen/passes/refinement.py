@@ -27,7 +27,10 @@ class _Refiner(Rewriter):
     rounding: TowardZero
 
     def visit(self, node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
-        return (self._refined(*rebuild(node, operands)),)
+        (kept,), user = rebuild(node, operands), self.sole_user(node.outputs[0])
+        if user and isinstance(user.op, prim.Add) and _TWO_OFFSETS.find(user.outputs[0]):
+            return (kept,)  # they merge, and then pass a clamp together or cancel out
+        return (self._refined(kept),)
 
     def apply(self, op: Op, *operands: Value) -> Value:
         """Build a node through the rules."""
@@ -80,6 +83,7 @@ _LIMITS = (prim.Min, prim.Max)
 _OFFSET, _FLOOR, _CEILING = (
     with_constant(op, "x", "c", 0) for op in (prim.Add, prim.Max, prim.Min)
 )
+_TWO_OFFSETS = with_constant(prim.Add, _OFFSET, "second", 0)
 _LINK = either(_OFFSET, _FLOOR, _CEILING)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -94,7 +95,7 @@ class Epilogue:
     def shape(self) -> Shape:
         return self.views[0].shape
 
-    @property
+    @functools.cached_property
     def cost(self) -> int:
         """Roughly, the instructions per vector."""
         pooled = [leaf for leaf in self.leaves.values() if isinstance(leaf, Pooled)]

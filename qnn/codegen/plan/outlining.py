@@ -197,7 +197,9 @@ class _Outline:
         key: object = value
         if data is not None and value.rank == 0:
             if immediate or _is_plain(data):
-                return Value(value.type, f"{value.dtype}({data.item()!r})", data=data)
+                return Value(
+                    value.type, f"{dtypes.name_of(value.dtype)}({data.item()!r})", data=data
+                )
             key = (data.dtype, data.tobytes())
         if key not in self._copies:
             if data is None:

@@ -1,6 +1,7 @@
 """The sizes at which costs are estimated. They steer choices, and never decide a result."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -11,17 +12,19 @@ from qnn.ir.graph import bodies
 LENGTH = 120
 _LONGEST = LENGTH << 10
 
-_sizes: ContextVar[dict[str, int] | None] = ContextVar("typical", default=None)
+_sizes: ContextVar[tuple[tuple[str, int], ...]] = ContextVar("typical", default=())
 
 
 def typical(size: Size) -> int:
     """The size itself if it is known, and otherwise a likely value, which is at least 1."""
     if not isinstance(size, Dim):
         return size
-    return max(_at(size, _sizes.get() or {}), 1)
+    return max(_at(size, _sizes.get()), 1)
 
 
-def _at(size: Size, chosen: dict[str, int]) -> int:
+@functools.lru_cache(1024)
+def _at(size: Size, sizes: tuple[tuple[str, int], ...]) -> int:
+    chosen = dict(sizes)
     return dims.Evaluation({name: chosen.get(name, LENGTH) for name in dims.names(size)})(size)
 
 
@@ -37,7 +40,7 @@ def sizes_of(graph: Graph) -> Iterator[None]:
                 length = _long_enough(name, own)
                 is_batch = axis == 0 and value.rank > 1 and length == LENGTH
                 chosen[name] = max(chosen.get(name, 1), 1 if is_batch else length)
-    token = _sizes.set(chosen)
+    token = _sizes.set(tuple(chosen.items()))
     try:
         yield
     finally:
@@ -50,8 +53,8 @@ def _extents(graph: Graph) -> set[Dim]:
 
 
 def _long_enough(name: str, extents: list[Dim]) -> int:
-    growing = [size for size in extents if _at(size, {name: _LONGEST}) >= LENGTH]
+    growing = [size for size in extents if _at(size, ((name, _LONGEST),)) >= LENGTH]
     length = LENGTH
-    while any(_at(size, {name: length}) < LENGTH // 2 for size in growing) and length < _LONGEST:
+    while any(_at(size, ((name, length),)) < LENGTH // 2 for size in growing) and length < _LONGEST:
         length *= 2
     return length

@@ -1,5 +1,6 @@
 """Reads a TFLite flatbuffer, trusting none of its offsets, lengths or indices."""
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -157,7 +158,7 @@ class _Reader:
         if code not in kinds:
             return {}, (), unknown
         options = self.fields(schema.as_table(union, kind))
-        defaults = self.fields(schema.empty_table(kind))
+        defaults = _defaults(kind)
         changed = tuple(field for field in options if options[field] != defaults[field])
         # LiteRT reads no table but the operator's own.
         return options if schema.takes(name, kind) else {}, changed, unknown
@@ -182,7 +183,7 @@ class _Reader:
     def tensor(self, table: Any, name: str, subgraph: Any) -> TensorInfo:
         shape = self.shape(table)
         signature = self.vector(table.ShapeSignatureAsNumpy())[: len(shape)]
-        type_name = schema.TYPES.get(table.Type(), f"type {table.Type()}")
+        type_name = schema.TYPES.get(table.Type()) or f"type {table.Type()}"
         data, quantization = self.constant(table, shape), table.Quantization()
         if quantization is not None:
             _require_known(quantization)
@@ -310,6 +311,11 @@ class _Reader:
             raise ModelError(f"it has {scales.size} scales, but {zeros.size} zero points")
         qtype = QType(dtype, scales, zeros[0] if (zeros == zeros[0]).all() else zeros, axis)
         return Tensor(shape, qtype).qtype
+
+
+@functools.cache
+def _defaults(kind: str) -> dict[str, Any]:
+    return _Reader(b"", None, 0).fields(schema.empty_table(kind))
 
 
 def _require_known(table: Any) -> None:
