@@ -13,7 +13,7 @@ import numpy as np
 
 from qnn.api.arguments import as_arrays
 from qnn.api.recipe import Recipe
-from qnn.codegen.jit import memory
+from qnn.codegen.jit import memory, runtime
 from qnn.codegen.jit.call import Binary, Binding, Executable, Function
 from qnn.codegen.target import host
 from qnn.dtypes import Array
@@ -129,7 +129,8 @@ class Dispatcher:
     @refusing_when_memory_ends()
     def _new_variant(self, shapes: Shapes) -> _Variant:
         sizes = _bind(self._inputs, shapes)
-        binary = self.recipe.binary(sizes)
+        with runtime.compiling_meanwhile(self.threads):
+            binary = self.recipe.binary(sizes)
         if self._state is None:
             initial = binary.program.initial_state
             self._state = (memory.copy_of(initial), initial)

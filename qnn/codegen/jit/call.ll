@@ -43,12 +43,14 @@
   i64,   ; 6 outputs
   ptr,   ; 7 first_arena
   ptr,   ; 8 add_arena
-  ptr,   ; 9 teams
+  ptr,   ; 9 teams, or null for one thread
   i32,   ; 10 team_size
   ptr,   ; 11 fallback
   ptr,   ; 12 errors
   ptr,   ; 13 input_error
-  ptr    ; 14 refuse_outputs
+  ptr,   ; 14 refuse_outputs
+  ptr,   ; 15 hold_team, of pool.ll
+  ptr    ; 16 parallel_for
 }
 
 declare ptr @PyArray_NewFromDescr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
@@ -259,9 +261,19 @@ start:
   %teams = load ptr, ptr %teams.at
   %team_size = load i32, ptr %team_size.at
   %memory = load ptr, ptr %memory.at
-  %team = call ptr @hold_team(ptr %teams, i32 %team_size)
+  %no_teams = icmp eq ptr %teams, null
+  br i1 %no_teams, label %go, label %gather
+gather:
+  %hold_team.at = getelementptr %Plan, ptr %plan, i64 0, i32 15
+  %hold_team = load ptr, ptr %hold_team.at
+  %held = call ptr %hold_team(ptr %teams, i32 %team_size)
+  br label %go
+go:
+  %team = phi ptr [ null, %start ], [ %held, %gather ]
   %alone = icmp eq ptr %team, null
-  %parallel_for = select i1 %alone, ptr null, ptr @parallel_for
+  %spread.at = getelementptr %Plan, ptr %plan, i64 0, i32 16
+  %spread = load ptr, ptr %spread.at
+  %parallel_for = select i1 %alone, ptr null, ptr %spread
   %thread = call ptr @PyEval_SaveThread()
   %status = call i32 %model(
       ptr %constants, ptr %memory, ptr %state, ptr %io, ptr %parallel_for, ptr %team)

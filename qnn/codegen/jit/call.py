@@ -95,6 +95,8 @@ class _Plan(ctypes.Structure):
         ("errors", ctypes.py_object),
         ("input_error", ctypes.py_object),
         ("refuse_outputs", ctypes.py_object),
+        ("hold_team", ctypes.c_void_p),
+        ("parallel_for", ctypes.c_void_p),
     )
 
 
@@ -185,13 +187,15 @@ class Binding:
             outputs=len(self._outputs),
             first_arena=ctypes.addressof(self._arenas.first),
             add_arena=self._arenas.add,
-            teams=pool.teams(executable.threads),
             team_size=executable.threads,
             fallback=fallback or _refuse,
             errors=program.errors,
             input_error=InputError,
             refuse_outputs=functools.partial(_refuse_outputs, self._outputs),
         )
+        if executable.threads > 1:
+            plan.teams, addresses = pool.teams(executable.threads), runtime.pool().addresses
+            plan.hold_team, plan.parallel_for = addresses["hold_team"], addresses["parallel_for"]
         plan.owners = (self, state, table)
         if self._grows or (self._open and ticks is not None):
             return functools.partial(self._call_growing, plan, state, ticks)

@@ -42,7 +42,7 @@ declare i32 @llvm.umin.i32(i32, i32)
 declare i32 @llvm.umax.i32(i32, i32)
 
 ; Take the first free team of a null-terminated list, or return null. The caller holds the GIL.
-define internal ptr @hold_team(ptr %teams, i32 %size) nounwind {
+define ptr @hold_team(ptr %teams, i32 %size) nounwind {
 entry:
   br label %next
 next:

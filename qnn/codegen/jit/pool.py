@@ -19,7 +19,7 @@ def teams(size: int) -> int:
     a call that finds every team taken runs alone.
     """
     if size not in _lists:
-        count = 0 if size == 1 else max(1, host.allowed_cores() // size)
+        count = max(1, host.allowed_cores() // size)
         blocks = [allocate_forever(_team_bytes(size) + _LINE) for _ in range(count)]
         aligned = (block + -block % _LINE for block in blocks)
         _lists.setdefault(size, (ctypes.c_void_p * (count + 1))(*aligned))

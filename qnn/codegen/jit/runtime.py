@@ -1,10 +1,12 @@
 """Compiles and links call.ll and pool.ll, once in a process."""
 
+import contextlib
 import ctypes
 import functools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any
 
@@ -14,6 +16,7 @@ from qnn.codegen import llvm
 from qnn.codegen.jit import cache, layouts
 from qnn.codegen.target import host
 from qnn.errors import TargetError
+from qnn.resources import beside
 from qnn.triples import architecture_of
 
 #: The spin-loop hint of each architecture. Arm's `yield` does nothing on most cores.
@@ -69,28 +72,45 @@ def read_ticks() -> int:
     return int(ctypes.CFUNCTYPE(ctypes.c_int64)(_library().addresses["ticks"])())
 
 
-def llvm_ir(architecture: str) -> str:
-    folder = resources.files(__package__)
-    return "\n".join(
-        [
-            f"%Head = type [{layouts.HEAD_WORDS} x i64]",
-            *(folder.joinpath(name).read_text() for name in ("call.ll", "pool.ll")),
-            "define internal void @pause() nounwind {",
-            _PAUSES.get(architecture, ""),
-            "ret void }",
-        ]
-    )
+def call_ir() -> str:
+    return f"%Head = type [{layouts.HEAD_WORDS} x i64]\n{_source('call.ll')}"
+
+
+def pool_ir(architecture: str) -> str:
+    pause = _PAUSES.get(architecture, "")
+    return f"{_source('pool.ll')}\ndefine internal void @pause() nounwind {{\n{pause}\nret void }}"
+
+
+def _source(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+@contextlib.contextmanager
+def compiling_meanwhile(threads: int) -> Iterator[None]:
+    """Let another core compile what calls on this many threads need, unless that is done."""
+    needed = [_library, pool] if threads > 1 else [_library]
+    with ThreadPoolExecutor(1) as executor:
+        for library in needed:
+            if not library.cache_info().currsize:
+                beside(executor, library)  # an error comes again when it is used
+        yield
 
 
 @functools.cache
 def _library() -> llvm.Library:
+    return _linked(call_ir(), ["call", "run", "ticks"])
+
+
+@functools.cache
+def pool() -> llvm.Library:
+    return _linked(pool_ir(architecture_of(llvm.host_triple())), ["hold_team", "parallel_for"])
+
+
+def _linked(text: str, exports: Sequence[str]) -> llvm.Library:
     if ctypes.sizeof(ctypes.c_void_p) != 8:
         raise TargetError("running a model needs a 64-bit Python; `qnn build` serves 32-bit CPUs")
-    machine = host.machine_for(host.resolve("generic"))
-    text = llvm_ir(architecture_of(machine.triple))
-    code = cache.object_code(text, machine)
-    library = llvm.Library(code, ["call", "run", "ticks"], _imports(text))
-    _immortal.append(library)
+    code = cache.object_code(text, host.machine_for(host.resolve("generic")))
+    _immortal.append(library := llvm.Library(code, exports, _imports(text)))
     return library
 
 

@@ -168,7 +168,7 @@ def test_a_model_runs_without_numpys_c_api():
 
 def test_code_for_windows_reaches_any_address_and_probes_its_stack():
     machine = Machine("x86_64-pc-windows-msvc", "x86-64").for_jit()
-    text = runtime.llvm_ir("x86_64")
+    text = runtime.call_ir() + runtime.pool_ir("x86_64")
     assert llvm.object_code(text, machine).startswith(b"\x7fELF")
     assembly = llvm.assembly(text, machine)
     assert "(%rip)" not in assembly
@@ -176,6 +176,7 @@ def test_code_for_windows_reaches_any_address_and_probes_its_stack():
 
 
 def test_the_runtime_compiles_for_an_arm_host():
-    text = llvm.assembly(runtime.llvm_ir("aarch64"), Machine("aarch64-unknown-linux-gnu", ""))
+    source = runtime.call_ir() + runtime.pool_ir("aarch64")
+    text = llvm.assembly(source, Machine("aarch64-unknown-linux-gnu", ""))
     assert "isb" in text
     assert "__aarch64_" not in text  # libgcc's atomics would not link
