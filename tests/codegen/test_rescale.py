@@ -7,7 +7,7 @@ import pytest
 
 import qnn
 from qnn.api import inspection
-from qnn.op.rounding import double_round
+from qnn.op.rounding import double_round, multiply, split_multiplier
 from tests.support.native import Case, every_family
 
 b = qnn.Builder()
@@ -81,3 +81,31 @@ def test_a_sum_of_two_rescaled_tensors_on_every_pair(target):
         b.saturate(double_round(t, np.array(1518500250), np.array(-18)), "int8") for t in totals
     ]
     case.check(outputs, target)
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512vnni"])
+@pytest.mark.parametrize("limit", [2**20, 2**22 + 1])
+def test_a_biased_sum_is_read_as_a_float_if_it_spans_23_bits_at_most(limit, target):
+    case, bias = Case(), np.int32([0, 5, -70_000, 999, -(2**29), 3, -1, 2**29])
+    multipliers, shifts = case.random((8,), "int64", 2**30, 2**31 - 1), [2, 5, 7, 8, 25, 6, 9, 24]
+    columns = [around_steps(int(m), s, 2**30) for m, s in zip(multipliers, shifts, strict=True)]
+    sums = np.clip(np.transpose(columns) - bias, -limit, limit)
+    x = b.clamp(case.given(sums.astype(np.int32, order="C")), -limit, limit) + bias
+    y = b.cast(b.clamp(double_round(x, multipliers, -np.array(shifts)), 0, 255), "uint8")
+    wanted = np.vectorize(exact)((sums + bias).astype(object), multipliers.astype(object), shifts)
+    case.check([y], target, [wanted.clip(0, 255)])
+    assert ("sitofp" in inspection.llvm_ir(qnn.Graph(case.values, [y]), target)) == (limit > 2**22)
+
+
+@every_family
+@pytest.mark.parametrize("low", [0, -128])
+def test_channels_whose_ratios_are_near_one_or_above(low, target):
+    case, ratios = Case(), np.array([0.003, 0.3, 0.5, 0.77, 1.0, 1.9, 5.3, 0.04])
+    sums = np.arange(-45_000, 45_000, dtype=np.int32)[:, None].repeat(8, 1)
+    x = b.clamp(case.given(sums), -(2**20), 2**20)
+    y = b.clamp(multiply(x, ratios, 1, qnn.Rounding.TFLITE_DOUBLE), low, 127)
+    multipliers, exponents = split_multiplier(ratios)
+    high = ((sums << exponents.clip(0)) * multipliers + 2**30) >> 31
+    right = (-exponents).clip(0)
+    wanted = np.sign(high) * ((np.abs(high) + (1 << right >> 1)) >> right)
+    case.check([b.cast(y, "int8")], target, [wanted.clip(low, 127)])

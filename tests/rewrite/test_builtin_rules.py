@@ -230,6 +230,10 @@ CASES = {
         "merge_limits": (b.min(b.min(i, 9), 5), b.min(i, 5)),
         "floor_before_ceiling": (b.max(b.min(i, 9), 5), b.min(b.max(i, 5), 9)),
         "halve_shift": (b.mulh_round(wide << 4, 2**30), wide << 3),
+        "round_twice_in_32_bits": (
+            b.shr_round((b.cast(i >> 9, "int64") * (2**30 + 1) + 2**29) >> 30, 2),
+            b.cast(b.shr_round(b.mulh_round(i >> 9 << 1, 2**30 + 1), 2), "int64"),
+        ),
     },
     "cheapen_rescales": {
         "cheapen_rescale": (

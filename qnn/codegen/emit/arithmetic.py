@@ -89,7 +89,7 @@ class Arithmetic:
             case ScaleWord():
                 return self._scale_word(op, *operands)
             case ScaleTrunc():
-                return self._scale_trunc(op.signed, *operands)
+                return self._scale_trunc(op, *operands)
             case ScaleWide():
                 return self._scale_wide(op.signed, *operands)
             case DotPair():
@@ -209,11 +209,11 @@ class Arithmetic:
         return fn.binary("sub", fn.binary("xor", whole, sign), sign)
 
     def _scale_trunc(
-        self, signed: bool, x: Vec, high: Vec, offset: Vec, low: Vec | None = None
+        self, op: ScaleTrunc, x: Vec, high: Vec, offset: Vec, low: Vec | None = None
     ) -> Vec:
         fn = self.fn
-        f = fn.convert("sitofp", x, FLOAT32)
-        if signed:
+        f = fn.bitcast(x, FLOAT32) if op.as_bits else fn.convert("sitofp", x, FLOAT32)
+        if op.signed:
             sign = fn.binary("and", fn.bitcast(x, UINT32), 2**31)
             offset = fn.bitcast(fn.binary("or", sign, fn.bitcast(offset, UINT32)), FLOAT32)
         small = offset if low is None else self.isa.fma(fn, f, low, offset)

@@ -73,13 +73,16 @@ class ScaleTrunc(_Int32):
 
     `low` is optional. If `signed`, the offset takes the sign of x. If `by_mode`, the conversion
     and the inner multiply-add round toward zero, and the whole kernel must run in that mode.
+    If `as_bits`, f has the bits of x instead.
     """
 
     name = "cpu.scale_trunc"
     signed: bool
     by_mode: bool
+    as_bits: bool = False
 
     def evaluate(self, x: Array, high: Array, offset: Array, low: Array | None = None) -> Array:
+        x = x.view(np.float32) if self.as_bits else x
         f = x.astype(np.float32)
         f = _toward_zero(f, x - f.astype(np.float64)) if self.by_mode else f
         small = start = np.copysign(offset, f) if self.signed else offset

@@ -262,3 +262,24 @@ def halve_shift(b: _Refiner, op: Op, x: Value, count: Any, c: Any) -> Answer:
     if not b.ranges[x].within(-(2 ** (31 - bits)), 2 ** (31 - bits) - 1):
         return b.decline("the shift may wrap")
     return prim.Shl()(x, const(bits - 1, INT32))
+
+
+_PRODUCT = with_constant(prim.Mul, of_dtype(match(prim.Cast, of_dtype("x", INT32)), INT64), "c", 1)
+_ROUNDED_ONCE = with_constant(prim.Shr, with_constant(prim.Add, _PRODUCT, "half", 1), "shift", 1)
+
+
+@NORMALIZE.rule(with_constant(prim.ShrRound, _ROUNDED_ONCE, "count", 1))
+def round_twice_in_32_bits(
+    b: _Refiner, op: Op, x: Value, c: Any, half: Any, shift: Any, count: Any
+) -> Answer:
+    """A rescale is lowered to 64 bits if any channel's ratio is 1 or more, lest its shift wrap."""
+    left, counts = 31 - shift.data, count.data
+    if not all(((each >= 0) & (each <= 30)).all() for each in (left, counts)):
+        return b.decline("a constant is out of range")
+    if (half.data != 2**30 >> left).any() or (c.data >> 31).any():
+        return b.decline("it is no rounded product with 31 bits")
+    if not Bounds(*(end * 2.0**left for end in b.ranges[x])).fit(INT32):
+        return b.decline("the shift may wrap")
+    shifted = b.apply(prim.Shl(), x, const(left, INT32))
+    high = b.apply(prim.MulhRound(), shifted, const(c.data, INT32))
+    return prim.Cast(INT64)(b.apply(op, high, const(counts, INT32)))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from qnn.codegen.passes.float_bits import lifted
 from qnn.codegen.passes.ops import ScaleFloor, ScaleTrunc, ScaleWide, ScaleWord
 from qnn.codegen.passes.ranges import Bounds, Ranges
 from qnn.codegen.target import TowardZero
@@ -27,7 +28,10 @@ _STEPS_AT_ONCE = 12_000
 
 @attrs.frozen(eq=False)
 class Rescale:
-    """(x * multiplier + addend - (2^31 if signed and x < 0 else 0)) >> shift, by channel."""
+    """(x * multiplier + addend - (2^31 if signed and x < 0 else 0)) >> shift, by channel.
+
+    A channel that shifts by 31 rounds only once, and has no term for the sign.
+    """
 
     x: Value
     multiplier: Array
@@ -62,6 +66,7 @@ _WIDENED = of_dtype(match(prim.Cast, of_dtype("x", INT32)), INT64)
 _BIASED = with_constant(prim.Add, with_constant(prim.Mul, _WIDENED, "multiplier", 1), "addend", 1)
 _SINGLE_ROUNDING = match(prim.Cast, with_constant(prim.Shr, _BIASED, "shift", 1), dtype=INT32)
 _RESCALE = either(_DOUBLE_ROUNDING, _SINGLE_ROUNDING)
+_BIASED_SUM = with_constant(prim.Add, "sum", "bias", 1)
 
 
 def match_rescale(value: Value) -> Rescale | None:
@@ -71,9 +76,10 @@ def match_rescale(value: Value) -> Rescale | None:
     multiplier, shift = (found[name].data.astype(INT64) for name in ("multiplier", "shift"))
     if "addend" not in found:
         count = np.where(multiplier == 0, 2, shift)
-        if not ((multiplier >= 0) & (count >= 1) & (count <= 31)).all():
+        if not ((multiplier >= 0) & (count >= 0) & (count <= 31)).all():
             return None
-        return Rescale(found["x"], multiplier, 2**30 + (1 << (30 + count)), 31 + count, True)
+        halves = 2**30 + (count > 0) * (1 << (30 + count))
+        return Rescale(found["x"], multiplier, halves, 31 + count, True)
     addend, lift = found["addend"].data, np.clip(32 - shift, 0, 31)
     usable = (multiplier >= 0) & (multiplier < 2**31 >> lift) & (shift > 0) & (shift < 63)
     if not (usable & (addend >= 0) & (addend < 1 << shift)).all():
@@ -87,6 +93,9 @@ def cheaper_form(
     """A value that equals `rescale + offset` once both are clamped to [low, high]."""
     low, high = low - offset, high - offset
     least, most = (bound.astype(INT64) for bound in ranges[rescale.x])
+    rounds_once = bool((rescale.shift == 31).any())
+    if rounds_once and low < 0:
+        return None
     first, last = (np.clip(rescale.at(x), low, high) for x in (least, most))
     # Negative inputs give at most 0 with or without the sign term.
     rescale = attrs.evolve(rescale, signed=rescale.signed and low < 0)
@@ -98,9 +107,11 @@ def cheaper_form(
             return form + offset if offset else form
     elif few and rounding in (TowardZero.BY_INSTRUCTION, TowardZero.BY_MODE):
         op = ScaleTrunc(low < 0, rounding is TowardZero.BY_MODE)
-        form = _float_form(op, rescale, first, last, range(low + 1, high + 1))
+        form = _float_form(op, rescale, first, last, range(low + 1, high + 1), Bounds(least, most))
         if form is not None:
             return form + offset if offset else form
+    if rounds_once:
+        return None
     return _integer_form(rescale, offset, first, last, Bounds(least, most), rounding)
 
 
@@ -145,27 +156,26 @@ def _low_word(addend: Array, dead: Array) -> int | None:
 
 
 def _float_form(
-    op: ScaleTrunc, rescale: Rescale, first: Array, last: Array, reached: range
+    op: ScaleTrunc, rescale: Rescale, first: Array, last: Array, reached: range, x: Bounds
 ) -> Value | None:
     """Both forms are monotone, so they are equal if they agree around each exact step."""
-    fields = (rescale.multiplier, rescale.addend, rescale.shift, first, last)
-    multiplier, addend, shift, first, last = map(np.atleast_1d, np.broadcast_arrays(*fields))
+    multiplier, addend, shift, first, last, *ends = _by_channel(rescale, first, last, x)
     live, signed = first != last, op.signed
-    if (shift[live] > 53).any() or (signed and (first[~live] != 0).any()):
+    if (shift[live] > 53).any() or (only := _only_results(signed, live, first, ends)) is None:
         return None
     exact = Rescale(rescale.x, multiplier[live], addend[live], shift[live], rescale.signed)
     ratio = np.where(live, multiplier / 2.0**shift, 0)
-    offset = np.where(live, addend / 2.0**shift, first + 0.5)
+    offset = np.where(live, addend / 2.0**shift, only + 0.5)
     high = ratio.astype(FLOAT32)
     high = np.where(high > ratio, np.nextafter(high, np.float32(0)), high)
     low, offset = (ratio - high).astype(FLOAT32), offset.astype(FLOAT32)
     if live.any():
-        ends = first[live], last[live]
-        single = _fit_single(_steps(exact, reached, *ends), ratio[live], signed)
+        single = _fit_single(_steps(exact, reached, first[live], last[live]), ratio[live], signed)
         if single is not None:
-            high[live], offset[live] = single
-            return op(rescale.x, _constant(high, FLOAT32), _constant(offset, FLOAT32))
-        steps = _steps(exact, reached, *ends)
+            floor, ceiling = only + 0.5, only + 1.0
+            high[live], floor[live], ceiling[live] = single
+            return _single_form(op, rescale.x, Bounds(*ends), high, floor, ceiling)
+        steps = _steps(exact, reached, first[live], last[live])
         mended = _fit_double(op, steps, ratio[live], high[live], low[live], offset[live])
         if mended is None:
             return None
@@ -173,21 +183,40 @@ def _float_form(
     return op(rescale.x, *(_constant(each, FLOAT32) for each in (high, offset, low)))
 
 
+def _single_form(
+    op: ScaleTrunc, x: Value, bounds: Bounds, factor: Array, floor: Array, ceiling: Array
+) -> Value:
+    biased, offset = _BIASED_SUM.find(x), (floor + ceiling) / 2
+    if biased and not op.signed and (found := lifted(bounds, factor, floor, ceiling)):
+        op, offset = attrs.evolve(op, as_bits=True), found[1]
+        x = biased["sum"] + _constant(biased["bias"].data + found[0], INT32)
+    return op(x, _constant(factor, FLOAT32), _constant(offset, FLOAT32))
+
+
+def _by_channel(rescale: Rescale, first: Array, last: Array, x: Bounds) -> list[Array]:
+    fields = (rescale.multiplier, rescale.addend, rescale.shift, first, last, x.low, x.high)
+    return list(map(np.atleast_1d, np.broadcast_arrays(*fields)))
+
+
+def _only_results(signed: bool, live: Array, first: Array, ends: list[Array]) -> Array | None:
+    """What a dead channel must give before the sign of x is applied. None if that sign varies."""
+    if signed and (~live & (first != 0) & (ends[0] < 0) & (ends[1] >= 0)).any():
+        return None
+    return np.where(signed & (ends[1] < 0), -first, first)
+
+
 def _wide_form(
     rescale: Rescale, first: Array, last: Array, reached: range, x: Bounds
 ) -> Value | None:
     """Proved as the float32 forms are."""
-    fields = (rescale.multiplier, rescale.addend, rescale.shift, first, last, x.low, x.high)
-    multiplier, addend, shift, first, last, *ends = map(np.atleast_1d, np.broadcast_arrays(*fields))
+    multiplier, addend, shift, first, last, *ends = _by_channel(rescale, first, last, x)
     live, op = first != last, ScaleWide(rescale.signed)
     ratio = np.where(live, multiplier / 2.0**shift, 0)
-    # A dead channel's x keeps to one side of zero, unless its one result is zero.
-    only = np.where(op.signed & (ends[1] < 0), -first, first)
+    if (only := _only_results(op.signed, live, first, ends)) is None:
+        return None
     offset = np.where(live, addend / 2.0**shift, only + 0.5) + op.BIAS
     size = np.maximum(*map(np.abs, ends))
     if (shift[live] > 53).any() or (size * ratio >= 2**18).any() or (size >= 2**31).any():
-        return None
-    if op.signed and (~live & (first != 0) & (ends[0] < 0) & (ends[1] >= 0)).any():
         return None
     exact = Rescale(rescale.x, multiplier[live], addend[live], shift[live], rescale.signed)
     for channels, steps, levels in _steps(exact, reached, first[live], last[live]):
@@ -231,10 +260,10 @@ def _steps(exact: Rescale, reached: range, first: Array, last: Array) -> Iterato
 
 def _fit_single(
     all_steps: Iterator[_Steps], ratio: Array, signed: bool
-) -> tuple[Array, Array] | None:
-    """Search for a float32 factor and offset with which one multiply-add is exact."""
+) -> tuple[Array, Array, Array] | None:
+    """Search for a float32 factor that makes one multiply-add exact, and its window of offsets."""
     nearest = ratio.astype(FLOAT32)
-    factors, offsets = nearest.copy(), np.zeros_like(nearest)
+    factors, floors, ceilings = nearest.copy(), np.zeros_like(ratio), np.zeros_like(ratio)
     for channels, steps, levels in all_steps:
         if np.abs(steps).max() >= 2**24:
             return None
@@ -247,13 +276,13 @@ def _fit_single(
             gaps = levels - steps * factor.astype(FLOAT64)[:, None]
             floor, ceiling = np.maximum(gaps.max(1), 0), np.minimum(gaps.min(1) + factor, 1)
             offset = ((floor + ceiling) / 2).astype(FLOAT32)
-            factors[pending], offsets[pending] = factor, offset
+            factors[pending], floors[pending], ceilings[pending] = factor, floor, ceiling
             if not (left := ~((floor <= offset) & (offset < ceiling))).any():
                 break
             pending, steps, levels = pending[left], steps[left], levels[left]
         else:
             return None
-    return factors, offsets
+    return factors, floors, ceilings
 
 
 def _fit_double(
