@@ -36,11 +36,15 @@ class Ranges:
         """Provide for the values that a run left in the table. False if it already does."""
         roomy = dict(self.ranges)
         for name in self._sizes.defined:
-            (low, high), value = roomy[name], values[name]
+            (low, high), value = self.ranges[name], values[name]
             if not low <= value <= high:
                 least, most = self._seen.get(name, (value, value))
                 self._seen[name] = min(least, value), max(most, value)
-                roomy[name] = 0, max(high, 2 * value)
+                # Sizes that grew alike are mostly one length. Each would stop a run of its own.
+                has_grown = low == 0 and high > FIRST_RANGE[1]
+                for other in self._sizes.defined:
+                    if other == name or (has_grown and self.ranges[other] == (low, high)):
+                        roomy[other] = 0, max(roomy[other][1], 2 * value)
         if roomy == self.ranges:
             return False
         self._provide(roomy, values)
