@@ -150,3 +150,10 @@ def test_a_profile_of_version_1_serves_operators_that_it_knows_by_other_steps(na
     x = np.random.default_rng(0).uniform(0.1, 0.9, graph.inputs[0].shape).astype("f")
     wanted, found = (np.array(qnn.interpret(each, x)) for each in (graph, quantized))
     assert np.linalg.norm(wanted - found) < 0.02 * np.linalg.norm(wanted)
+
+
+def test_an_op_whose_lowering_needs_a_size_is_profiled_whole():
+    x = qnn.input("x", (1, "height", 4, 1), "float32")
+    graph = qnn.Graph([x], [nn.Resize((1, 2, 4, 1), antialias=True)(x).named("y")])
+    profile = qnn.ptq.profile(graph, [np.full((1, 6, 4, 1), 3, np.float32)])
+    assert profile.tensors["y"].high == pytest.approx(3)

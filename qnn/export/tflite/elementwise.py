@@ -196,7 +196,8 @@ def reduce_stored(b: Builder, op: prim.Reduce, y: Tensor, x: Value) -> Value:
 
 @writes(nn.ArgMax, nn.ArgMin)
 def find_extreme(b: Builder, op: Any, y: Tensor, x: Value) -> Value:
-    need(x.dtype in (FLOAT32, INT8, UINT8, INT32), "float32, int32 or 8 bits")
+    x = b.cast(x, INT32) if x.dtype == INT16 else x
+    need(x.dtype in (FLOAT32, INT8, UINT8, INT32), "float32, or integers of at most 32 bits")
     need(y.dtype in (INT32, INT64) and not op.last, "the first extreme, as int32 or int64")
     axis = dims.normalize_axis(op.axis, x.rank)
     found = Tensor([size for at, size in enumerate(x.shape) if at != axis], y.dtype)

@@ -111,10 +111,16 @@ def transposed_convolution(
     bias = _checked_bias(op, y, x, w, bias)
     w = w if (op.groups, op.dilation) == (1, (1, 1)) else _spread(op, w)
     cuts, size = dims.static(op.padding[:2]), dims.static(w.shape[1:3])
-    image = dims.static(y.shape[1:3])
-    same = window.same_padding(image, size, op.strides, (1, 1))[:2] == cuts
+    given, image = dims.static(x.shape[1:3]), dims.static(y.shape[1:3])
+    # The kernel insists that a convolution of its result would have the size of its input.
+    same = window.same_padding(image, size, op.strides, (1, 1))[:2] == cuts and given == tuple(
+        -(-kept // stride) for kept, stride in zip(image, op.strides, strict=True)
+    )
     if not same:
-        image = tuple(kept + cut for kept, cut in zip(image, cuts, strict=True))
+        full = (np.array(given) - 1) * op.strides + size
+        image = tuple(np.maximum(np.add(image, cuts), full).tolist())
+        more = ((image - full) // op.strides).tolist()
+        x = b.pad(x, window.pad_widths((0, 0, *more)), x.qtype.zero_point if x.qtype else 0)
     whole = Tensor((y.shape[0], *image, y.shape[3]), y.element)
     options = {"stride_h": op.strides[0], "stride_w": op.strides[1], **_bias_type(x, bias)}
     options["padding"] = tflite.Padding.SAME if same else tflite.Padding.VALID

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
 
-from qnn.ir import Graph, Node, Value
+from qnn.ir import Graph, Node, Value, dims
 from qnn.ir.graph import nodes_behind
 from qnn.ir.node import next_serial
 from qnn.ir.rewrite import replay, rewrite
@@ -86,7 +86,10 @@ def _lowered(node: Node, operands: Sequence[Value]) -> tuple[Value, ...]:
         if not bias and op.groups == 1:
             return ()
         return (nn.Add()(op(x, w).named("conv"), *bias or [Builder().const(0, x.dtype)]),)
-    outcome = Lowerer().step(node, operands)
+    try:
+        outcome = Lowerer().step(node, operands)
+    except dims.OpenSizeError:  # the op stays whole, and is compiled for each value of the size
+        return ()
     return () if isinstance(outcome, Declined) else outcome[1]
 
 

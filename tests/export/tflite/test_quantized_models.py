@@ -74,6 +74,17 @@ def test_each_function(operator):
         assert_litert_agrees(graph, batch, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("operator", FUNCTIONS)
+def test_each_function_in_16_bits(operator):
+    x = qnn.input("x", (16, 8), "float32")
+    graph = qnn.Graph([x], [FUNCTIONS[operator](nets.dense("fc", x, 8))])
+    (batch,) = nets.data(graph, 1)
+    result = quantized(graph, [batch], io="float", precision="int16")
+    assert_litert_agrees(result, batch)
+    exact, got = qnn.interpret(graph, *batch), qnn.interpret(result, *batch)
+    assert np.linalg.norm(got - exact) <= 0.02 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("op", [nn.Lstm(), nn.Lstm(reverse=True, extras=("lengths",)), nn.Gru()])
 def test_a_recurrent_layer_is_unrolled(op):
     graph = nets.recurrent(op)
@@ -185,3 +196,14 @@ def test_the_graph_is_stored_and_goes_back_to_float(tmp_path):
     qnn.save(result, tmp_path / "m.qnn")
     assert str(qnn.load(tmp_path / "m.qnn")) == str(result)
     assert nets.error(classifier(), qnn.ptq.to_float(result), batches) < 0.02
+
+
+def test_a_divisor_that_rounds_to_zero_does_not_stop_litert():
+    x = qnn.input("x", (16, 8), "float32")
+    norm = nn.Clip(1e-6)(nn.Sqrt()(nn.Sum([1], keepdims=True)(nn.Square()(x))))
+    graph = qnn.Graph([x], [nn.Div()(x, norm)])
+    result = quantized(graph, nets.data(graph))
+    silence = as_ports(result, [np.zeros((16, 8), np.float32)])
+    (expected,) = oracle.run(assert_litert_agrees(result), silence)
+    np.testing.assert_array_equal(qnn.interpret(result, *silence), expected)
+    assert not result.outputs[0].qtype.to_real(expected).any()

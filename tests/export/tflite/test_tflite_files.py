@@ -121,3 +121,15 @@ def test_an_onnx_classifier_transposes_only_its_input():
     graph = qnn.Graph([x], [nets.dense("fc", rows, 7).named("y")])
     data = assert_litert_agrees(quantized(graph, nets.data(graph)))
     assert operators(data) == ["TRANSPOSE", "CONV_2D", "RESHAPE", "FULLY_CONNECTED"]
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("taps", [1, 2, 3, 4])
+def test_a_transposed_convolution_with_any_padding(stride, taps):
+    x = qnn.input("x", (1, 6, 5, 2), "float32")
+    w = qnn.const(np.random.default_rng(0).normal(size=(3, taps, taps, 2)), "float32")
+    cuts = [(top, 0, bottom, -bottom) for top in (0, 1, 2) for bottom in (-3, -1, 0, 1, 2)]
+    cuts += [(cut, cut, cut, cut) for cut in (1, 2)]
+    layers = (nn.Conv2dTranspose((stride, stride), each) for each in cuts)
+    graph = qnn.Graph([x], [layer(x, w, qnn.const([1, 2, 3], "float32")) for layer in layers])
+    assert_litert_agrees(quantized(graph, nets.data(graph)))

@@ -168,12 +168,20 @@ def multiply_by_reciprocal(b: FormBuilder, op: Op, x: Value, y: Value) -> Answer
         return arithmetic.Mul(b.out, b.rounding)(x, _constant(1 / y.data, x))
     if x.data is not None and x.qtype is None and are_activations(y):
         x = _constant(x.data, y)
+    if are_activations(y) and qtype_of(y).real_range[0] == 0:
+        # LiteRT fails the whole call if a divisor is zero, as a small norm is once it is rounded.
+        y = Clip(qtype_of(y).scale)(y)
     return nonlinear.Div(b.out)(x, y)
 
 
 @quantized_form(nn.SquaredDifference, arithmetic=TFLITE)
 def square_difference(b: FormBuilder, op: Op, x: Value, y: Value) -> Answer:
-    return nonlinear.SquaredDifference(b.out)(x, y)
+    if x.dtype != INT16:
+        return nonlinear.SquaredDifference(b.out)(x, y)
+    # LiteRT has no kernel for 16 bits.
+    root = QType(INT16, np.float32(math.sqrt(b.out.real_range[1]) / dtypes.qmax(INT16)))
+    difference = arithmetic.Sub(root, b.rounding)(x, y)
+    return arithmetic.Mul(b.out, b.rounding)(difference, difference)
 
 
 @quantized_form(nn.PRelu, arithmetic=TFLITE)

@@ -90,7 +90,7 @@ def logic(call: OnnxNode) -> Permuted:
 def invert(call: OnnxNode) -> Permuted:
     x = call.laid(0)
     dtype = x.stored.dtype
-    return x.like(x.stored ^ (True if dtype == BOOL else np.array(-1).astype(dtype)))
+    return x.like(b.raw(x.stored) ^ (True if dtype == BOOL else np.array(-1).astype(dtype)))
 
 
 @converter("BitShift")
@@ -107,6 +107,7 @@ def where(call: OnnxNode) -> Permuted:
 @converter("Mod")
 def modulo(call: OnnxNode) -> Permuted:
     def remainder(x: Value, y: Value) -> Value:
+        x, y = b.raw(x), b.raw(y)
         rest = _float_remainder(x, y) if x.dtype.kind == "f" else x - x / y * y
         if call.flag("fmod"):
             return rest
@@ -130,7 +131,7 @@ def _float_remainder(x: Value, y: Value) -> Value:
 def power(call: OnnxNode) -> Permuted:
     def raised(x: Value, y: Value) -> Value:
         if x.dtype.kind != "f":
-            return integers.power(x, y)
+            return integers.power(b.raw(x), y)
         exponent = b.cast(y, FLOAT32) if y.data is None else const(y.data, FLOAT32)
         if x.dtype == FLOAT64 and exponent.data is not None and exponent.data.tolist() == 2:
             return nn.Square()(x)
@@ -146,7 +147,7 @@ def power(call: OnnxNode) -> Permuted:
 @converter("Neg", "Abs", "Sign", ignores=("consumed_inputs",))
 def signed(call: OnnxNode) -> Permuted:
     laid = call.laid(0)
-    x = laid.stored
+    x = b.raw(laid.stored)
     if x.dtype.kind == "f":
         return laid.like({"Neg": nn.Neg(), "Abs": nn.Abs(), "Sign": nn.Sign()}[call.op_type](x))
     if call.op_type == "Sign":

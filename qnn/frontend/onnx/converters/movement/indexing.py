@@ -5,7 +5,7 @@ from qnn.errors import ModelError
 from qnn.frontend.onnx.call import OnnxNode
 from qnn.frontend.onnx.layout import Permuted, b, folded, reshaped
 from qnn.frontend.onnx.registry import converter
-from qnn.ir import Size, Value, const, dims
+from qnn.ir import Op, Size, Value, const, dims
 from qnn.op import nn
 from qnn.op.nn.movement.indices import from_front as counted_from_front
 from qnn.op.prim.scatter import Combination
@@ -61,15 +61,20 @@ def _reduction(call: OnnxNode) -> Combination:
     return _RENAMED.get(chosen, chosen)
 
 
+def _scattered(call: OnnxNode, op: Op) -> Value:
+    """The results of QuantizeLinear are plain integers here, whatever their scales."""
+    return op(b.raw(call.value(0)), call.value(1), b.raw(call.value(2)))
+
+
 @converter("ScatterElements", "Scatter")
 def scatter_elements(call: OnnxNode) -> Value:
     op = nn.ScatterElements(call.integer("axis", 0), _reduction(call), from_back=True)
-    return op(*map(call.value, range(3)))
+    return _scattered(call, op)
 
 
 @converter("ScatterND")
 def scatter_nd(call: OnnxNode) -> Value:
-    return nn.ScatterND(_reduction(call), from_back=True)(*map(call.value, range(3)))
+    return _scattered(call, nn.ScatterND(_reduction(call), from_back=True))
 
 
 @converter("OneHot")

@@ -75,7 +75,7 @@ def rotate(call: OnnxNode) -> Permuted:
 
 @converter("TensorScatter")
 def update_cache(call: OnnxNode) -> Value:
-    cache, update = call.value(0), call.value(1)
+    cache, update = b.raw(call.value(0)), b.raw(call.value(1))
     axis = dims.normalize_axis(call.integer("axis", -2), cache.rank)
     starts = call.optional(2) or b.broadcast(b.const(0, INT64), cache.shape[:1])
     circular = call.choice("mode", "linear", "circular") == "circular"

@@ -1,4 +1,4 @@
-"""An integer input has a QType only where every reader agrees on one."""
+"""ONNX's integers have no scales of their own. Each reader says what they mean, if anything."""
 
 import numpy as np
 import onnx.parser
@@ -27,3 +27,26 @@ def test_the_type_of_an_input(body, is_typed):
     graph, x = qnn.load(model.SerializeToString()), np.uint8([[0, 3], [200, 255]])
     assert graph.inputs[0].qtype == (qnn.QType("uint8", 0.5, 3) if is_typed else None)
     np.testing.assert_array_equal(qnn.interpret(graph, x), session(model).run(None, {"x": x})[0])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "BitwiseNot(a)",
+        "Neg(a)",
+        "Mod(a, b)",
+        "Max(a, b)",
+        "ScatterElements(a, at, b)",
+        'ScatterElements<reduction = "max">(a, at, b)',
+        "ScatterND(a, at, b)",
+    ],
+)
+def test_any_operator_takes_the_results_of_quantize(body):
+    at = "int64[2, 1] at" if "ND" in body else "int64[2] at"
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 19]>
+        g (float[2] x) => (int8[2] y)
+        <float s = {{0.5}}, float t = {{0.25}}, int8 z = {{3}}, {at} = {{1, 0}}>
+        {{ a = QuantizeLinear(x, s, z) b = QuantizeLinear(x, t, z) y = {body} }}""")
+    x = np.float32([-20, 7])
+    (expected,) = session(model).run(None, {"x": x})
+    np.testing.assert_array_equal(qnn.interpret(model.SerializeToString(), x), expected)
