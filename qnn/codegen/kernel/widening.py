@@ -15,15 +15,16 @@ from qnn.codegen.kernel.strip.product import weight_offset
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.target import Isa
 from qnn.dtypes import INT8, Array, DType
-from qnn.ir import Shape, Value
+from qnn.ir import Shape, Value, dims
 from qnn.op import prim
 
 
 def keeps_bytes(
     op: prim.Conv | prim.MatMul, x: DType, center: Value | None, w: Array, result: Shape, isa: Isa
 ) -> bool:
+    # Only strips store weights less an offset, and they take no open size.
     if isa.strip_dots and weight_offset(w, INT8) is not None:
-        return True
+        return w.dtype == INT8 or dims.is_static(result)
     runs = _runs(op, w)
     if (
         isinstance(op, prim.Conv)

@@ -94,7 +94,8 @@ class _Product:
                 w_zero = const(w_zero.data.reshape(-1, 1, 1, 1))
             # Strips take each channel as a group, which spares a microcontroller the repeats.
             multiplies = op.groups > 1 and w.shape[3] == 1 and w.shape[0] != op.groups
-            if multiplies and not self.isa.strip_dots:
+            known = w.data is not None and w.dtype.itemsize == 1 and dims.is_static(x.shape)
+            if multiplies and not (self.isa.strip_dots and known):
                 return self._without_multiplier(op, x, w, x_zero, w_zero)
         narrow = max(x.dtype.itemsize, w.dtype.itemsize) <= 2
         if narrow and w.data is not None and w_zero.data is not None:
