@@ -17,6 +17,8 @@ from qnn.op.support.checks import require
 
 #: The table grows with the square of the length.
 _MAX_LENGTH = 4096
+#: An angle far below any rounding error of the sums.
+_TILT = 2.0**-40
 
 
 def _require_signal(x: Tensor, length: int) -> None:
@@ -36,6 +38,15 @@ def _table(length: int, bins: int, samples: int, sign: int) -> Array:
     roots = np.exp(sign * 2j * np.pi * np.arange(length) / length)
     # Quarter turns are exact, as they are in a fast transform.
     return np.asarray(roots.round(15)[turns])
+
+
+def _of_real_signal(table: Array) -> Array:
+    """Tilt the bins that are real, so that a negative one has the phase pi, and not -pi.
+
+    That is its phase in PyTorch, but PyTorch exports an `atan2` that tests for imaginary parts
+    above zero. Vocoders such as Kokoro's need it, and ONNX Runtime's rounding mostly gives it.
+    """
+    return np.where(table.imag.any(1, keepdims=True), table, table * (1 - 1j * _TILT))
 
 
 def _as_weights(table: Array, x: Value, parts: int) -> Array:
@@ -83,6 +94,8 @@ def multiply_by_table(b: Builder, op: Dft, x: Value) -> Value:
     if isinstance(x.shape[-2], int):
         samples = min(samples, x.shape[-2])
     table = _table(op.length, bins, samples, 1 if op.inverse else -1)
+    if x.shape[-1] == 1 and not op.inverse:
+        table = _of_real_signal(table)
     if parts == 1:
         # Each bin stands for its mirror image too, unless it is its own.
         table = table * np.where(2 * np.arange(samples) % op.length, 2, 1)
@@ -126,7 +139,9 @@ class Stft(Composite):
 @lowering(Stft)
 def convolve_with_table(b: Builder, op: Stft, x: Value, window: Value | None = None) -> Value:
     bins, _ = op.of_frame.result
-    weights = const(_as_weights(_table(op.length, bins, op.length, -1), x, 2)[:, None])
+    table = _table(op.length, bins, op.length, -1)
+    table = _of_real_signal(table) if x.shape[-1] == 1 else table
+    weights = const(_as_weights(table, x, 2)[:, None])
     if window is not None:
         weights = weights * b.reshape(window, (op.length, 1))
     frames = Conv2d(strides=(1, op.step))(b.reshape(x, (x.shape[0], 1, *x.shape[1:])), weights)
