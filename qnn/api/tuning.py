@@ -66,12 +66,11 @@ def _contenders(candidates: Sequence[Candidate]) -> list[Candidate]:
     ranked = sorted(candidates, key=lambda each: each.cost)
     if len(ranked) == 1:
         return ranked
-    by_algorithm: dict[str, list[Candidate]] = {}
+    by_family: dict[object, list[Candidate]] = {}
     for each in ranked:
         if each is ranked[0] or each.cost <= _HOPELESS * ranked[0].cost:
-            name = each.build()[-1].plan.algorithm.rpartition(" ")[0]
-            by_algorithm.setdefault(name, []).append(each)
-    tiers = itertools.zip_longest(*by_algorithm.values())
+            by_family.setdefault(each.build()[-1].plan.family, []).append(each)
+    tiers = itertools.zip_longest(*by_family.values())
     return [each for tier in tiers for each in tier if each][:_CONTENDERS]
 
 

@@ -220,3 +220,9 @@ def test_the_command_reports_flash_and_ram(tmp_path, capsys):
     assert main(command) == 0
     expected = rf"Flash +{report['flash_bytes']:,} bytes.*\nRAM +{report['ram_bytes']:,} bytes"
     assert re.search(expected, capsys.readouterr().out)
+
+
+def test_the_header_lists_the_scales_of_blocks(tmp_path):
+    x = qnn.input("x", (2, 4), qnn.QType("int8", [[1, 2], [3, 4]], axis=1, block=2))
+    header = qnn.build(qnn.Graph([x], [qnn.op.dequantize(x)]), tmp_path).header.read_text()
+    assert "_INPUT_0_SCALES {1.0, 2.0, 3.0, 4.0}" in header and "_INPUT_0_BLOCK 2" in header

@@ -122,9 +122,10 @@ def _macros(bundle: Bundle, prefix: str, value: Value) -> str:
         scales, zero_points = np.broadcast_arrays(qtype.scale, qtype.zero_point)
         macros |= {
             "AXIS": value.type.channel_axis,
-            "SCALES": _initializer(scales.tolist()),
-            "ZERO_POINTS": _initializer(zero_points.tolist()),
+            "SCALES": _initializer(scales.ravel().tolist()),
+            "ZERO_POINTS": _initializer(zero_points.ravel().tolist()),
         }
+        macros |= {"BLOCK": qtype.block} if qtype.block else {}
     return "\n".join(f"#define {prefix}_{suffix} {text}" for suffix, text in macros.items())
 
 

@@ -82,12 +82,13 @@ class WeightStore:
         if not self._places or len(candidates) == 1:
             return best
         # Another algorithm might round float sums differently.
-        wanted = _algorithms(best.build())
+        wanted = [call.plan.family for call in best.build()]
         for each in sorted(candidates, key=lambda candidate: candidate.cost):
             if each.cost > best.cost * _WORTH_REUSING:
                 break
             calls = each.build()
-            if _algorithms(calls) == wanted and all(key in self._places for key in _keys(calls)):
+            is_alike = [call.plan.family for call in calls] == wanted
+            if is_alike and all(key in self._places for key in _keys(calls)):
                 return each
         return best
 
@@ -128,11 +129,6 @@ def _pieces(weights: Sequence[Weights], offsets: dict[str, int]) -> Iterator[Arr
         size += padded
         files.release_pages()
     yield np.zeros(OVERREAD, np.uint8)
-
-
-def _algorithms(calls: Sequence[Call]) -> list[str]:
-    """What the calls do, less the last word, which is the tile."""
-    return [call.plan.algorithm.rpartition(" ")[0] for call in calls]
 
 
 def _keys(calls: Sequence[Call]) -> Iterator[str]:

@@ -102,6 +102,10 @@ class Gemm(KernelPlan):
     def algorithm(self) -> str:
         return f"gemm {self.step.name}{'+' * bool(self.replay)} {self.grid.tile}"
 
+    @property
+    def family(self) -> object:
+        return type(self), self.step.name, bool(self.replay)
+
     def emit(self, frame: Frame) -> None:
         with self.grid.each_tile(frame) as (pixel, block, member):
             self._tile(frame, pixel, block, member)

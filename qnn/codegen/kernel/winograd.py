@@ -165,6 +165,10 @@ class Winograd(KernelPlan):
         forms = f"F({self.scheme.down.outputs}x{self.scheme.across.outputs})"
         return f"winograd {forms} {self.scheme.tile.columns}x{self.blocks.tile}"
 
+    @property
+    def family(self) -> object:
+        return type(self), self.scheme.down.outputs, self.scheme.across.outputs
+
     def emit(self, frame: Frame) -> None:
         _Emitter(frame, self).emit()
 

@@ -46,6 +46,11 @@ class KernelPlan(abc.ABC):
         """A few words for reports. The first one names the function."""
 
     @property
+    def family(self) -> object:
+        """Equal for those plans of a task that differ only in their tiles, and so sum alike."""
+        return type(self)
+
+    @property
     def scratch_estimate(self) -> int:
         """The bytes of scratch memory that planning should leave a microcontroller for it."""
         return 0

@@ -123,6 +123,10 @@ class GuardedGemm(KernelPlan):
     def algorithm(self) -> str:
         return f"guarded {self.strip.kind} {self.strip.pixels}x{self.panels.tile}"
 
+    @property
+    def family(self) -> object:
+        return type(self), self.strip.kind
+
     def emit(self, frame: Frame) -> None:
         fn, strip, capacity = frame.fn, self.strip, self.capacity
         records, blocks = dims.static(self.w.shape[1:3])
