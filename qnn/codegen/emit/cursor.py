@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from qnn import dtypes
 from qnn.codegen.emit import access
@@ -12,6 +12,7 @@ from qnn.codegen.emit.blocks import accumulate, reduction_block
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.llvm.text import Index, Pointer, Vec, like, splat
 from qnn.codegen.passes.ops import ScaleTrunc
+from qnn.codegen.passes.refinement import split_clamp
 from qnn.codegen.plan.epilogue import Epilogue, Indexed, Narrowing, Pooled, Read, Scalar, Table
 from qnn.codegen.plan.views import View, ceil_div
 from qnn.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
@@ -46,6 +47,12 @@ class Cursor:
         if start is None:
             return [splat(0, dtype, self.lanes)] * len(points)
         return self.evaluate(start, points)
+
+    def preload(self, points: Sequence[Point]) -> None:
+        """Load what all pixels share, for the cursors of a loop over them that follows."""
+        for value, leaf in self.epilogue.leaves.items():
+            if isinstance(leaf, Scalar) or self.epilogue.is_same_for_all_pixels(value):
+                self._leaf(value, points)
 
     def finish(self, points: Sequence[Point], totals: Sequence[Vec]) -> None:
         """Run the accumulators through the epilogue, and store them."""
@@ -108,9 +115,8 @@ class Cursor:
         def compute(node: Node) -> list[Vec]:
             self.frame.toward_zero |= isinstance(node.op, ScaleTrunc) and node.op.by_mode
             if isinstance(node.op, prim.Lut):
-                indices = get(node.inputs[0])
-                together = self._look_up_bytes(node, indices)
-                return together or [self._look_up(node, index) for index in indices]
+                together = self._look_up_bytes(node, get)
+                return together or [self._look_up(node, index) for index in get(node.inputs[0])]
             rows, proof = zip(*map(get, node.inputs), strict=True), self.epilogue.proofs[node]
             return [self._arithmetic.emit(node, list(row), proof) for row in rows]
 
@@ -146,17 +152,24 @@ class Cursor:
     def _read(self, index: int, point: Point) -> Vec:
         return access.load(self.fn, *self._place(index, point), point.valid, self.lanes)
 
-    def _look_up_bytes(self, node: Node, indices: Sequence[Vec]) -> list[Vec] | None:
+    def _look_up_bytes(self, node: Node, get: Callable[[Value], Sequence[Vec]]) -> list[Vec] | None:
         fn, isa, table = self.fn, self.frame.isa, self._extra(node.inputs[1])
         fits = table.shape == (256,) and table.dtype in (INT8, UINT8) and table.has_dense_rows
-        if not fits or not 1 < len(indices) <= 4 or indices[0][1:] != (INT32, isa.lanes):
+        if not fits or (node.inputs[0].dtype, self.lanes) != (INT32, isa.lanes):
             return None
-        index = isa.narrow(fn, indices, UINT8)
-        found = isa.look_up_bytes(fn, self.frame.pointer(table), index, table.dtype)
-        if found is None:
+        # Narrowing saturates, and so does the work of a clamp to the table's ends.
+        inner, low, high = split_clamp(node.inputs[0])
+        indices, found = get(inner if low <= 0 and high >= 255 else node.inputs[0]), []
+        if len(indices) == 1:
             return None
-        starts = range(0, len(indices) * self.lanes, self.lanes)
-        return [fn.shuffle(found, range(start, start + self.lanes)) for start in starts]
+        groups = [indices[first : first + _BUNDLE] for first in range(0, len(indices), _BUNDLE)]
+        for index in [isa.narrow(fn, group, UINT8) for group in groups]:
+            bytes_ = isa.look_up_bytes(fn, self.frame.pointer(table), index, table.dtype)
+            if bytes_ is None:
+                return None
+            starts = range(0, bytes_.lanes, self.lanes)
+            found += [fn.shuffle(bytes_, range(start, start + self.lanes)) for start in starts]
+        return found[: len(indices)]
 
     def _look_up(self, node: Node, index: Vec) -> Vec:
         fn, table = self.fn, self._extra(node.inputs[1])

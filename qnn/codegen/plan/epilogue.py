@@ -109,6 +109,10 @@ class Epilogue:
     def has(self, kind: type[Leaf]) -> bool:
         return any(isinstance(leaf, kind) for leaf in self.leaves.values())
 
+    def is_same_for_all_pixels(self, value: Value) -> bool:
+        leaf = self.leaves.get(value)
+        return isinstance(leaf, Read) and not any(self.views[leaf.view].strides[:-1])
+
     def over(self, views: Sequence[View]) -> Epilogue:
         return attrs.evolve(self, views=tuple(views))
 

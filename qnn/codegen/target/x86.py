@@ -188,7 +188,7 @@ class X86(FloatUnit):
         lower, upper = index, fn.binary("xor", index, 128)
         found = []
         for start in range(0, 128, 16):
-            rows = (fn.load_afresh(table.plus(start + half), dtype, 16) for half in (0, 128))
+            rows = (fn.load(table.plus(start + half), dtype, 16, False) for half in (0, 128))
             picks = [
                 fn.call("llvm.x86.avx2.pshuf.b", dtype, 32, fn.concat([row, row]), each)
                 for row, each in zip(rows, (lower, upper), strict=True)

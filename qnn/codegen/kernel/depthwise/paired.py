@@ -188,17 +188,19 @@ class PairedDepthwise(KernelPlan):
             Point((0, row * spacing[0], column * spacing[1], starts[block]), lanes)
             for row, column, block in places
         ]
-        parts = fn.loop(blocks.count // together)
-        with parts as part, fn.loop(rows.count) as down, fn.loop(columns.count) as across:
+        with fn.loop(blocks.count // together) as part:
             first = fn.times(part.index, together)
-            top, left = rows.start(fn, down.index), columns.start(fn, across.index)
-            at = fn.advance(sums, fn.add(fn.times(top, tile.columns), left), size)
-            at = fn.advance(at, first, block_bytes)
-            apart = [(r * tile.columns + c) * size + b * block_bytes for r, c, b in places]
-            found = [fn.load(at.plus(each), INT32, lanes, fixed=False) for each in apart]
-            moves = [0, *map(fn.times, (top, left), spacing), blocks.start(fn, first)]
-            cursor = Cursor(frame, self.epilogue, list(map(fn.add, corner, moves)))
-            cursor.finish_from_zero(points, found)
+            image, *place, channel = *corner[:3], fn.add(corner[3], blocks.start(fn, first))
+            Cursor(frame, self.epilogue, [0, 0, 0, channel]).preload(points)
+            with fn.loop(rows.count) as down, fn.loop(columns.count) as across:
+                top, left = rows.start(fn, down.index), columns.start(fn, across.index)
+                at = fn.advance(sums, fn.add(fn.times(top, tile.columns), left), size)
+                at = fn.advance(at, first, block_bytes)
+                apart = [(r * tile.columns + c) * size + b * block_bytes for r, c, b in places]
+                found = [fn.load(at.plus(each), INT32, lanes, fixed=False) for each in apart]
+                pixel = map(fn.add, place, map(fn.times, (top, left), spacing))
+                cursor = Cursor(frame, self.epilogue, [image, *pixel, channel])
+                cursor.finish_from_zero(points, found)
 
 
 def _tiles(

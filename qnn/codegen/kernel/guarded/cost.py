@@ -12,6 +12,8 @@ from qnn.codegen.target import Isa
 #: With the weights, a word and a product, this tile takes 16 registers.
 _PIXELS, _VECTORS = 6, 2
 _MAX_BLOCKS = 4
+#: The vectors of totals that go through the epilogue at once, and narrow into one.
+BUNDLE = 4
 _MAX_STRIP_PIXELS = 102
 #: Counts of strips that are worth one more, for threads to share them evenly.
 _UNEVEN = (3, 5, 7)
@@ -23,7 +25,7 @@ _NARROW, _OFTEN_FAILING = 48, 1.3
 #: After a ReLU, a layer with no more terms and filters than this gains too little to pay for that.
 _SMALL = 64
 #: Cycles of overhead.
-_PER_PIXEL, _PER_TILE, _PER_BLOCK, _PER_RECORD, _PER_PANEL = 2, 2, 14, 40, 100
+_PER_BUNDLE, _PER_TILE, _PER_BLOCK, _PER_RECORD, _PER_PANEL = 3, 2, 14, 40, 100
 
 
 class Layout(NamedTuple):
@@ -62,7 +64,7 @@ def layouts(isa: Isa, shape: Shape, signed: bool, tail: float = 0) -> Iterator[L
     guard = records * (count * _GUARD[signed] / isa.ports + strips * _PER_RECORD)
     for blocks in range(1, min(ceil_div(needed, _VECTORS), _MAX_BLOCKS) + 1):
         width = _VECTORS * blocks
-        finish = (width * tail + 4 * ceil_div(width, 4)) / isa.ports + _PER_PIXEL
+        finish = width * tail / isa.ports + ceil_div(width, BUNDLE) * _PER_BUNDLE
         panels, panel = ceil_div(needed, width), blocks * block + count * finish
         # One of two threads would wait for an odd work item. That counts for a quarter.
         waiting = strips * panels % 2 / strips / 4

@@ -63,6 +63,12 @@ def _guard(
 
     def split(failures: Index, span: int) -> None:
         before = load_word(fn, listed)
+        # Apart from the test, since a store whose address waits for one holds later loads up.
+        none = [splat(0, fn.index_dtype, 1)]
+        with fn.when(fn.compare_indices("ne", failures, 0)), fn.loop(count, none) as loop:
+            fails, (so_far,) = load_word(fn, fn.advance(failed, loop.index, 4)), loop.values
+            store_word(fn, fn.advance(failed, fn.extract(so_far, 0), 4), loop.index)
+            loop.values = [fn.binary("add", so_far, fn.spread_index(fails, fn.index_dtype, 1))]
         with fn.loop_if_any(failures, (), 0) as loop:
             pixel = load_word(fn, fn.advance(failed, loop.index, 4))
             entry, sides = (
@@ -90,10 +96,9 @@ def _guard(
             with fn.loop(count, [splat(0, fn.index_dtype, 1)]) as loop:
                 sides, (so_far,) = parts(loop.index), loop.values
                 _store(strip, fn, fn.advance(records, loop.index, strip.record_bytes), sides, span)
-                # Every pixel is noted, and only one that fails is kept: there is no branch.
-                store_word(fn, fn.advance(failed, fn.extract(so_far, 0), 4), loop.index)
                 over = _fails(strip, fn, sides, limit, risky, span)
                 fails = fn.emit(f"zext i1 {over} to {fn.index_type}")
+                store_word(fn, fn.advance(failed, loop.index, 4), fails)
                 loop.values = [fn.binary("add", so_far, fn.spread(fails, fn.index_dtype, 1))]
                 failures = fn.extract(loop.values[0], 0)
                 too_many = fn.compare_indices("ugt", failures, most)
@@ -139,7 +144,8 @@ def _store(strip: Strip, fn: Function, record: Pointer, sides: Sequence[Vec], sp
     if strip.signed:
         bias = strip.step.halves(fn, splat(128, UINT8, TERMS), fn.resize(d, INT8))
         bias = _over_span(fn, bias, span, functools.partial(fn.binary, "add"))
-        starts = fn.shuffle(fn.bitcast(bias, INT32), range(0, STEPS, min(SPANS)))
+        words = [0] if span == STEPS else range(0, STEPS, min(SPANS))
+        starts = fn.shuffle(fn.bitcast(bias, INT32), words)
         starts = fn.bitcast(starts, INT16)
         fn.store(record.plus(TERMS), fn.binary("sub", like(starts, 0), starts))
 

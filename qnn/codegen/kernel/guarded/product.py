@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 import attrs
@@ -26,9 +28,9 @@ from qnn.codegen.kernel.guarded.strip import (
 )
 from qnn.codegen.kernel.guarded.weights import DEPTH, LIMIT_BYTES, STEPS, TERMS
 from qnn.codegen.kernel.product import Product, product_of
-from qnn.codegen.llvm.text import Index, Pointer, splat
+from qnn.codegen.llvm.text import Function, Index, Pointer, splat
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
-from qnn.codegen.plan.epilogue import Epilogue, Read
+from qnn.codegen.plan.epilogue import Epilogue
 from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.typical import typical
@@ -175,10 +177,9 @@ class GuardedGemm(KernelPlan):
     def _guard(self, frame: Frame, work: _Work, first: Index, count: Index) -> None:
         fn, strip = frame.fn, self.strip
         offsets, failed = frame.scratch(self.capacity * 8), frame.scratch(self.capacity * 4)
-        with fn.loop(count) as loop:
-            pixel = fn.unravel(fn.add(first, loop.index), self.x.shape[:-1])
+        with self._each_pixel(fn, first, count) as (index, pixel):
             offset = functools.reduce(fn.add, map(fn.times, pixel, self.x.strides))
-            place = fn.address(fn.advance(offsets, loop.index, 8))
+            place = fn.address(fn.advance(offsets, index, 8))
             fn.do(f"store {fn.index_type} {offset}, ptr {place}")
         fn.store(work.listed, splat(0, INT32, 1))
         center: Index = 0
@@ -210,54 +211,79 @@ class GuardedGemm(KernelPlan):
                 weights_at=fn.times(record, self.w.strides[1]),
             )
 
-    @property
-    def _points(self) -> list[Point]:
-        origin, pieces = (
-            [0] * len(self.x.shape[:-1]),
-            row_points(self.panels.tile, self.strip.lanes),
-        )
+    @contextlib.contextmanager
+    def _each_pixel(
+        self, fn: Function, first: Index, count: Index
+    ) -> Iterator[tuple[Index, list[Index]]]:
+        """Give each pixel's place in the strip, and its indices, dividing only once a row."""
+        *outer, width = self.x.shape[:-1]
+        stop, sizes = fn.add(first, count), [dims.product(outer), width]
+        top, bottom = (fn.unravel(each, sizes)[0] for each in (first, fn.add(stop, -1)))
+        with fn.loop(fn.add(bottom, 1), start=top) as row:
+            start, indices = fn.times(row.index, width), fn.unravel(row.index, outer)
+            left = fn.add(first, fn.times(fn.at_most(first, start), -1))
+            right = fn.at_most(fn.add(stop, fn.times(start, -1)), width)
+            behind = fn.add(first, fn.times(start, -1))
+            with fn.loop(right, start=left) as column:
+                yield fn.add(column.index, fn.times(behind, -1)), [*indices, column.index]
+
+    def _points(self, filters: int) -> list[Point]:
+        origin, pieces = [0] * len(self.x.shape[:-1]), row_points(filters, self.strip.lanes)
         return [Point((*origin, start), valid) for start, valid in pieces]
+
+    def _cursor(self, frame: Frame, filter_: Index) -> Cursor:
+        """For what all pixels share."""
+        return Cursor(frame, self.epilogue, [*[0] * len(self.x.shape[:-1]), filter_])
 
     @property
     def _shares_start(self) -> bool:
-        """Whether the sums of all pixels start from the same."""
-        leaf = self.epilogue.start and self.epilogue.leaves.get(self.epilogue.start)
-        return not isinstance(leaf, Read) or not any(self.epilogue.views[leaf.view].strides[:-1])
+        start = self.epilogue.start
+        return start is None or not start.rank or self.epilogue.is_same_for_all_pixels(start)
 
     def _start(self, frame: Frame, starts: Pointer, filter_: Index) -> None:
-        fn, strip, lanes, points = frame.fn, self.strip, self.strip.lanes, self._points
-        found = [splat(0, INT32, lanes)] * len(points)
-        if self._shares_start:
-            origin = [*[0] * len(self.x.shape[:-1]), filter_]
-            found = Cursor(frame, self.epilogue, origin).starts(points, INT32)
-        if self.centering:
-            center, sums = frame.pointer(self.centering[0]), self.centering[1]
-            centers = fn.resize(fn.load_splat(center, UINT8, lanes), INT32)
-            for index in range(len(points)):
-                own = fn.load(frame.pointer(sums, [filter_]).plus(4 * lanes * index), INT32, lanes)
-                found[index] = fn.binary("add", found[index], fn.binary("mul", own, centers))
-        with fn.loop(strip.pixels) as loop:
-            places = self._places(fn.advance(starts, loop.index, strip.total_bytes), strip.pixels)
-            for place, each in zip(places, found, strict=True):
-                fn.store(place, each)
-
-    def _places(self, row: Pointer, pixels: int) -> Iterator[Pointer]:
-        """Of one pixel's vectors of totals, where each block holds `pixels`."""
-        strip = self.strip
-        for index in range(len(self._points)):
-            block, vector = divmod(index, strip.vectors)
-            yield row.plus(block * pixels * strip.total_bytes + vector * strip.lanes * 4)
+        fn, strip, lanes = frame.fn, self.strip, self.strip.lanes
+        width = strip.vectors * lanes
+        for block, filters in _parts(fn, self.panels.tile, width):
+            at, points = fn.add(filter_, fn.times(block, width)), self._points(filters)
+            found = [splat(0, INT32, lanes)] * len(points)
+            found = self._cursor(frame, at).starts(points, INT32) if self._shares_start else found
+            if self.centering:
+                center, sums = frame.pointer(self.centering[0]), self.centering[1]
+                centers = fn.resize(fn.load_splat(center, UINT8, lanes), INT32)
+                for index in range(len(points)):
+                    own = fn.load(frame.pointer(sums, [at]).plus(4 * lanes * index), INT32, lanes)
+                    found[index] = fn.binary("add", found[index], fn.binary("mul", own, centers))
+            tile = fn.advance(starts, block, strip.tile_bytes)
+            for pixel, (index, each) in itertools.product(range(strip.pixels), enumerate(found)):
+                fn.store(tile.plus(pixel * strip.total_bytes + index * lanes * 4), each)
 
     def _finish(
         self, frame: Frame, totals: Pointer, first: Index, count: Index, filter_: Index
     ) -> None:
-        fn, strip = frame.fn, self.strip
-        with fn.loop(count) as loop:
-            places = self._places(fn.advance(totals, loop.index, strip.total_bytes), self.capacity)
-            found = [fn.load(place, INT32, strip.lanes, fixed=False) for place in places]
-            pixel = fn.unravel(fn.add(first, loop.index), self.x.shape[:-1])
-            cursor = Cursor(frame, self.epilogue, [*pixel, filter_])
-            (cursor.finish if self._shares_start else cursor.finish_from_zero)(self._points, found)
+        """A few vectors of filters at a time, whose constants then stay in registers."""
+        fn, strip, lanes = frame.fn, self.strip, self.strip.lanes
+        width, apart = cost.BUNDLE * lanes, self.capacity * strip.total_bytes
+        for part, filters in _parts(fn, self.panels.tile, width):
+            at, points = fn.add(filter_, fn.times(part, width)), self._points(filters)
+            blocks = fn.advance(totals, part, cost.BUNDLE // strip.vectors * apart)
+            self._cursor(frame, at).preload(points)
+            with self._each_pixel(fn, first, count) as (index, pixel):
+                row, found = fn.advance(blocks, index, strip.total_bytes), []
+                for block, vector in (divmod(n, strip.vectors) for n in range(len(points))):
+                    place = row.plus(block * apart + vector * lanes * 4)
+                    found.append(fn.load(place, INT32, lanes, fixed=False))
+                cursor = Cursor(frame, self.epilogue, [*pixel, at])
+                (cursor.finish if self._shares_start else cursor.finish_from_zero)(points, found)
+
+
+def _parts(fn: Function, length: int, width: int) -> Iterator[tuple[Index, int]]:
+    """The index and the length of each part: within a loop for the whole ones, then the rest."""
+    whole, rest = divmod(length, width)
+    if whole:
+        with fn.loop(whole) as loop:
+            yield loop.index, width
+    if rest:
+        yield whole, rest
 
 
 @attrs.frozen
