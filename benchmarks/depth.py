@@ -3,13 +3,17 @@
     python -m benchmarks.depth [LAYERS...]
 
 Equal kernels are compiled once. So one network repeats a layer's shape, and in the other the
-channel counts are random, and few layers are alike.
+channel counts are random, and few layers are alike. Each is compiled as a graph, and from the ONNX
+file that it is saved as.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import resource
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -36,10 +40,14 @@ def network(layers, varied):
     return qnn.Graph([x], [y])
 
 
-def cost(layers, varied):
+def save(layers, varied, path):
+    qnn.save(network(layers, varied), path)
+
+
+def cost(layers, varied, path):
     """The milliseconds of a compile, and the KiB by which it raises the process's peak (Linux)."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    _, ms = method.timed(qnn.compile, network(layers, varied))
+    _, ms = method.timed(qnn.compile, path or network(layers, varied))
     return ms, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
 
 
@@ -49,16 +57,21 @@ def warm_up():
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layers", nargs="*", type=positive, default=[100, 1000])
+    parser.add_argument("layers", nargs="*", type=positive, default=[200, 2000])
     args = parser.parse_args(argv)
     os.environ["QNN_CACHE"] = "off"
     rows = []
-    for shapes in ("repeated", "varied"):
-        for layers in args.layers:
+    cases = itertools.product(("graph", "ONNX"), ("repeated", "varied"), args.layers)
+    with tempfile.TemporaryDirectory() as folder:
+        for source, shapes, layers in cases:
+            varied, path = shapes == "varied", Path(folder, "m.onnx") if source == "ONNX" else None
+            if path:
+                method.in_new_process(save, layers, varied, path)
             with multiprocessing.Pool(1, warm_up) as process:
-                ms, kib = process.apply(cost, (layers, shapes == "varied"))
-            rows.append([shapes, layers, f"{ms / 1e3:.2f}", f"{ms / layers:.1f}", kib // layers])
-    print(table(["shapes", "layers", "seconds", "ms a layer", "KiB a layer"], rows))
+                ms, kib = process.apply(cost, (layers, varied, path))
+            times = f"{ms / 1e3:.2f}", f"{ms / layers:.1f}"
+            rows.append([source, shapes, layers, *times, kib // layers])
+    print(table(["source", "shapes", "layers", "seconds", "ms a layer", "KiB a layer"], rows))
 
 
 if __name__ == "__main__":

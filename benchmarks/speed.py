@@ -5,13 +5,11 @@
 
 A model's ratio is the fastest peer's time over qnn's. It is taken on real data where there is
 some for the model, and on random and worst-case inputs beside it. "differ" counts the output values
-that are not the reference's. Loads are timed in a new process, after the imports.
+that are not the reference's. Each load is timed in a new process, after the engine's import.
 """
 
 import argparse
 import json
-import os
-import tempfile
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -20,19 +18,12 @@ import numpy as np
 
 import qnn
 from benchmarks import chart
-from benchmarks.support import engines, inputs, method, suites
+from benchmarks.support import engines, inputs, loads, method, suites
 from qnn.cli.arguments import named_shape, positive
 from qnn.cli.output import table
 from qnn.codegen.target import host
 
-
-def load(name, job):
-    engines.import_engine(name)
-    return method.timed(engines.ENGINES[name], job)
-
-
-def cached_load(job):
-    return load("qnn", job)[1]
+_LOADS = {"load_ms": "load ms", "load_cpu_ms": "of CPU", "cached_load_ms": "cached"}
 
 
 def as_list(outputs):
@@ -60,7 +51,7 @@ def measure(job, feeds, names, rounds, check):
     report, calls, firsts = {name: {} for name in names}, {}, {}
     for name in names:
         try:
-            call, report[name]["load_ms"] = load(name, job)
+            call = engines.ENGINES[name](job)
             firsts[name], calls[name] = as_list(call()), call
         except Exception as error:
             report[name] = {"error": f"{type(error).__name__}: {error}"}
@@ -110,11 +101,10 @@ def benchmark(path, args):
         job, feeds={name: x.copy() for name, x in next(iter(feeds.values())).items()}
     )
     names = [name for name in engines.engines_for(job) if name in ("qnn", *args.peers)]
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["QNN_CACHE_DIR"] = cache
-        report = method.in_new_process(measure, job, feeds, names, args.rounds, not args.quick)
-        if "ms" in report["qnn"] and not args.quick:
-            report["qnn"]["cached_load_ms"] = method.in_new_process(cached_load, job)
+    report = method.in_new_process(measure, job, feeds, names, args.rounds, not args.quick)
+    working = [name for name in names if "ms" in report[name] and not args.quick]
+    for name, found in loads.load_times(job, working, args.loads).items():
+        report[name] |= found
     ratios = [each["ratio"] for each in report.values() if "ratio" in each]
     return {
         "model": path.stem,
@@ -128,14 +118,14 @@ def benchmark(path, args):
 def rows(result):
     for name, found in result["engines"].items():
         if "error" in found:
-            yield [name, "-", "-", "-", "-", found["error"][:100]]
+            yield [name, *["-"] * (2 + len(_LOADS)), found["error"][:100]]
             continue
         ratio = f"{found['ratio']:.2f}" if "ratio" in found else ""
-        cached = f"{found['cached_load_ms']:.0f}" if "cached_load_ms" in found else ""
+        times = [f"{found[key]:.0f}" if key in found else "" for key in _LOADS]
         differ = f"{found['differ']} of {found['values']}" if "differ" in found else ""
         if found.get("differ"):
             differ += f", by up to {found['largest_difference']:.3g}"
-        yield [name, f"{found['ms']:.4f}", ratio, f"{found['load_ms']:.0f}", cached, differ]
+        yield [name, f"{found['ms']:.4f}", ratio, *times, differ]
 
 
 def ratio_on(result, kind):
@@ -157,12 +147,12 @@ def summary_rows(report):
 
 
 def summarize(results):
-    def over_openvino(key):
+    def over_openvino(key, their_key="load_ms"):
         pairs = [(r["engines"]["qnn"], r["engines"].get("openvino", {})) for r in results]
         return [
-            ours[key] / theirs["load_ms"]
+            ours[key] / theirs[their_key]
             for ours, theirs in pairs
-            if key in ours and "ms" in theirs
+            if key in ours and their_key in theirs
         ]
 
     ratios = [result["ratio"] for result in results if result["ratio"]]
@@ -171,6 +161,7 @@ def summarize(results):
         "geometric_mean_ratio": method.geometric_mean(ratios),
         "least_ratio": min(ratios, default=None),
         "first_compile_over_openvino_load": method.geometric_mean(over_openvino("load_ms")),
+        "the_same_in_cpu_time": method.geometric_mean(over_openvino(*["load_cpu_ms"] * 2)),
         "cached_compile_over_openvino_load": method.geometric_mean(over_openvino("cached_load_ms")),
     }
 
@@ -192,7 +183,8 @@ def parse_arguments(argv):
     add("--shape", type=named_shape, action="append", metavar="NAME=N,N...", help="one input's")
     add("--rounds", type=positive, default=method.ROUNDS)
     add("--peers", nargs="*", choices=peers, default=peers)
-    add("--quick", action="store_true", help="skip the reference and the cached compile")
+    add("--quick", action="store_true", help="skip the reference and the load times")
+    add("--loads", type=positive, default=1, help="take the median of this many (default: 1)")
     add("--json", type=Path, metavar="OUT.json", help="write every figure")
     add("--chart", type=Path, metavar="OUT.svg", help="draw the ratios")
     return parser.parse_args(argv)
@@ -209,9 +201,12 @@ def main(argv=None):
         except (qnn.QnnError, BrokenProcessPool) as error:
             result = {"model": path.stem, "ratio": None, "engines": {"qnn": {"error": str(error)}}}
         report["models"].append(result)
-        header = [f"{path.stem:40}", "ms", "ratio", "load ms", "cached", "differ"]
+        header = [f"{path.stem:40}", "ms", "ratio", *_LOADS.values(), "differ"]
         print(f"\n{table(header, rows(result))}", flush=True)
     report["summary"] = summarize(report["models"])
+    found = [each for result in report["models"] for each in result["engines"].items()]
+    for name in dict.fromkeys(name for name, figures in found if "load_ms" in figures):
+        report["summary"][f"ms_to_import_{name}"] = loads.import_ms(name)
     print(f"\n{table(['model', 'ratio', *inputs.KINDS], summary_rows(report))}")
     if args.json:
         args.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -4,7 +4,6 @@ An engine takes a `Job` and returns a function that makes one whole call, NumPy 
 Peers run with their defaults but for the thread count.
 """
 
-import importlib
 import sys
 from pathlib import Path
 
@@ -148,6 +147,5 @@ def engines_for(job):
     return ["qnn", "xnnpack" if job.is_tflite else "onnxruntime", "openvino"]
 
 
-def import_engine(name):
-    """Import an engine's package, which is no part of its load time."""
-    importlib.import_module(_MODULES.get(name, name))
+def package_of(name):
+    return _MODULES.get(name, name)
