@@ -23,7 +23,7 @@ from qnn.cli.arguments import positive
 from qnn.cli.output import table
 
 
-def network(layers, varied):
+def network(layers, varied, rounding=qnn.Rounding.TFLITE_DOUBLE):
     """A chain of int8 convolutions, 3x3 and 1x1 by turns, each with its own weights and scales."""
     random = np.random.default_rng(0)
     y = x = qnn.input("x", (1, 14, 14, 32), qnn.QType("int8", 0.05))
@@ -36,12 +36,12 @@ def network(layers, varied):
         weights = qnn.const(w, qnn.QType("int8", scales, axis=0))
         total = qnn.op.conv2d(y, weights, bias, padding=[side // 2] * 4)
         out = qnn.QType("int8", random.uniform(0.04, 0.06), random.integers(-20, 20))
-        y = qnn.op.requantize(total, out, rounding=qnn.Rounding.TFLITE_DOUBLE)
+        y = qnn.op.requantize(total, out, rounding=rounding)
     return qnn.Graph([x], [y])
 
 
 def save(layers, varied, path):
-    qnn.save(network(layers, varied), path)
+    qnn.save(network(layers, varied, qnn.Rounding.FLOAT32_EVEN), path)
 
 
 def cost(layers, varied, path):

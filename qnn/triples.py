@@ -52,6 +52,7 @@ def normalize(triple: str) -> str:
     return f"{architecture_of(triple)}-{_respelt(system, _SYSTEMS)}"
 
 
+@functools.lru_cache(256)
 def platform_of(triple: str) -> str:
     """The full form less the system's version, which makes no difference to the kernels."""
     return _VERSION.sub(r"\1", normalize(triple))

@@ -61,6 +61,8 @@ class _Simplifier(Rewriter):
             return (folded,)
         if isinstance(op, prim.Elementwise):
             operands = tuple(map(self._plain, _tidy_operands(op, operands)))
+        elif isinstance(op, prim.Conv):
+            operands = (operands[0], self._in_order(operands[1]), *operands[2:])
         key = (op, operands)
         if key not in self.seen:
             kept = _apply(node, operands)
@@ -74,6 +76,14 @@ class _Simplifier(Rewriter):
             limits.check(
                 "arena_bytes", self.growth, "the data that the model's constants expand to"
             )
+
+    def _in_order(self, w: Value) -> Value:
+        """Integer weights are read many times over, which is slow if they are a transposed view."""
+        if w.data is None or w.dtype.kind == "f" or w.data.flags.c_contiguous:
+            return w
+        if (w, "ordered") not in self.constants:
+            self.constants[w, "ordered"] = shared_const(w.data.copy()).named(w.name)
+        return self.constants[w, "ordered"]
 
     def _plain(self, value: Value) -> Value:
         """The value without a QType. Equal small constants become one value."""

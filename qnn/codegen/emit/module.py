@@ -33,7 +33,8 @@ _CYCLES_PER_THREAD = 600
 _CALLS_PER_PART = 16
 #: Without them, it grows faster than a function's calls only once there are many.
 _STATIC_CALLS_PER_PART = 200
-#: If the mean call takes this long, the JIT does not optimize the code between calls.
+#: If the mean call takes this long, the JIT does not optimize the code between calls. Short
+#: kernels would gain from that too, but LLVM aborts on some vector code that it does not optimize.
 _LONG_CALL_CYCLES = 5_000
 
 _ARGUMENTS = "(ptr %args, i32 %begin, i32 %end, ptr %scratch)"

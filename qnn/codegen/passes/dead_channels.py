@@ -140,9 +140,14 @@ def _channelwise(node: Node) -> Sequence[Value]:
 def _channels_read(node: Node, filters: Array | None) -> Array:
     w, zero = node.inputs[1].data, node.inputs[3].data
     assert w is not None and zero is not None
-    reads = (w != zero).T if w.ndim == 2 else w != zero.reshape(-1, 1, 1, 1)
-    reads = reads if filters is None else reads[filters]
-    return np.asarray(reads.reshape(-1, reads.shape[-1]).any(0))
+    rows = w.T if w.ndim == 2 else w
+    zeros = np.broadcast_to(zero.reshape(-1), len(rows)).reshape(-1, *[1] * (w.ndim - 1))
+    filters = np.arange(len(rows)) if filters is None else filters
+    for some in filters[:8], filters:  # a few filters mostly read all
+        read = (rows[some] != zeros[some]).reshape(-1, rows.shape[-1]).any(0)
+        if read.all():
+            break
+    return np.asarray(read)
 
 
 def _reordered(family: _Family, families: dict[Value, _Family]) -> Array | None:

@@ -39,8 +39,9 @@ def resolve(target: str | Target) -> Target:
         # Together, these features mean AMD's Zen 3 or later.
         is_zen = _architecture() == "x86_64" and {"sse4a", "vaes"} <= set(llvm.host_features())
         return attrs.evolve(next(_runnable()), spare_adders=True) if is_zen else next(_runnable())
-    here = (each for each in registered_targets() if _architecture() in each.architectures)
-    return next((each for each in here if each.name == target), None) or find_target(target)
+    named = (each for each in registered_targets() if each.name == target)
+    here = (each for each in named if _architecture() in each.architectures)
+    return next(here, None) or find_target(target)
 
 
 def require_runnable(target: Target) -> None:

@@ -6,6 +6,8 @@ the squared norms of its activations and of its weights multiply to 32767² at m
 is negative, the positive weights alone bound it from above, and the negative ones from below.
 """
 
+import math
+
 import numpy as np
 
 from qnn.codegen.emit.summation import as_words
@@ -57,25 +59,30 @@ def limits(records: Array, run: int, signed: bool) -> Array:
     found = np.empty((len(records), len(SPANS) + 2, STEPS, 2), UINT16)
     for first in range(0, len(records), 8):  # which stay in cache
         some = records[first : first + 8]
-        sides = [some] if signed else [np.maximum(some, 0), np.minimum(some, 0)]
+        sides = [some] if signed else [some.clip(0, 127), some.clip(-128, 0)]
         pairs = np.concatenate(sides, 2).view(np.int16)
         low, high = (pairs << 8) >> 8, pairs >> 8
         # Up to a sum of 128, two weights of one sign saturate for no input.
-        is_large = np.abs(low + high) > 128
-        is_risky = np.stack([is_large[..., half].any(-1) for half in (0, 1)], -1)
-        found[first : first + 8, -2] = 0xFF80 if signed else is_risky * 0xFF00
+        risks = 0xFF80 if signed else (_largest(np.abs(low + high)) > 128) * 0xFF00
+        found[first : first + 8, -2] = risks
         squares = (low * low + high * high).view(UINT16).astype(INT32)
         for level, span in reversed(list(enumerate(SPANS))):
             squares = squares[:, ::2] + squares[:, 1::2]
-            largest = np.stack([squares[..., half].max(-1) for half in (0, 1)], -1)
             most = _MOST_SQUARED if span == STEPS else _MOST_COUNTED
-            allowed = np.minimum(32767**2 // np.maximum(largest, 1), most)
+            allowed = np.minimum(32767**2 // np.maximum(_largest(squares), 1), most)
             allowed -= _UNDERCOUNT * (allowed >= 254 * 255)
             found[first : first + 8, level] = (allowed // 2).repeat(span, 1)
     exists = np.arange(ceil_div(run, TERMS) * TERMS) < run
     masks = np.where(exists, 255, 0).astype(UINT8).view(UINT16)
     found[:, -1] = np.resize(masks, (len(records), STEPS, 2))
     return found
+
+
+def _largest(halves: Array) -> Array:
+    """Of (..., filter, half), over the filters. NumPy is quick only along long rows."""
+    *outer, filters, _ = halves.shape
+    folded = halves.reshape(*outer, -1, math.gcd(filters, 64), 2).max(-3)
+    return np.asarray(folded.swapaxes(-1, -2).copy().max(-1))
 
 
 def sums(records: Array) -> Array:
