@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from qnn.ir import dims, text
 from qnn.ir.flat import FlatGraph
 from qnn.ir.node import Node, Op, Value
 from qnn.ir.types import QType
+
+_SERIAL = operator.attrgetter("serial")
 
 
 @attrs.frozen(eq=False)
@@ -47,7 +50,7 @@ def nodes_behind(values: Iterable[Value], since: int = -1) -> list[Node]:
         if node is not None and node.serial > since and node not in found:
             found.add(node)
             pending.extend(node.inputs)
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(found, key=_SERIAL)
 
 
 def nodes_needed(
@@ -64,7 +67,7 @@ def nodes_needed(
             further = [each for each in nodes_behind(node.outputs, since) if each not in found]
             found.update(further)
             used.update(*map(sizes_used, further))
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(found, key=_SERIAL)
 
 
 def sizes_used(node: Node) -> set[str]:

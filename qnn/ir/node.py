@@ -122,33 +122,25 @@ class Value:
     The arithmetic operators build primitives, on values that carry no `QType`.
     """
 
-    __slots__ = ("data", "name", "node", "serial", "type")
+    __slots__ = ("data", "dtype", "name", "node", "qtype", "serial", "shape", "type")
     __array_ufunc__ = None  # so that `array * value` comes to __rmul__
 
     def __init__(
         self, type: Tensor, name: str = "", node: Node | None = None, data: Array | None = None
     ) -> None:
         self.type = type
+        # Copies, since every pass reads them at every node.
+        self.shape: Shape = type.shape
+        self.dtype: DType = type.dtype
+        self.qtype: QType | None = type.qtype
         self.name = name
         self.node = node
         self.data = data
         self.serial = next_serial()
 
     @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
     def rank(self) -> int:
-        return len(self.type.shape)
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def qtype(self) -> QType | None:
-        return self.type.qtype
+        return len(self.shape)
 
     def named(self, name: str) -> Value:
         """Name this value, or, if it has another name already, a copy of it."""
@@ -165,7 +157,7 @@ class Value:
 
     def _operator(self, name: str, left: Operand, right: Operand) -> Value:
         operands = [as_value(operand, self.dtype) for operand in (left, right)]
-        if any(operand.qtype for operand in operands):
+        if operands[0].qtype or operands[1].qtype:
             raise GraphError(
                 f"prim.{name}: an operator would ignore the scale of a quantized value; "
                 "use qnn.op, or b.centered() in a lowering"
@@ -230,6 +222,9 @@ def input(name: str, shape: Sequence[object], dtype: DTypeLike | QType) -> Value
 
 def const(data: ArrayLike, dtype: DTypeLike | QType | None = None, *, name: str = "") -> Value:
     """Make a constant. With a `QType`, `data` holds the integers, not the real numbers."""
+    if type(data) is int and isinstance(dtype, np.dtype):
+        known = _integer(data, dtype)
+        return Value(known.type, name, data=known.data)
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -242,6 +237,12 @@ def const(data: ArrayLike, dtype: DTypeLike | QType | None = None, *, name: str 
     except GraphError as error:
         raise GraphError(f"const: {error}") from None
     return Value(type_, name, data=snapshot(array) if stored is array else adopt(stored))
+
+
+@functools.lru_cache(1024)
+def _integer(number: int, dtype: DType) -> Value:
+    """Most constants are among a few small integers."""
+    return const(np.asarray(number), dtype)
 
 
 def _require_narrow(array: Array, qtype: QType) -> None:
@@ -259,10 +260,6 @@ def _convert(array: Array, dtype: DType) -> Array:
         return array
     if array.dtype.kind not in "biuf":
         raise GraphError(f"the data has dtype {array.dtype}; expected numbers")
-    if array.ndim == 0 and array.dtype.kind == "i" and dtype.kind in "iu":
-        low, high = dtypes.int_range(dtype)
-        if low <= int(array) <= high:  # the commonest case by far, and quicker without NumPy
-            return array.astype(dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(dtype)
     if dtype.kind in "iu" and not (fits := converted == array).all():

@@ -66,6 +66,9 @@ def match(
             raise GraphError(f"match: {classes[0].__name__} has no attr {attr!r}")
     parts, count = [as_pattern(operand) for operand in operands], len(operands)
 
+    #: The operands that must come from certain ops. Most attempts fail on these.
+    makers = [(at, part.roots) for at, part in enumerate(parts) if part.roots and not any_order]
+
     def bind(value: Value, captures: Captures) -> list[Captures]:
         node = value.node
         if node is None or not isinstance(node.op, classes) or node.outputs[0] is not value:
@@ -73,6 +76,9 @@ def match(
         inputs = node.inputs
         if len(inputs) != count and (len(inputs) < count or not rest):
             return []
+        for at, roots in makers:
+            if (maker := inputs[at].node) is None or not isinstance(maker.op, roots):
+                return []
         if wanted and any(getattr(node.op, attr, None) != wanted[attr] for attr in wanted):
             return []
         if name:
@@ -156,7 +162,8 @@ def bind_all(
 ) -> list[Captures]:
     """Each way in which the first values match the parts, one by one."""
     ways = [captures]
-    for part, value in zip(parts, values, strict=False):
+    for at, part in enumerate(parts):
+        value = values[at]
         if len(ways) == 1:
             ways = part.bind(value, ways[0])
         else:

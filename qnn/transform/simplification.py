@@ -108,6 +108,8 @@ def _fold(node: Node, operands: tuple[Value, ...]) -> Value | None:
         return None
     if not dims.is_static(result.shape):
         return None
+    if operands and operands[0].data is None and not any(0 in v.shape for v in (*operands, result)):
+        return None  # as for most nodes
     if 0 in result.shape:
         return const(np.zeros(dims.static(result.shape), result.dtype))
     arrays = [
@@ -128,11 +130,13 @@ def _fold(node: Node, operands: tuple[Value, ...]) -> Value | None:
 
 def _tidy_operands(op: Op, operands: tuple[Value, ...]) -> tuple[Value, ...]:
     """Put a constant on the right, and shrink one whose entries are all alike."""
-    if isinstance(op, prim.Lut):
+    if isinstance(op, prim.Lut) or len(operands) == 1:
         return operands
     integer_extreme = isinstance(op, prim.Min | prim.Max) and operands[0].dtype.kind != "f"
     if (integer_extreme or isinstance(op, _COMMUTATIVE)) and operands[0].data is not None:
         operands = operands[::-1]
+    if not any(value.data is not None and value.shape for value in operands):
+        return operands
     shape = broadcast(*(value.shape for value in operands))
     if broadcast(*(value.shape for value in operands if value.data is None)) != shape:
         return operands

@@ -26,8 +26,8 @@ from qnn.dtypes import INT8, INT16, INT32, UINT8, Array
 from qnn.ir import Size
 
 _HALF_LIMIT = 128
-#: The filters that an estimate looks at.
-_SAMPLE = 64
+#: The filters that an estimate looks at, and the least terms, in stretches of whole chains.
+_SAMPLE, _SAMPLED_TERMS, _STRETCH = 64, 384, 32
 _HOPELESS = 0.25
 _MAX_REMEMBERED = 4096
 
@@ -119,7 +119,10 @@ _rates: dict[object, float] = {}
 
 def rates(w: Array, steps: Sequence[DotStep], lanes: int) -> list[tuple[DotStep, float]]:
     """The steps worth a look for weights shaped (..., run, filters), and their extra steps each."""
-    sample = np.ascontiguousarray(w[..., :_SAMPLE])
+    sample = w[..., :_SAMPLE]
+    if w.shape[-2] % _STRETCH == 0 and (apart := math.prod(w.shape[:-1]) // _SAMPLED_TERMS) > 1:
+        sample = sample.reshape(-1, _STRETCH, sample.shape[-1])[::apart]
+    sample = np.ascontiguousarray(sample)
     name = (hashlib.sha256(sample.data).digest(), sample.dtype, sample.shape[-2:], lanes)
     if len(_rates) > _MAX_REMEMBERED:
         _rates.clear()

@@ -107,7 +107,8 @@ def _tile_cycles(isa: Isa, step: DotStep, problem: Problem, pixels: int, vectors
 
 def overlapped(a: float, b: float) -> float:
     """The time for two things that mostly go on at once."""
-    return max(a, b) + min(a, b) ** 2 / max(a, b, 1) / 4
+    short, long = (a, b) if a < b else (b, a)
+    return long + short**2 / max(long, 1) / 4
 
 
 def resident_bytes(isa: Isa) -> int:

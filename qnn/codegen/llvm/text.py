@@ -50,7 +50,7 @@ class Vec(NamedTuple):
         return f"v{self.lanes}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        return f"{vector_type(self.dtype, self.lanes)} {self.ref}"
 
 
 class Pointer(NamedTuple):
@@ -60,7 +60,7 @@ class Pointer(NamedTuple):
     offset: Size = 0
 
     def plus(self, bytes_: Size) -> Pointer:
-        return Pointer(self.ref, self.offset + bytes_)
+        return Pointer(self.ref, self.offset + bytes_) if bytes_ else self
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -76,6 +76,12 @@ def literal(value: float, dtype: DType) -> str:
 
 def splat(value: float, dtype: DType, lanes: int) -> Vec:
     return Vec(f"splat ({scalar_type(dtype)} {literal(value, dtype)})", dtype, lanes)
+
+
+@functools.lru_cache(1024)
+def _mask(lanes: tuple[int, ...]) -> str:
+    entries = ", ".join(f"i32 {lane if lane >= 0 else 'poison'}" for lane in lanes)
+    return f"<{len(lanes)} x i32> {f'<{entries}>' if any(lanes) else 'zeroinitializer'}"
 
 
 def like(x: Vec, value: float) -> Vec:
@@ -332,6 +338,8 @@ class Function:
 
     def advance(self, pointer: Pointer, index: Index | Size, stride: Index | Size) -> Pointer:
         """`pointer + index * stride`, in bytes."""
+        if index == 0 or stride == 0:
+            return pointer
         distance = self.times(index, stride)
         if isinstance(distance, int):
             return pointer.plus(distance)
@@ -393,10 +401,8 @@ class Function:
         picked = list(lanes)
         if picked == list(range(x.lanes)):
             return x
-        entries = ", ".join(f"i32 {lane if lane >= 0 else 'poison'}" for lane in picked)
-        mask = f"<{entries}>" if any(picked) else "zeroinitializer"
         other = y or Vec("poison", x.dtype, x.lanes)
-        shuffled = self.pure(f"shufflevector {x}, {other}, <{len(picked)} x i32> {mask}")
+        shuffled = self.pure(f"shufflevector {x}, {other}, {_mask(tuple(picked))}")
         return Vec(shuffled, x.dtype, len(picked))
 
     def zip_blocks(self, x: Vec, y: Vec, block: int) -> list[Vec]:
@@ -462,10 +468,9 @@ class Function:
         return self.convert("sext" if x.dtype.kind == "i" else "zext", x, dtype)
 
     def bitcast(self, x: Vec, dtype: DType) -> Vec:
-        result = Vec(x.ref, dtype, x.lanes * x.dtype.itemsize // dtype.itemsize)
-        if result.type == x.type:
-            return result
-        return result._replace(ref=self.pure(f"bitcast {x} to {result.type}"))
+        lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
+        type_ = vector_type(dtype, lanes)
+        return Vec(x.ref if type_ == x.type else self.pure(f"bitcast {x} to {type_}"), dtype, lanes)
 
     def declare(self, result: str, name: str, operands: Sequence[Vec | str]) -> str:
         """Declare a function, and return the text of a call. Scalars are given as 'type value'."""

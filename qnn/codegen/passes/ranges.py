@@ -36,12 +36,12 @@ class Bounds(NamedTuple):
 
 
 def _least(values: Array) -> float:
-    """Most bounds are scalars, on which NumPy's reductions are slow."""
-    return float(np.minimum.reduce(values, initial=np.inf) if values.ndim else values)
+    """NaN if any is. On short vectors, this is several times as fast as a reduction."""
+    return float(values.item(values.argmin() if values.ndim else 0) if values.size else np.inf)
 
 
 def _most(values: Array) -> float:
-    return float(np.maximum.reduce(values, initial=-np.inf) if values.ndim else values)
+    return float(values.item(values.argmax() if values.ndim else 0) if values.size else -np.inf)
 
 
 def _bounds(low: float | Array, high: float | Array) -> Bounds:

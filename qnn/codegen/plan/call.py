@@ -95,7 +95,9 @@ class Call:
             else:
                 operand, offset = Operand(buffer, offset * view.dtype.itemsize), 0
                 slot = Slot(Space.ARENA if view.may_overread else Space.CALLER, 0, len(slots))
-            return attrs.evolve(view, buffer=slots.setdefault(operand, slot), offset=offset)
+            return View(
+                slots.setdefault(operand, slot), view.dtype, view.shape, view.strides, offset
+            )
 
         plan = _with_views(plan, in_slot)
         operands = (

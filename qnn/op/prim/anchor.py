@@ -37,11 +37,11 @@ def _check_product(dtype: DType, x: Tensor, w: Tensor, x_zero: Tensor, w_zero: T
     for role, operand, zero in (("x", x, x_zero), ("w", w, w_zero)):
         require_arithmetic(role, operand)
         if dtype.kind == "f":
-            require(operand.dtype == dtype, role, operand, dtype.name)
+            require(operand.dtype == dtype, role, operand, dtypes.name_of(dtype))
         else:
             require(dtype in (INT32, INT64), "dtype", dtype, "int32, int64 or a float")
             require(operand.dtype.kind in "iu", role, operand, "integers")
-        require(zero.dtype == operand.dtype, f"{role}_zero", zero, operand.dtype.name)
+        require(zero.dtype == operand.dtype, f"{role}_zero", zero, dtypes.name_of(operand.dtype))
 
 
 def _centered(x: Array, x_zero: Array, w: Array, w_zero: Array, terms: int) -> tuple[Array, Array]:

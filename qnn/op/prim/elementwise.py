@@ -23,7 +23,7 @@ class Elementwise(Primitive):
     def common(self, x: Tensor, *others: Tensor) -> Tensor:
         if x.dtype.kind not in self.kinds:
             require(False, "x", x, " or ".join(_KINDS[kind] for kind in self.kinds))
-        if not isinstance(self, Select):
+        if x.dtype == FLOAT16 and not isinstance(self, Select):
             require_arithmetic("x", x)
         for other in others:
             if other.dtype != x.dtype:

@@ -297,8 +297,10 @@ class _Reader:
     ) -> QType | None:
         if table is None or dtype is None or dtype not in dtypes.QUANTIZED:
             return None
-        scales = np.array(self.vector(table.ScaleAsNumpy()))
-        zeros = np.array(self.vector(table.ZeroPointAsNumpy()) or [0])
+        given = table.ScaleAsNumpy(), table.ZeroPointAsNumpy()
+        scales, zeros = np.array(given[0], np.float64, ndmin=1), np.atleast_1d(given[1])
+        zeros = zeros if zeros.size else np.zeros(1, np.int64)
+        self.spend(scales.size + zeros.size)
         if not scales.any() and scales.size < 2:
             return None
         if scales.size == 1:
