@@ -130,3 +130,16 @@ def random_arithmetic(case):
 def test_random_arithmetic(target):
     case = Case(len(target))
     case.check([random_arithmetic(case) for _ in range(25)], target)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("length", [21, 256, 257])
+def test_the_first_and_the_last_extreme_byte(length, dtype):
+    case, limits = Case(), np.iinfo(dtype)
+    x = case.rng.choice([limits.min, 0, 1, limits.max], (9, length)).astype(dtype)
+    x[0], x[1], x[1, -1], x[2], x[2, -1] = 1, 1, limits.max, 1, limits.min
+    given, outputs, wanted = case.given(x), [], []
+    for op, find in (qnn.op.nn.ArgMax, np.argmax), (qnn.op.nn.ArgMin, np.argmin):
+        outputs += [op(axis=1, last=last, keepdims=False)(given) for last in (False, True)]
+        wanted += [find(x, 1), length - 1 - find(x[:, ::-1], 1)]
+    case.check(outputs, "avx2", wanted)

@@ -109,3 +109,20 @@ def test_channels_whose_ratios_are_near_one_or_above(low, target):
     right = (-exponents).clip(0)
     wanted = np.sign(high) * ((np.abs(high) + (1 << right >> 1)) >> right)
     case.check([b.cast(y, "int8")], target, [wanted.clip(low, 127)])
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512vnni"])
+@pytest.mark.parametrize("low", [0, -100])
+def test_a_float64_rescale_in_float32(low, target):
+    case, ratios = Case(), np.array([0.1, 0.25, 1 / 3, 0.003, 0.0123, 0.9, 1 / 255, 0.05])
+    centres = np.rint((np.arange(-130, 130)[:, None] + 0.5) / ratios)
+    sums = np.concatenate([centres + each for each in range(-2, 3)]).astype(np.int32)
+    x = b.clamp(case.given(sums - 7), -(2**20), 2**20) + np.full(8, 7, np.int32)
+    y = b.cast(b.clamp(multiply(x, ratios, 1, qnn.Rounding.FLOAT64_AWAY), low, 127), "int8")
+    products = sums * ratios
+    wanted = np.sign(products) * (np.floor(np.abs(products)) + (np.abs(products) % 1 >= 0.5))
+    case.check([y], target, [wanted.clip(low, 127)])
+    assert "double" not in inspection.llvm_ir(qnn.Graph(case.values, [y]), target)
+    unclamped = multiply(x, ratios, 1, qnn.Rounding.FLOAT64_AWAY)
+    both = b.clamp(unclamped, low, 127) + unclamped
+    case.check([both], target, [wanted.clip(low, 127) + wanted])

@@ -32,6 +32,7 @@ from qnn.ir import Dim, Size, dims
 
 #: Of an open number of tiles that meet a block of filters, this many fetch the next block.
 _OPEN_SHARE = 8
+_STREAM_DISTANCE = 2048
 
 
 @attrs.frozen
@@ -106,6 +107,11 @@ class Gemm(KernelPlan):
     def family(self) -> object:
         return type(self), self.step.name, bool(self.replay)
 
+    def _streams(self, isa: Isa, weight_bytes: int) -> bool:
+        """Whether a lone pixel reads each weight once, and from beyond the first-level cache."""
+        is_lone = dims.product(self.epilogue.shape[:-1]) == 1
+        return is_lone and not isa.target.small and 2 * weight_bytes >= isa.target.l1_bytes
+
     def emit(self, frame: Frame) -> None:
         with self.grid.each_tile(frame) as (pixel, block, member):
             self._tile(frame, pixel, block, member)
@@ -131,6 +137,8 @@ class Gemm(KernelPlan):
                 and block_bytes * count > frame.isa.target.l1_bytes
             ):
                 prefetch = _prefetch(fn, w, block_bytes, member, grid.share)
+            elif self._streams(frame.isa, block_bytes * count):
+                prefetch = Prefetch(w.plus(_STREAM_DISTANCE), 1)
         else:
             w = frame.pointer(self.w, [*pixel, *[0] * len(self.loops), firsts[0]])
         strides = self.w.strides[-len(self.loops) - 2 : -2]

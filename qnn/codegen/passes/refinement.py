@@ -10,7 +10,14 @@ import numpy as np
 from qnn import dtypes
 from qnn.codegen.passes.ops import Flip
 from qnn.codegen.passes.ranges import Bounds, Ranges
-from qnn.codegen.passes.rescale import cheaper_form, match_rescale, of_dtype, with_constant
+from qnn.codegen.passes.rescale import (
+    IN_FLOAT64,
+    cheaper_form,
+    float32_form,
+    match_rescale,
+    of_dtype,
+    with_constant,
+)
 from qnn.codegen.target import Isa, TowardZero
 from qnn.dtypes import INT32, INT64
 from qnn.ir import Node, Op, Value, const
@@ -54,6 +61,7 @@ class _Rescaler(_Refiner):
 NORMALIZE = Pass("normalize_integers", _Refiner)
 CHEAPEN_RESCALES = Pass("cheapen_rescales", _Rescaler)
 _SHIFTS = (prim.Shr, prim.ShrRound)
+_FLOAT64_RESCALE_NODES = 4
 
 
 def refine(root: Value, ranges: Ranges, isa: Isa) -> Value:
@@ -67,16 +75,22 @@ def sweep(
     stage: Pass, root: Value, ranges: Ranges, rounding: TowardZero, options: Options
 ) -> Value:
     nodes = nodes_behind([root])
+    floats = sum(any(v.dtype.kind == "f" for v in (*n.inputs, *n.outputs)) for n in nodes)
+    in_float64 = False
     if stage is CHEAPEN_RESCALES and not any(isinstance(n.op, _SHIFTS) for n in nodes):
-        return root
-    has_floats = any(v.dtype.kind == "f" for node in nodes for v in (*node.inputs, *node.outputs))
-    if has_floats and rounding is TowardZero.BY_MODE:
+        if not (in_float64 := floats > 0 and any(IN_FLOAT64.find(n.outputs[0]) for n in nodes)):
+            return root
+        floats -= _FLOAT64_RESCALE_NODES
+    if floats and rounding is TowardZero.BY_MODE:
         rounding = TowardZero.UNAVAILABLE
     refiner: Any = stage.rewriter(stage, options, nodes, [root])
     refiner.ranges, refiner.rounding = ranges, rounding
     memo: dict[Value, Value] = {}
     replay(nodes, memo, refiner.visit)
-    return memo.get(root, root)
+    result = memo.get(root, root)
+    # A float64 product that something else needs too would be rounded in the changed mode.
+    is_mixed = in_float64 and any(IN_FLOAT64.find(n.outputs[0]) for n in nodes_behind([result]))
+    return root if is_mixed else result
 
 
 _LIMITS = (prim.Min, prim.Max)
@@ -108,14 +122,17 @@ def cheapen_rescale(b: _Refiner, op: Op, value: Value) -> Answer:
     inner, low, high = split_clamp(value)
     unclamped, found = ranges[inner], _OFFSET.find(inner)
     scaled, offset = (found["x"], int(found["c"].data)) if found else (inner, 0)
-    if (rescale := match_rescale(scaled)) is None:
-        return b.decline("it is no fixed-point rescale")
+    rescale, product = match_rescale(scaled), IN_FLOAT64.find(scaled)
+    if rescale is None and product is None:
+        return b.decline("it is no rescale")
     if abs(offset) >= 2**20 or not ranges[scaled].within(-(2**30) - 1, 2**30 + 1):
         return b.decline("it may overflow")
     # Where no clamp is needed, one just outside the range changes nothing.
     least = int(np.clip(unclamped.low.min() - 1, low, high))
     most = int(np.clip(unclamped.high.max() + 1, low, high))
-    form = cheaper_form(rescale, offset, least, most, ranges, b.rounding)
+    wanted = offset, least, most, ranges, b.rounding
+    form = cheaper_form(rescale, *wanted) if rescale else None
+    form = float32_form(product["x"], product["ratio"].data, *wanted) if product else form
     if form is None:
         return b.decline("no cheaper form is exact")
     ranges[form] = Bounds(np.array(-(2.0**31)), np.array(2.0**31 - 1))

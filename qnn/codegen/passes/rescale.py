@@ -87,6 +87,36 @@ def match_rescale(value: Value) -> Rescale | None:
     return Rescale(found["x"], multiplier << lift, addend << lift, shift + lift, False)
 
 
+#: LiteRT's fully connected layer rescales so.
+_DOUBLE = of_dtype(match(prim.Cast, of_dtype("x", INT32)), FLOAT64)
+_DOUBLE_PRODUCT = match(prim.Mul, _DOUBLE, constant("ratio", max_rank=1))
+IN_FLOAT64 = match(prim.Cast, match(prim.Round, _DOUBLE_PRODUCT, mode="away"), dtype=INT32)
+
+
+def float32_form(
+    x: Value, ratio: Array, offset: int, low: int, high: int, ranges: Ranges, rounding: TowardZero
+) -> Value | None:
+    """Like `cheaper_form`, for x times a float64 ratio, rounded with ties away from zero."""
+    if rounding not in (TowardZero.BY_INSTRUCTION, TowardZero.BY_MODE):
+        return None
+    low, high = low - offset, high - offset
+    if not (0 < high - low < _MAX_LEVELS and ((ratio > 2.0**-24) & (ratio < 1)).all()):
+        return None
+    op = ScaleTrunc(low < 0, rounding is TowardZero.BY_MODE)
+    ratios, every = np.atleast_1d(ratio), np.arange(low + 1.0, high + 1)
+    slopes, levels = np.broadcast_arrays(ratios[:, None], every)
+    steps = np.floor((levels - 0.5) / slopes) - 1
+    for _ in range(3):  # the estimate is short by less than that
+        steps += prim.Round("away").evaluate(steps * slopes) < levels
+    if (
+        single := _fit_single(iter([_Steps(slice(None), steps, levels)]), ratios, op.signed)
+    ) is None:
+        return None
+    *fitted, least, most = np.broadcast_arrays(*single, *ranges[x])
+    form = _single_form(op, x, Bounds(least, most), *fitted)
+    return form + offset if offset else form
+
+
 def cheaper_form(
     rescale: Rescale, offset: int, low: int, high: int, ranges: Ranges, rounding: TowardZero
 ) -> Value | None:

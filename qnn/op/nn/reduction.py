@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from qnn import dtypes
-from qnn.dtypes import BOOL, INT32, INT64, Array, DType
+from qnn.dtypes import BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, Array, DType
 from qnn.ir import Op, Shape, Tensor, Value, define_op, dims
 from qnn.op import prim
 from qnn.op.builder import Builder
@@ -149,10 +149,17 @@ class ArgMin(ArgReduce):
 @lowering(ArgMin)
 def find_extreme(b: Builder, op: ArgReduce, x: Value) -> Value:
     axis = op.axis % x.rank
-    found = b.eq(x, b.reduce(op.kind, x, [axis]))
-    if x.dtype.kind == "f":
-        found = found | b.ne(x, x)
-    positions = b.reshape(b.iota(x.shape[axis]), (x.shape[axis], *[1] * (x.rank - 1 - axis)))
-    candidates = b.select(found, positions, 0 if op.last else dtypes.qmax(INT32))
-    index = b.cast(b.reduce("max" if op.last else "min", candidates, [axis]), op.dtype)
-    return b.reshape(index, reduced_shape(x.shape, (axis,), op.keepdims))
+    length = x.shape[axis]
+    positions = b.reshape(b.iota(length), (length, *[1] * (x.rank - 1 - axis)))
+    if x.dtype in (INT8, UINT8) and isinstance(length, int) and 0 < length <= 256:
+        # One reduction finds both the byte and its position, which settles ties.
+        flip, word = 255 * ((op.kind == "max") != op.last), INT16 if x.dtype == INT8 else UINT16
+        keys = (b.cast(x, word) << 8) | b.cast(positions ^ flip, word)
+        index = (b.reduce(op.kind, keys, [axis]) & 255) ^ flip
+    else:
+        found = b.eq(x, b.reduce(op.kind, x, [axis]))
+        if x.dtype.kind == "f":
+            found = found | b.ne(x, x)
+        candidates = b.select(found, positions, 0 if op.last else dtypes.qmax(INT32))
+        index = b.reduce("max" if op.last else "min", candidates, [axis])
+    return b.reshape(b.cast(index, op.dtype), reduced_shape(x.shape, (axis,), op.keepdims))
