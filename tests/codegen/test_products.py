@@ -87,6 +87,17 @@ def test_winograd_weights_on_both_sides_of_16_bits(size, target):
     assert any("F(4x4)" in name for name in case.algorithms([total], target)) == (size == 227)
 
 
+@pytest.mark.parametrize(("taps", "padding"), [(7, 3), (6, 2), (8, 0), (5, 0)])
+def test_a_wide_first_layer_with_a_stride_runs_as_winograd(taps, padding):
+    case = Case()
+    x, w = case.random((2, 37, 40, 3), "int8"), case.random((24, taps, taps, 3), "int8", -127, 127)
+    x[1], w[0], w[1] = 127, 127, -127
+    options = {"strides": (2, 2), "padding": (padding,) * 4}
+    total = b.conv(case.given(x), qnn.const(w), x_zero=qnn.const(np.int8(-9)), **options)
+    case.check([total], "avx2")
+    assert any("winograd" in name for name in case.algorithms([total], "avx2"))
+
+
 @pytest.mark.parametrize("target", ["avx2", "neon"])
 def test_float_winograd(target):
     case = Case()

@@ -1,4 +1,4 @@
-"""The Winograd kernel, for 8-bit and float convolutions with three taps.
+"""The Winograd kernel, for 8-bit and float convolutions with three taps, or four.
 
 The image is cut into tiles. Each is transformed into values at several positions, each
 position is one small matrix product, and the sums are transformed back into the tile's outputs.

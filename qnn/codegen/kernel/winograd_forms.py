@@ -93,6 +93,11 @@ def _collect_4(m: Sequence[N]) -> list[N]:
     return [m[0] + near + far, near_gap + (far_gap << 1), near + (far << 2), last]
 
 
+def _collect_3(m: Sequence[N]) -> list[N]:
+    near, far = m[1] + m[2], m[3] + m[4]
+    return [m[0] + near + far, m[1] - m[2] + ((m[3] - m[4]) << 1), near + ((far + m[5]) << 2)]
+
+
 def _spread_strided(d: Sequence[N]) -> list[N]:
     return [d[0] - d[2], d[1], d[2], d[3], d[4] - d[2]]
 
@@ -102,11 +107,13 @@ def _collect_strided(m: Sequence[N]) -> list[N]:
 
 
 _WEIGHTS_4 = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 3))
+_WEIGHTS_3 = ((6, 0, 0, 0), (-4,) * 4, (-4, 4) * 2, (1, 2, 4, 8), (1, -2, 4, -8), (0, 0, 0, 6))
 _WEIGHTS_STRIDED = ((1, 0, 0), (0, 1, 0), (1, 0, 1), (0, 1, 0), (0, 0, 1))
 
 #: None makes an input grow more than tenfold, so 8-bit inputs fit 16 bits after both axes.
 FORMS = (
     Form(4, 1, _WEIGHTS_4, _spread_4, _collect_4, scale=24),
+    Form(3, 1, _WEIGHTS_3, _spread_4, _collect_3, scale=24),
     Form(2, 1, ((2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2)), _spread_2, _collect_2, scale=2),
     Form(2, 2, _WEIGHTS_STRIDED, _spread_strided, _collect_strided),
     Form(1, 1, ((1,),), _same, _same),

@@ -14,6 +14,7 @@ import numpy as np
 from qnn import dtypes
 from qnn.codegen.passes.attention import Attend, with_plain_operands
 from qnn.codegen.passes.ops import Centered
+from qnn.codegen.passes.phases import by_phases, is_wide_stem
 from qnn.codegen.passes.ranges import Bounds, sum_bounds
 from qnn.codegen.passes.scatters import with_checked_indices
 from qnn.codegen.passes.signs import flip
@@ -193,6 +194,10 @@ class _Product:
         if is_depthwise(op, narrow.shape, narrow.dtype):
             by_bytes = isa.byte_step is not None and x.dtype.itemsize == 1
             return self._corrected(*stored, narrow if by_bytes else weights.astype(INT16))
+        if isinstance(op, prim.Conv) and isa.saturating_step and is_wide_stem(op, x, narrow):
+            stem = attrs.evolve(self, op=attrs.evolve(op, strides=(1, 1), padding=(0, 0, 0, 0)))
+            phases, filters = by_phases(op, *stored, narrow)
+            return stem._in_32_bits(phases, stored[1], filters)
         if x.dtype.itemsize == 1:
             shape = self._plain(*stored, shared_const(narrow), INT32).shape
             center = self._center(*stored) if clustered and narrow.dtype == INT8 else None
