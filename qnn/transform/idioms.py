@@ -48,7 +48,7 @@ def _product(coefficient: float, *factors: PatternLike) -> Pattern:
             return []
         return bind_all(parts, found, captures) + bind_all(parts, found[::-1], captures)
 
-    return Pattern(bind, names_in(parts), (nn.Mul, nn.Div))
+    return Pattern(bind, names_in(parts), (nn.Mul, nn.Div, nn.Pow, nn.Square))
 
 
 def _sum(left: PatternLike, right: PatternLike) -> Pattern:
