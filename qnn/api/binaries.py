@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
@@ -18,7 +17,7 @@ from qnn.codegen.program import Program
 from qnn.codegen.target import host
 from qnn.ir import Graph
 from qnn.ir.measure import check_limits
-from qnn.resources import beside, limits, refusing_when_memory_ends
+from qnn.resources import limits, refusing_when_memory_ends
 from qnn.target import Target
 
 #: With more, the largest function and the parsing decide the time.
@@ -57,15 +56,19 @@ def linked_binary(
     """A binary that reads its packed weights from `store`, which gains those that it lacks."""
     winners = _tuned(legal, graph, target, sizes, tuned_threads)
     held = store.recall()
-    program = _checked(generate_legal(legal, target, False, winners or store.choose, True))
-    # LLVM lets go of the GIL, so the weights are packed meanwhile.
-    with ThreadPoolExecutor(1) as pool:
-        compiled = beside(pool, binary_of, program, graph, target)
+    # Other cores run LLVM while this one writes the later kernels, and then packs the weights.
+    with _compilation(target) as compilation:
+        choose = winners or store.choose
+        program = _checked(
+            generate_legal(legal, target, False, choose, True, None, compilation.start)
+        )
+        compilation.end(program.llvm_ir)
         places, new = store.add(program.weights)
-    binary = attrs.evolve(compiled(), places=places).linked(store)
-    assert binary is not None
+        binary = _binary(compilation.object_files(), program, graph)
+    linked = attrs.evolve(binary, places=places).linked(store)
+    assert linked is not None
     del held, new  # the binary keeps those that it reads
-    return binary
+    return linked
 
 
 def _timed(legal: Graph, graph: Graph, target: Target, choose: Choose) -> Binary:
@@ -91,12 +94,20 @@ def _checked(program: Program) -> Program:
 
 
 def binary_of(program: Program, graph: Graph, target: Target) -> Binary:
+    with _compilation(target) as compilation:
+        compilation.end(program.llvm_ir)
+        return _binary(compilation.object_files(), program, graph)
+
+
+def _compilation(target: Target) -> llvm.Compilation:
     machine = host.machine_for(target)
     if plugins.is_built_in(target.isa):
-        code = llvm.object_files(program.llvm_ir, machine, min(host.usable_cores(), _LLVM_THREADS))
-    else:
-        # A plug-in's target has a say up to the last line of the IR, so only LLVM's work is kept.
-        code = (cache.object_code(program.llvm_ir, machine),)
+        return llvm.Compilation(machine, min(host.usable_cores(), _LLVM_THREADS))
+    # A plug-in's target has a say up to the last line of the IR, so only LLVM's work is kept.
+    return cache.CachedCompilation(machine)
+
+
+def _binary(code: tuple[bytes, ...], program: Program, graph: Graph) -> Binary:
     return Binary(
         code,
         attrs.evolve(program, llvm_ir="", weights=()),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from qnn.codegen.emit.module import emit_program
+from qnn.codegen.emit.module import Listener, emit_program
 from qnn.codegen.kernel.table import KERNELS
 from qnn.codegen.kernel.widening import keeps_bytes
 from qnn.codegen.passes import signs
@@ -78,6 +78,8 @@ def generate_legal(
     choose: Choose = cheapest,
     weights_apart: bool = False,
     tensor_limit: int | None = None,
+    listener: Listener | None = None,
 ) -> Program:
     planned = plan_model(legal, isa_for(target), KERNELS, choose, tensor_limit)
-    return attrs.evolve(emit_program(planned, timed, weights_apart), imports=imports_of(legal))
+    program = emit_program(planned, timed, weights_apart, listener)
+    return attrs.evolve(program, imports=imports_of(legal))

@@ -114,7 +114,7 @@ def test_two_processes_fill_one_cache_and_a_third_compiles_nothing():
         import sys, qnn
         from tests.support.small_graphs import affine
         if sys.argv[1:]:
-            qnn.codegen.llvm.object_code = qnn.codegen.llvm.object_files = None
+            qnn.codegen.llvm.object_code = qnn.codegen.llvm.Compilation = None
         print([int(qnn.compile(affine((), by=by))(1.0)) for by in range(4)])
     """
     both = [start_python(script), start_python(script)]

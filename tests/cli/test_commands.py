@@ -107,7 +107,7 @@ def test_reports_name_the_layers_of_a_quantized_model(command, target):
 
 
 def test_inspect_tells_float_from_integer_without_compiling(command, monkeypatch):
-    monkeypatch.setattr("qnn.codegen.llvm.object_files", None)
+    monkeypatch.setattr("qnn.codegen.llvm.Compilation", None)
     report = command("inspect model.qnn --json")
     assert report["supported"] and report["inputs"][0]["shape"] == ["batch", 2]
     kinds = [layer["arithmetic"] for layer in report["layers"]]

@@ -1,4 +1,5 @@
 import ctypes
+import os
 import signal
 from types import SimpleNamespace
 
@@ -79,6 +80,13 @@ def test_dsp_instructions_are_used_only_where_every_chip_has_them(triple, has_ds
     assert ("sxtab" in llvm.assembly(widening_add, machine)) == has_dsp
 
 
+def object_files(early, functions):
+    with llvm.Compilation(HOST, 3) as compilation:
+        compilation.start(early)
+        compilation.end("\n".join(functions))
+        return compilation.object_files()
+
+
 def test_a_module_in_parts_links_and_runs_as_one(monkeypatch):
     monkeypatch.setattr("qnn.codegen.llvm.splitting._LEAST_CHARACTERS", 1)
     chain = [
@@ -90,8 +98,8 @@ def test_a_module_in_parts_links_and_runs_as_one(monkeypatch):
         "define internal i32 @add0(i32 %x) {\n  ret i32 %x\n}",
         "define i32 @f(i32 %x) {\n  %y = call i32 @add9(i32 %x)\n  ret i32 %y\n}",
     ]
-    codes = llvm.object_files("\n".join(chain + ends), HOST, 3)
-    assert len(codes) == (1 if HOST.scattered else 3)
+    codes = object_files([ends[0], *chain[:4]], chain + ends)
+    assert len(codes) == 1 if HOST.scattered else len(codes) > 5
     library = llvm.Library(codes, ["f"])
     assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(library.addresses["f"])(100) == 145
 
@@ -110,6 +118,32 @@ def test_one_thread_compiles_if_llvmlite_changes(monkeypatch, change):
     monkeypatch.setitem(binding.ffi.lib._fntab, "LLVMPY_TargetMachineEmitToMemory", emit)
     monkeypatch.setattr(compiler, "_unlocked_emit", compiler._unlocked_emit.__wrapped__)
     monkeypatch.setattr("qnn.codegen.llvm.splitting._LEAST_CHARACTERS", 1)
-    (code,) = llvm.object_files("\n".join(functions), HOST, 3)
+    (code,) = object_files(functions[:1], functions)
     library = llvm.Library(code, ["f2"])
     assert ctypes.CFUNCTYPE(ctypes.c_int)(library.addresses["f2"])() == 2
+
+
+def long_function(name):
+    adds = "".join(f"  %v{n + 1} = mul i32 %v{n}, %v{n // 2}\n" for n in range(1000))
+    return f"define i32 @{name}(i32 %v0) {{\n{adds}  ret i32 %v1000\n}}"
+
+
+def test_an_error_midway_leaves_no_job_and_no_option_behind():
+    with pytest.raises(qnn.QnnError, match="refused"), llvm.Compilation(HOST, 2) as compilation:
+        compilation.start([long_function(f"f{n}") for n in range(8)])
+        compilation.end("define i32 @wrong() {\n  ret i64 0\n}")
+    assert not compiler._jobs
+    assert not any(compiler._options.values())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_waits_for_the_parts_that_are_under_way():
+    functions = [long_function(f"f{n}") for n in range(4)]
+    with llvm.Compilation(HOST, 2) as compilation:
+        compilation.start(functions)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(bool(compiler._jobs) or not llvm.assembly(functions[0], HOST))
+        compilation.end("\n".join(functions))
+        assert llvm.Library(compilation.object_files(), ["f0", "f3"]).addresses["f3"]
+    assert os.waitpid(child, 0)[1] == 0

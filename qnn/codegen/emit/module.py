@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -53,8 +54,17 @@ spread:
 }"""
 
 
-def emit_program(model: ModelPlan, timed: bool = False, weights_apart: bool = False) -> Program:
-    module = _Module(model, timed, weights_apart)
+#: Takes each kernel's text, with all that it calls, as soon as it is written.
+Listener: TypeAlias = Callable[[Iterable[str]], None]
+
+
+def emit_program(
+    model: ModelPlan,
+    timed: bool = False,
+    weights_apart: bool = False,
+    listener: Listener | None = None,
+) -> Program:
+    module = _Module(model, timed, weights_apart, listener)
     states = {dims.static([x.buffer.place])[0]: data for x, data in model.states if data.size}
     return Program(
         llvm_ir=module.text(),
@@ -98,13 +108,26 @@ def _most_threads(calls: Sequence[Call]) -> int:
     return 1 << round(math.log2(mean / _CYCLES_PER_THREAD) / 2)
 
 
+def _kernel(name: str, body: str) -> str:
+    return f"define internal void {name}{_ARGUMENTS} nounwind noinline {{\n{body}\n}}"
+
+
 class _Module:
-    def __init__(self, model: ModelPlan, timed: bool, weights_apart: bool) -> None:
+    def __init__(
+        self, model: ModelPlan, timed: bool, weights_apart: bool, listener: Listener | None
+    ) -> None:
+        #: By body, since plans whose code came out equal share one function.
+        self._names: dict[str, str] = {}
+
         @functools.cache
         def code_of(plan: KernelPlan) -> Code:
             frame = Frame(model.isa)
             plan.emit(frame)
-            return frame.finish()
+            code, kind = frame.finish(), plan.algorithm.split()[0]
+            name = self._names.setdefault(code.body, f"@{kind}{len(self._names)}")
+            if listener:
+                listener([*sorted(code.declarations), _kernel(name, code.body)])
+            return code
 
         self._codes = {call: code_of(call.plan) for call in model.calls}
         codes, status = self._codes.values(), model.status.view.buffer
@@ -121,7 +144,6 @@ class _Module:
         )
         #: The caller's buffer to which each step's ticks are added.
         self._clock = Buffer(Space.CALLER, 0, len(model.io)) if timed else None
-        self._names: dict[str, str] = {}
         self._counters: dict[Counter | None, Index] = {}
         self._emitted, self._status = 0, status
         self._sizes, self._table_at = model.sizes, Buffer(Space.CALLER, 0, len(model.io))
@@ -143,10 +165,7 @@ class _Module:
 
     def text(self) -> str:
         declarations = self.fn.declarations.union(*(c.declarations for c in self._codes.values()))
-        kernels = [
-            f"define internal void {name}{_ARGUMENTS} nounwind noinline {{\n{body}\n}}"
-            for body, name in self._names.items()
-        ]
+        kernels = [_kernel(name, body) for body, name in self._names.items()]
         entry = f"define i32 @{ENTRY}({_ENTRY}) {self._attributes} {{\n{self.fn.body()}\n}}"
         dispatch = [_DISPATCH] if self.most_threads > 1 else []
         return (
@@ -349,9 +368,8 @@ class _Module:
         return self._names.setdefault(fn.body(), "@toward_zero")
 
     def _call(self, call: Call) -> None:
-        fn, code, kind = self.fn, self._codes[call], call.plan.algorithm.split()[0]
-        # Plans whose code came out equal share one function.
-        name = self._names.setdefault(code.body, f"@{kind}{len(self._names)}")
+        fn, code = self.fn, self._codes[call]
+        name = self._names[code.body]
         parameters = Pointer("%constants", self.constants.parameters[call])
         arguments = [parameters, *(self._argument(call, each) for each in code.arguments)]
         if code.toward_zero:

@@ -168,6 +168,19 @@ def object_code(llvm_ir: str, machine: Machine) -> bytes:
     return code
 
 
+class CachedCompilation(llvm.Compilation):
+    """It compiles the module whole, and only if the cache lacks it."""
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine, 1)
+
+    def end(self, llvm_ir: str) -> None:
+        self._code = object_code(llvm_ir, self._machine)
+
+    def object_files(self) -> tuple[bytes, ...]:
+        return (self._code,)
+
+
 def _path_of(key: str) -> Path | None:
     base = folder()
     return None if base is None else base / f"{key}.entry"

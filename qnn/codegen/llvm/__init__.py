@@ -2,22 +2,22 @@
 
 from qnn.codegen.llvm.compiler import (
     VERSION,
+    Compilation,
     Library,
     assembly,
     host_features,
     host_triple,
     object_code,
-    object_files,
     sections,
 )
 
 __all__ = [
     "VERSION",
+    "Compilation",
     "Library",
     "assembly",
     "host_features",
     "host_triple",
     "object_code",
-    "object_files",
     "sections",
 ]

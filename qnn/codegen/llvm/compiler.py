@@ -4,32 +4,43 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import signal
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Protocol, Self
 
 import llvmlite
 from llvmlite import binding
 
 from qnn.codegen.llvm.induction import reduce_strength
-from qnn.codegen.llvm.splitting import split
+from qnn.codegen.llvm.splitting import Dealer, items_of
 from qnn.errors import QnnError, TargetError
-from qnn.resources import beside
 
 VERSION: str = llvmlite.__version__
 
 _lock = threading.RLock()
 #: The trackers and linkers of libraries that were freed while LLVM was busy.
 _unused: list[tuple[Any, Any]] = []
+#: The jobs that threads have in hand. They start under the lock, but run without it.
+_jobs: set[Future[Any]] = set()
+#: LLVM's options belong to the process, and other users of llvmlite expect the defaults.
+_options = {"disable-lsr": False}
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    wait(_jobs.copy())
+    _jobs.clear()
+
 
 if hasattr(os, "register_at_fork"):
     # A child must not inherit LLVM from a thread that was halfway through a call.
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
 
@@ -100,31 +111,95 @@ def host_features() -> frozenset[str]:
 
 def object_code(llvm_ir: str, machine: Machine) -> bytes:
     """Compile IR as it stands: the kernels gain nothing from LLVM's optimizer."""
-    return object_files(llvm_ir, machine, 1)[0]
+    with _undisturbed(), Compilation(machine, 1) as compilation:
+        compilation.end(llvm_ir)
+        return compilation.object_files()[0]
 
 
-def object_files(llvm_ir: str, machine: Machine, threads: int) -> tuple[bytes, ...]:
-    """The same in parts, which up to `threads` threads compile, and which one `Library` links."""
-    # The linker that scatters sections has only been tried on a single object.
-    parts = split(llvm_ir, 1 if machine.scattered or _unlocked_emit() is None else threads)
-    pending, declared = [], []
-    with (
-        _options_for(machine),
-        contextlib.ExitStack() as stack,
-        ThreadPoolExecutor(threads) as pool,
-    ):
-        for part in parts:
-            module, emitter = stack.enter_context(_parsed(part, machine))
-            declared += [each.name for each in module.functions]
-            if part is not parts[-1]:
-                pending.append(beside(pool, _emit, module, emitter))
-        last = _emit(module, emitter)
-        codes = (*(each() for each in pending), last)
-    # LLVM takes an intrinsic that it does not know for a function defined elsewhere.
-    for name in dict.fromkeys(declared):
-        if name.startswith("llvm.") and any(name.encode() + b"\0" in code for code in codes):
-            raise QnnError(f"the generated code calls {name}, which LLVM does not know")
-    return codes
+class Compilation:
+    """Compiles one module in parts, which one `Library` links, while the caller does other work.
+
+    `threads` counts the caller's, which joins in when it asks for the object files.
+    """
+
+    def __init__(self, machine: Machine, threads: int) -> None:
+        self._machine, self._stack = machine, contextlib.ExitStack()
+        # The linker that scatters sections has only been tried on a single object.
+        self._threads = 1 if machine.scattered or _unlocked_emit() is None else threads
+        self._pool, self._dealer = ThreadPoolExecutor(max(self._threads - 1, 1)), Dealer()
+        #: Each module, and its job if a worker may take it.
+        self._parts: list[tuple[Any, Future[Any] | None]] = []
+        #: Those that no thread is using.
+        self._emitters: list[Any] = []
+        self._layout, self._intrinsics = "", set[str]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with _undisturbed(), self._stack:
+            self._pool.shutdown(cancel_futures=True)
+            if not _jobs:
+                _set_options(None)
+
+    def start(self, items: Iterable[str]) -> None:
+        """Begin on functions that the module will have, given with all that they call."""
+        for part in self._dealer.add(items) if self._threads > 1 else ():
+            self._submit(part)
+
+    def end(self, llvm_ir: str) -> None:
+        """Give the whole module."""
+        self._intrinsics = set(re.findall(r"declare [^@]*@(llvm\.[\w.]+)", llvm_ir))
+        items = items_of(llvm_ir) if self._threads > 1 else None
+        for part in [*self._dealer.add(items), *self._dealer.rest()] if items else [llvm_ir]:
+            self._submit(part)
+
+    def object_files(self) -> tuple[bytes, ...]:
+        codes = []
+        for module, job in reversed(self._parts):
+            with _undisturbed():
+                if job is None or job.cancel():
+                    _set_options(self._machine)
+                    codes.append(_bytes_of(self._emit(module)))
+                else:
+                    codes.append(_bytes_of(job.result()))
+        # LLVM takes an intrinsic that it does not know for a function defined elsewhere.
+        for name in sorted(self._intrinsics):
+            if any(name.encode() + b"\0" in code for code in codes):
+                raise QnnError(f"the generated code calls {name}, which LLVM does not know")
+        return tuple(codes)
+
+    def _submit(self, llvm_ir: str) -> None:
+        with _undisturbed():
+            if len(self._parts) < self._threads:
+                emitter = self._stack.enter_context(_emitter(self._machine))
+                self._layout = self._layout or str(emitter.target_data)
+                self._emitters.append(emitter)
+            module = self._stack.enter_context(_parsed(llvm_ir, self._machine, self._layout))
+            self._parts.append((module, self._job(module) if self._threads > 1 else None))
+
+    def _job(self, module: Any) -> Future[Any] | None:
+        _set_options(self._machine)
+        try:
+            _jobs.add(job := self._pool.submit(self._emit, module))
+        except RuntimeError:  # the main thread has returned, or no thread can start
+            self._pool.shutdown(cancel_futures=True)
+            return None
+        job.add_done_callback(_jobs.discard)
+        return job
+
+    def _emit(self, module: Any) -> Any:
+        """LLVM's buffer, or else bytes. A worker waits for the GIL after each call: so just one."""
+        emitter = self._emitters.pop()
+        try:
+            if (emit := _unlocked_emit()) is None:
+                return emitter.emit_object(module)
+            with binding.ffi.OutputString() as error:
+                if buffer := emit(emitter, module, 1, error):
+                    return buffer
+                raise QnnError(f"LLVM refused the generated code: {error}")
+        finally:
+            self._emitters.append(emitter)
 
 
 @functools.cache
@@ -143,14 +218,10 @@ def _unlocked_emit() -> Any:
         return None
 
 
-def _emit(module: Any, emitter: Any) -> bytes:
-    if (emit := _unlocked_emit()) is None:
-        return bytes(emitter.emit_object(module))
+def _bytes_of(buffer: Any) -> bytes:
+    if isinstance(buffer, bytes):
+        return buffer
     library = binding.ffi.lib
-    with binding.ffi.OutputString() as error:
-        buffer = emit(emitter, module, 1, error)
-        if not buffer:
-            raise RuntimeError(str(error))
     try:
         start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
         return ctypes.string_at(start, size)
@@ -159,7 +230,10 @@ def _emit(module: Any, emitter: Any) -> bytes:
 
 
 def assembly(llvm_ir: str, machine: Machine) -> str:
-    with _options_for(machine), _parsed(llvm_ir, machine) as (module, emitter):
+    with _undisturbed(), _emitter(machine) as emitter, contextlib.ExitStack() as stack:
+        module = stack.enter_context(_parsed(llvm_ir, machine, str(emitter.target_data)))
+        stack.callback(_set_options, None)
+        _set_options(machine)
         return str(emitter.emit_assembly(module))
 
 
@@ -175,27 +249,25 @@ def _is_reduced_here(machine: Machine) -> bool:
     return machine.triple.startswith("x86_64")
 
 
-@contextlib.contextmanager
-def _options_for(machine: Machine) -> Iterator[None]:
-    """LLVM's options belong to the process, and other users of llvmlite expect the defaults."""
-    with _undisturbed():
-        binding.set_option("qnn", f"-disable-lsr={int(_is_reduced_here(machine))}")
-        try:
-            yield
-        finally:
-            binding.set_option("qnn", "-disable-lsr=0")
+def _set_options(machine: Machine | None) -> None:
+    """Under the lock. None restores the defaults."""
+    if (wanted := machine is not None and _is_reduced_here(machine)) != _options["disable-lsr"]:
+        wait(_jobs.copy())
+        binding.set_option("qnn", f"-disable-lsr={int(wanted)}")
+        _options["disable-lsr"] = wanted
 
 
 @contextlib.contextmanager
-def _parsed(llvm_ir: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
+def _parsed(llvm_ir: str, machine: Machine, layout: str) -> Iterator[Any]:
+    """To be entered and left under the lock."""
     llvm_ir = reduce_strength(llvm_ir) if _is_reduced_here(machine) else llvm_ir
+    header = f'target datalayout = "{layout}" target triple = "{machine.triple}" '
     # Types and constants live as long as their context, so each module has its own.
-    with _undisturbed(), _emitter(machine) as emitter, binding.create_context() as context:
-        header = f'target datalayout = "{emitter.target_data}" target triple = "{machine.triple}" '
+    with binding.create_context() as context:
         try:
             with binding.parse_assembly(header + llvm_ir, context) as module:
                 module.verify()
-                yield module, emitter
+                yield module
         except RuntimeError as error:
             raise QnnError(f"LLVM refused the generated code: {error}") from None
 

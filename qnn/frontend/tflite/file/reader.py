@@ -298,7 +298,8 @@ class _Reader:
         if table is None or dtype is None or dtype not in dtypes.QUANTIZED:
             return None
         given = table.ScaleAsNumpy(), table.ZeroPointAsNumpy()
-        scales, zeros = np.array(given[0], np.float64, ndmin=1), np.atleast_1d(given[1])
+        with np.errstate(invalid="ignore"):  # QType refuses a NaN
+            scales, zeros = np.array(given[0], np.float64, ndmin=1), np.atleast_1d(given[1])
         zeros = zeros if zeros.size else np.zeros(1, np.int64)
         self.spend(scales.size + zeros.size)
         if not scales.any() and scales.size < 2:
