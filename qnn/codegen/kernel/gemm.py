@@ -74,7 +74,7 @@ class Gemm(KernelPlan):
         loops, width = (*taps, (steps, step.word_bytes)), aligned(blocks.tile, lanes)
         w, replay, constant = product.w, tuple[View, ...](), product.constant_weights()
         if constant is not None:
-            stored = _stored_dtype(product, constant, step)
+            stored = _stored_dtype(product, constant, step, isa)
             limits = excess.Limits.of(step) if step.w == INT8 else None
             if limits and (rate or excess.exceeds(constant.array(), limits)):
                 packing, shape = product.packing(blocks, width, step.depth, steps, constant.dtype)
@@ -173,10 +173,14 @@ def _block_bytes(loops: tuple[tuple[Size, Size], ...], width: int, step: DotStep
     return dims.product(trips for trips, _ in loops) * width * step.depth * w.dtype.itemsize
 
 
-def _stored_dtype(product: Product, w: View, step: DotStep) -> DType:
-    """Weights that few pixels share stay 8-bit in memory if they can, and widen in registers."""
+def _stored_dtype(product: Product, w: View, step: DotStep, isa: Isa) -> DType:
+    """Weights that few pixels share stay 8-bit in memory if they can, and widen in registers.
+
+    Not those so few that they stay in the first-level cache, as a small recurrence's do.
+    """
     reuse = dims.product(product.w.shape[: product.axes]) // dims.product(w.shape[: product.axes])
-    if step.w == INT16 and typical(reuse) <= gemm_cost.FEW_PIXELS:
+    is_near = not isa.target.small and typical(dims.product(w.shape)) <= isa.target.l1_bytes // 8
+    if step.w == INT16 and typical(reuse) <= gemm_cost.FEW_PIXELS and not is_near:
         data = w.array()
         return INT8 if -128 <= data.min() <= data.max() < 128 else step.w
     return step.w
