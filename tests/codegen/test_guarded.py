@@ -133,3 +133,14 @@ def test_the_greatest_activation_beside_the_limit_of_its_norm():
     x = np.zeros((30, 96, len(sizes), 32), int)
     x[..., 0], x[..., 4] = 255, np.arange(30)[:, None, None]
     check_exact(x.reshape(30 * 96, -1), w, 0)
+
+
+@pytest.mark.parametrize("zero", [0, 120])
+def test_a_few_weights_that_do_not_fit_int8_once_centred(zero):
+    case = Case()
+    x, w = case.input((1, 12, 13, 40), "uint8"), case.random((76, 2, 2, 40), "uint8", 20, 255)
+    w[0, 0, 0, 0], w[70, 1, 1, 39], w[75, 0, 1, 33], w[75, 0, 1, 34], w[17, 1, 0, 2] = 0, 1, 2, 3, 4
+    zeros = {"x_zero": qnn.const(np.uint8(zero)), "w_zero": qnn.const(np.uint8(140))}
+    total = b.conv(x, qnn.const(w), padding=(1, 1, 0, 0), **zeros)
+    assert any("guarded" in name for name in case.algorithms([total], "avx2"))
+    case.check([total], "avx2")

@@ -11,6 +11,7 @@ import numpy as np
 from qnn.codegen.kernel import excess, gemm_cost, matrix_unit, winograd_cost
 from qnn.codegen.kernel.guarded import cost as guarded_cost
 from qnn.codegen.kernel.guarded.product import is_signed
+from qnn.codegen.kernel.guarded.weights import room_for_outliers
 from qnn.codegen.kernel.strip.product import weight_offset
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.target import Isa
@@ -40,6 +41,7 @@ def keeps_bytes(
     wide = shape.tiles(isa, isa.word_step, few * shape.taps * shape.run / 2 / pixels)[0].cycles
     wide += pixels * channels / isa.lanes / isa.ports
     wide = gemm_cost.with_cold_weights(isa, wide, w.size * (2 - few))
+    center = center if center and room_for_outliers(w) is not None else None
     layouts = guarded_cost.layouts(isa, shape, is_signed(center.data)) if center else ()
     if any(gemm_cost.with_cold_weights(isa, each.cycles, w.size) <= wide for each in layouts):
         return True

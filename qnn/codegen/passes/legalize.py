@@ -200,7 +200,7 @@ class _Product:
             return stem._in_32_bits(phases, stored[1], filters)
         if x.dtype.itemsize == 1:
             shape = self._plain(*stored, shared_const(narrow), INT32).shape
-            center = self._center(*stored) if clustered and narrow.dtype == INT8 else None
+            center = self._center(*stored) if clustered else None
             if self.keeps_bytes(op, stored[0].dtype, center, narrow, shape, isa):
                 return self._corrected(*stored, narrow, center)
         x, x_zero = (_b.cast(value, INT16) for value in stored)

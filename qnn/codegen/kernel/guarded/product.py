@@ -35,11 +35,13 @@ from qnn.codegen.plan.packing import Packing
 from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import View, aligned, ceil_div
-from qnn.dtypes import INT8, INT32, UINT8, Array
+from qnn.dtypes import INT32, UINT8, Array
 from qnn.ir import Size, dims
 
 #: Activations whose zero point is no higher are guarded as they are, which is cheaper.
 _NEARLY_ZERO = 8
+#: uint8 weights mostly come with ReLU6, whose results fill their range and so take short spans.
+_AFTER_RELU6 = 1.2
 
 
 def is_signed(center: Array | None) -> bool:
@@ -65,6 +67,8 @@ class GuardedGemm(KernelPlan):
     limits: View
     #: If the records are signed: their centre, and the sum of each filter's weights.
     centering: tuple[View, ...]
+    #: The list of weights that do not fit int8, if there are any.
+    outliers: tuple[View, ...]
     epilogue: Epilogue
 
     @classmethod
@@ -73,23 +77,26 @@ class GuardedGemm(KernelPlan):
         if (center := task.center) is None or (product := product_of(task, copies)) is None:
             return
         w = product.constant_weights()
-        if w is None or w.dtype != INT8 or dims.product(w.shape[: product.axes]) != 1:
+        if w is None or product.x.dtype != UINT8 or dims.product(w.shape[: product.axes]) != 1:
+            return
+        if (room := weights.room_for_outliers(w.array())) is None:
             return
         if product.run % TERMS and not product.x.may_overread:
             return
         pixels, tail = typical(dims.product(product.x.shape[:-1])), product.epilogue.cost
         shape = product.shape._replace(height=1, width=max(pixels, product.shape.width))
         signed = is_signed(None if center.buffer.data is None else center.array())
+        risk = _AFTER_RELU6 if room and not signed else 1
         for layout in cost.layouts(isa, shape, signed, tail):
-            cycles = layout.cycles * pixels / shape.width
+            cycles = risk * layout.cycles * pixels / shape.width
             own = cycles - pixels * shape.filters / isa.lanes * tail / isa.ports
-            build = functools.partial(cls._calls, product, center, layout, cycles)
+            build = functools.partial(cls._calls, product, center, room, layout, cycles)
             size = typical(product.terms) * shape.filters
             yield Candidate(gemm_cost.with_cold_weights(isa, own, size), build, copies)
 
     @classmethod
     def _calls(
-        cls, product: Product, center: View, layout: cost.Layout, cycles: float
+        cls, product: Product, center: View, room: int, layout: cost.Layout, cycles: float
     ) -> list[Call]:
         strip, w = layout.strip, product.constant_weights()
         assert w is not None
@@ -117,6 +124,7 @@ class GuardedGemm(KernelPlan):
             packed.view(shape, UINT8),
             limits,
             centering if strip.signed else (),
+            (Packing(weights.outliers, w, (room,)).view((room, 4), INT32),) if room else (),
             product.epilogue,
         )
         return [Call.of(plan, 2 * dims.product(product.x.shape) * product.terms, cycles)]
@@ -139,6 +147,7 @@ class GuardedGemm(KernelPlan):
         totals = frame.scratch(blocks * capacity * strip.total_bytes)
         starts = frame.scratch(blocks * strip.tile_bytes)
         work = _Work(
+            offsets=frame.scratch(capacity * 8),
             records=frame.scratch(records * capacity * strip.record_bytes),
             verdicts=frame.scratch(records * VERDICT_BYTES),
             listed=frame.scratch(4),
@@ -172,11 +181,13 @@ class GuardedGemm(KernelPlan):
                 entries=work.entries,
                 listed=load_word(fn, work.listed),
             )
+            for outliers in self.outliers:
+                self._add_outliers(frame, outliers, work.offsets, totals, count, filter_)
             self._finish(frame, totals, first, count, filter_)
 
     def _guard(self, frame: Frame, work: _Work, first: Index, count: Index) -> None:
         fn, strip = frame.fn, self.strip
-        offsets, failed = frame.scratch(self.capacity * 8), frame.scratch(self.capacity * 4)
+        offsets, failed = work.offsets, frame.scratch(self.capacity * 4)
         with self._each_pixel(fn, first, count) as (index, pixel):
             offset = functools.reduce(fn.add, map(fn.times, pixel, self.x.strides))
             place = fn.address(fn.advance(offsets, index, 8))
@@ -187,10 +198,8 @@ class GuardedGemm(KernelPlan):
             byte = fn.load_element(frame.pointer(self.centering[0]), UINT8)
             center = fn.emit(f"zext i8 {byte} to {fn.index_type}")
         with fn.loop(self.w.shape[1]) as loop:
-            x, record = frame.pointer(self.x), loop.index
-            places = fn.unravel(record, [trips for trips, _ in self.loops])
-            for index, (_, stride) in zip(places, self.loops, strict=True):
-                x = fn.advance(x, index, stride)
+            record = loop.index
+            x, place_in_run = self._record(frame, record)
             whole = (self.loops[-1][0] - 1) * STEPS + self.last_steps
             guard(
                 strip,
@@ -199,7 +208,7 @@ class GuardedGemm(KernelPlan):
                 x=x,
                 offsets=offsets,
                 count=count,
-                steps=fn.at_most(fn.add(whole, fn.times(places[-1], -STEPS)), STEPS),
+                steps=fn.at_most(fn.add(whole, fn.times(place_in_run, -STEPS)), STEPS),
                 center=center,
                 limits=frame.pointer(self.limits, [record]),
                 records=fn.advance(work.records, record, self.capacity * strip.record_bytes),
@@ -210,6 +219,32 @@ class GuardedGemm(KernelPlan):
                 listed=work.listed,
                 weights_at=fn.times(record, self.w.strides[1]),
             )
+
+    def _record(self, frame: Frame, record: Index) -> tuple[Pointer, Index]:
+        """Where the first pixel has a record, and which of its run that is."""
+        x, places = frame.pointer(self.x), frame.fn.unravel(record, [n for n, _ in self.loops])
+        for index, (_, stride) in zip(places, self.loops, strict=True):
+            x = frame.fn.advance(x, index, stride)
+        return x, places[-1]
+
+    def _add_outliers(
+        self, frame: Frame, listed: View, offsets: Pointer, totals: Pointer, count: Index, at: Index
+    ) -> None:
+        """Those of the panel that starts `at` a filter."""
+        fn, strip = frame.fn, self.strip
+        with fn.loop(listed.shape[0]) as entry:
+            fields = frame.pointer(listed, [entry.index])
+            record, term, filter_ = (fn.load_index(fields.plus(4 * each)) for each in range(3))
+            own = fn.add(filter_, fn.times(at, -1))
+            with fn.when(fn.compare_indices("ult", own, self.panels.tile)), fn.loop(count) as pixel:
+                block, lane = fn.unravel(own, [self.w.shape[2], strip.vectors * strip.lanes])
+                row = fn.add(fn.times(block, self.capacity), pixel.index)
+                place = fn.advance(fn.advance(totals, row, strip.total_bytes), lane, 4)
+                offset = fn.load_scalar(fn.advance(offsets, pixel.index, 8), fn.index_type, False)
+                x = fn.advance(self._record(frame, record)[0], fn.add(offset, term), 1)
+                lost = fn.load(fields.plus(12), INT32, 1)
+                product = fn.binary("mul", fn.resize(fn.load(x, UINT8, 1), INT32), lost)
+                fn.store(place, fn.binary("add", fn.load(place, INT32, 1, False), product))
 
     @contextlib.contextmanager
     def _each_pixel(
@@ -290,6 +325,8 @@ def _parts(fn: Function, length: int, width: int) -> Iterator[tuple[Index, int]]
 class _Work:
     """What the guard leaves for the products, in a thread's scratch memory."""
 
+    #: The bytes from x to each pixel.
+    offsets: Pointer
     records: Pointer
     verdicts: Pointer
     listed: Pointer

@@ -27,6 +27,29 @@ LIMIT_BYTES = (len(SPANS) + 2) * TERMS
 _MOST_SQUARED = 2**15
 #: The guard takes the square of 255 for 254 * 255, and cannot count past this.
 _UNDERCOUNT, _MOST_COUNTED = 255, 2 * (2**15 - 2)
+#: Any layer may have a few outliers, and a large one more: one in this many weights.
+_FEW_OUTLIERS, _RARITY = 4, 4096
+
+
+def room_for_outliers(w: Array) -> int | None:
+    """The length of the list of weights that do not fit int8, or None if there are too many.
+
+    uint8 weights with one zero point for the tensor have a few, once that is taken off.
+    """
+    count = 0 if w.dtype == INT8 else np.count_nonzero(w != w.astype(INT8))
+    return (
+        aligned(int(count), _FEW_OUTLIERS) if count <= _FEW_OUTLIERS + w.size // _RARITY else None
+    )
+
+
+def outliers(w: Array, room: int) -> Array:
+    """For each: its record, its term there, its filter, and what int8 loses of it."""
+    lost = (w.astype(INT32) - w.astype(INT8)).reshape(-1, *w.shape[-2:])
+    run, term, filter_ = places = np.nonzero(lost)
+    record = run * ceil_div(w.shape[-2], TERMS) + term // TERMS
+    found = np.full((room, 4), -1, INT32)
+    found[: len(run)] = np.transpose([record, term % TERMS, filter_, lost[places]])
+    return found
 
 
 def in_records(w: Array) -> Array:
