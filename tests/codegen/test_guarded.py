@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qnn
+from qnn.api import inspection
 from qnn.codegen.kernel.guarded import weights
 from tests.support.native import TARGETS, Case, Guarded
 
@@ -144,3 +145,22 @@ def test_a_few_weights_that_do_not_fit_int8_once_centred(zero):
     total = b.conv(x, qnn.const(w), padding=(1, 1, 0, 0), **zeros)
     assert any("guarded" in name for name in case.algorithms([total], "avx2"))
     case.check([total], "avx2")
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+def test_mostly_zero_activations_on_both_sides_of_a_chunk_s_bound(target):
+    """Each strip has another density, from none to too much for a list, and another size."""
+    case, rows = Case(), 102
+    density = np.repeat([0, 0.02, 0.1, 0.1, 0.3, 0.45], rows)[:, None]
+    sizes = np.repeat([1, 256, 30, 256, 9, 3], rows)[:, None]
+    x = (case.rng.random((len(sizes), 512)) < density) * case.rng.integers(
+        0, sizes, (len(sizes), 512)
+    )
+    for row, total in enumerate(range(254, 261), rows):
+        x[row], x[row, [0, 5, 2, 7]] = 0, [200, total - 200] * 2
+    w = case.random((512, 500), "int8")
+    w[:, 0], w[:, 1] = 127, -128
+    case = Case()
+    total = product(case, x, w, 0) + np.arange(500, dtype=np.int32)
+    assert "@listed" in inspection.llvm_ir(qnn.Graph(case.values, [total]), target)
+    case.check([total], target, [x @ w.astype(np.int64) + np.arange(500)])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from qnn.codegen.emit.routine import Argument, call_routine
+from qnn.codegen.kernel.guarded import sparse
 from qnn.codegen.kernel.guarded.strip import (
     ENTRY_BYTES,
     ENTRY_TOTALS,
@@ -27,15 +28,21 @@ _PREFETCH_DISTANCE = 4096
 
 
 def multiply(
-    strip: Strip, spans: tuple[int, ...], fn: Function, isa: Isa, **arguments: Argument
+    strip: Strip,
+    spans: tuple[int, ...],
+    listed_blocks: int,
+    fn: Function,
+    isa: Isa,
+    **arguments: Argument,
 ) -> None:
     """Leave in `totals` the products of all records, and of the list, with one panel.
 
     `spans` are all that the guard may choose. `starts` holds, for each block, a tile of totals
-    to begin with, and `room` is for one block's weights in 16 bits.
+    to begin with, and `room` is for one block's weights in 16 bits. `listed_blocks` is the number
+    of blocks if the steps of a group may be listed, and else 0.
     """
-    name = _name(strip, "multiply", *spans)
-    call_routine(fn, isa, name, _multiply, (strip, spans), arguments)
+    name = _name(strip, "multiply", *spans, "listing", listed_blocks)
+    call_routine(fn, isa, name, _multiply, (strip, spans, listed_blocks), arguments)
 
 
 def _name(strip: Strip, *words: object) -> str:
@@ -43,7 +50,7 @@ def _name(strip: Strip, *words: object) -> str:
 
 
 def _multiply(
-    owner: tuple[Strip, tuple[int, ...]],
+    owner: tuple[Strip, tuple[int, ...], int],
     fn: Function,
     isa: Isa,
     *,
@@ -62,7 +69,7 @@ def _multiply(
     listed: Index,
 ) -> None:
     """`records` and `totals` have room for `capacity` pixels, in each record and block."""
-    strip, spans = owner
+    strip, spans, listed_blocks = owner
     apart = fn.times(capacity, strip.total_bytes)
     with fn.loop(record_count) as record:
         verdict = fn.advance(verdicts, record.index, VERDICT_BYTES)
@@ -84,6 +91,13 @@ def _multiply(
         with fn.when(fn.compare_indices("eq", chosen, WIDENED)):
             own = {"x": fn.advance(wide, pixel, WIDE_BYTES), **common, "room": room}
             call_routine(fn, isa, _name(strip, "widened"), _widened, strip, own)
+        if listed_blocks:
+            with fn.when(fn.compare_indices("eq", chosen, sparse.LISTED)):
+                with fn.when(fn.compare_indices("eq", record.index, 0)):
+                    _begin(strip, fn, starts, totals, blocks, apart, count)
+                own = {key: common[key] for key in ("trips", "w", "totals", "apart")}
+                chunks = fn.advance(wide, pixel, WIDE_BYTES)
+                sparse.multiply_listed(strip, listed_blocks, fn, isa, chunks=chunks, **own)
     with fn.loop_if_any(listed, (), 0) as loop:
         entry = fn.advance(entries, loop.index, ENTRY_BYTES)
         filters = fn.advance(w, load_word(fn, entry.plus(ENTRY_WEIGHTS)), 1)
@@ -92,6 +106,21 @@ def _multiply(
             at = fn.advance(filters, block.index, strip.block_bytes)
             target = fn.advance(place, block.index, apart)
             _add(fn, isa, target, target, _sums(strip, fn, isa, entry, at, 0, STEPS, 1), 16)
+
+
+def _begin(
+    strip: Strip,
+    fn: Function,
+    starts: Pointer,
+    totals: Pointer,
+    blocks: Index,
+    apart: Index,
+    count: Index,
+) -> None:
+    with fn.loop(blocks) as block, fn.loop(count) as pixel:
+        source = fn.advance(starts, block.index, strip.tile_bytes)
+        row = fn.advance(fn.advance(totals, block.index, apart), pixel.index, strip.total_bytes)
+        fn.store(row, fn.load(source, INT32, strip.vectors * strip.lanes, fixed=False))
 
 
 def _spans(

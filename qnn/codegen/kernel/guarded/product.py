@@ -14,7 +14,7 @@ from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.tiling import Tiling
 from qnn.codegen.kernel import gemm_cost
-from qnn.codegen.kernel.guarded import cost, weights
+from qnn.codegen.kernel.guarded import cost, sparse, weights
 from qnn.codegen.kernel.guarded.guard import guard
 from qnn.codegen.kernel.guarded.multiply import multiply
 from qnn.codegen.kernel.guarded.strip import (
@@ -40,6 +40,7 @@ from qnn.ir import Size, dims
 
 #: Activations whose zero point is no higher are guarded as they are, which is cheaper.
 _NEARLY_ZERO = 8
+_LISTING_FILTERS = 256
 #: uint8 weights mostly come with ReLU6, whose results fill their range and so take short spans.
 _AFTER_RELU6 = 1.2
 
@@ -137,6 +138,15 @@ class GuardedGemm(KernelPlan):
     def family(self) -> object:
         return type(self), self.strip.kind
 
+    @property
+    def _may_list(self) -> bool:
+        """Whether to look for groups that are mostly zero. Many filters must share a list."""
+        is_whole = self.last_steps == STEPS and self.loops[-1][0] % sparse.GROUP == 0
+        is_wide = (
+            self.panels.length >= _LISTING_FILTERS and self.panels.tile >= 6 * self.strip.lanes
+        )
+        return is_whole and is_wide and not self.strip.signed
+
     def emit(self, frame: Frame) -> None:
         fn, strip, capacity = frame.fn, self.strip, self.capacity
         records, blocks = dims.static(self.w.shape[1:3])
@@ -152,7 +162,7 @@ class GuardedGemm(KernelPlan):
             verdicts=frame.scratch(records * VERDICT_BYTES),
             listed=frame.scratch(4),
             entries=frame.scratch(records * (capacity // min(TOLERATED.values())) * ENTRY_BYTES),
-            wide=frame.scratch(records * capacity * WIDE_BYTES),
+            wide=frame.scratch(records * capacity * WIDE_BYTES + sparse.SPARE_BYTES),
         )
         with frame.items([ceil_div(pixels, capacity), self.panels.count]) as (index, panel):
             first, filter_ = fn.times(index, share), self.panels.start(fn, panel)
@@ -165,6 +175,7 @@ class GuardedGemm(KernelPlan):
             multiply(
                 strip,
                 tuple(sorted(spans, reverse=True)),
+                blocks * self._may_list,
                 fn,
                 frame.isa,
                 records=work.records,
@@ -197,9 +208,11 @@ class GuardedGemm(KernelPlan):
         if self.centering:
             byte = fn.load_element(frame.pointer(self.centering[0]), UINT8)
             center = fn.emit(f"zext i8 {byte} to {fn.index_type}")
-        with fn.loop(self.w.shape[1]) as loop:
+        with fn.loop(self.w.shape[1]) as loop, fn.exits() as leave:
             record = loop.index
             x, place_in_run = self._record(frame, record)
+            if self._may_list:
+                leave(self._list(frame, work, x, record, count))
             whole = (self.loops[-1][0] - 1) * STEPS + self.last_steps
             guard(
                 strip,
@@ -219,6 +232,27 @@ class GuardedGemm(KernelPlan):
                 listed=work.listed,
                 weights_at=fn.times(record, self.w.strides[1]),
             )
+
+    def _list(self, frame: Frame, work: _Work, x: Pointer, record: Index, count: Index) -> str:
+        """At the first record of a group, try to list its steps. Return whether they are listed."""
+        fn, (records, blocks) = frame.fn, dims.static(self.w.shape[1:3])
+        group, member = fn.unravel(record, [records // sparse.GROUP, sparse.GROUP])
+        verdicts = fn.advance(work.verdicts, group, sparse.GROUP * VERDICT_BYTES)
+        with fn.when(fn.compare_indices("eq", member, 0)):
+            chunks = fn.advance(work.wide, record, self.capacity * WIDE_BYTES)
+            sparse.list_steps(
+                self.strip,
+                blocks,
+                fn,
+                frame.isa,
+                x=x,
+                offsets=work.offsets,
+                count=count,
+                allowed=sparse.most_steps(self.panels.length),
+                chunks=chunks,
+                verdicts=verdicts,
+            )
+        return fn.compare_indices("eq", load_word(fn, verdicts), sparse.LISTED)
 
     def _record(self, frame: Frame, record: Index) -> tuple[Pointer, Index]:
         """Where the first pixel has a record, and which of its run that is."""
