@@ -148,9 +148,11 @@ def as_pattern(given: PatternLike) -> Pattern:
     if isinstance(given, int | float):
 
         def compare(value: Value, captures: Captures) -> list[Captures]:
-            data = value.data
+            if (data := value.data) is None or data.size != 1:
+                return []
+            # NumPy is slower, but rounds a float such as 0.1 to the constant's dtype.
             return (
-                [captures] if data is not None and data.size == 1 and data.item() == given else []
+                [captures] if (data if isinstance(given, float) else data.item()) == given else []
             )
 
         return Pattern(compare)

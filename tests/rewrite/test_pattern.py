@@ -21,6 +21,12 @@ def test_operands_match_backwards_only_if_asked():
     assert match("nn.mul", "a", 3, any_order=True).find(nn.Mul()(two, x)) is None
 
 
+def test_a_number_matches_the_nearest_that_the_constant_can_hold():
+    tenth = nn.Mul()(x, qnn.const(0.1, "float32"))
+    assert match(nn.Mul, "a", 0.1).find(tenth) == {"a": x}
+    assert match(nn.Mul, "a", 0.1000001).find(tenth) is None
+
+
 def test_a_later_operand_can_undo_an_earlier_choice():
     pattern = match(nn.Sub, match(nn.Add, "a", "b", any_order=True), "a")
     assert pattern.find(nn.Sub()(nn.Add()(x, y), y)) == {"a": y, "b": x}
