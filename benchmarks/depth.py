@@ -26,16 +26,16 @@ from qnn.cli.output import table
 def network(layers, varied, rounding=qnn.Rounding.TFLITE_DOUBLE):
     """A chain of int8 convolutions, 3x3 and 1x1 by turns, each with its own weights and scales."""
     random = np.random.default_rng(0)
-    y = x = qnn.input("x", (1, 14, 14, 32), qnn.QType("int8", 0.05))
+    y = x = qnn.input("x", (1, 14, 14, 32), qnn.QType("int8", 1 / 16))
     for index in range(layers):
         filters = int(random.integers(16, 64)) if varied else 32
         side = 1 if index % 2 else 3
-        scales = random.uniform(0.5, 1.5, filters) / 1000
+        scales = np.float32(random.uniform(0.5, 1.5, filters) / 1000)
         w = random.integers(-127, 128, (filters, side, side, y.shape[-1]))
         bias = qnn.const(random.integers(-1000, 1000, filters), "int32")
         weights = qnn.const(w, qnn.QType("int8", scales, axis=0))
         total = qnn.op.conv2d(y, weights, bias, padding=[side // 2] * 4)
-        out = qnn.QType("int8", random.uniform(0.04, 0.06), random.integers(-20, 20))
+        out = qnn.QType("int8", np.float32(random.uniform(0.04, 0.06)), random.integers(-20, 20))
         y = qnn.op.requantize(total, out, rounding=rounding)
     return qnn.Graph([x], [y])
 
