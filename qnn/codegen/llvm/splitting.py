@@ -1,10 +1,12 @@
 """Deals functions out to modules that link together, for threads to compile at once."""
 
 import re
+from collections import deque
 from collections.abc import Iterable
 
 #: A module costs a few milliseconds of its own. The first is short, so that LLVM starts early.
 _LEAST_CHARACTERS, _MOST_CHARACTERS = 20_000, 80_000
+_GLOBAL = re.compile(r"@[^\s(),]+")
 
 
 def items_of(llvm_ir: str) -> list[str] | None:
@@ -19,42 +21,51 @@ def items_of(llvm_ir: str) -> list[str] | None:
 
 
 class Dealer:
-    """Each module declares all that has come so far, so a function must come with its callees."""
+    """A function must come with its callees, or after them."""
 
     def __init__(self) -> None:
-        #: Each item, and how a module declares it.
         self._declarations: dict[str, str] = {}
-        self._waiting: list[str] = []
-        self._wanted = _LEAST_CHARACTERS
+        self._waiting: deque[str] = deque()
+        self._characters, self._wanted = 0, _LEAST_CHARACTERS
 
     def add(self, items: Iterable[str]) -> list[str]:
-        """Return the modules that are full. An item that has come before is passed over."""
+        """Return the modules that are full. A name that has come before is passed over."""
         for item in items:
-            if item not in self._declarations:
-                is_function = item.startswith("define ")
-                head = _exported(item[: item.index("{")]) if is_function else item
-                self._declarations[item] = head.replace("define ", "declare ", 1)
-                self._waiting += [item] * is_function
+            if (name := _name_of(item)) in self._declarations:
+                continue
+            self._declarations[name] = item
+            if item.startswith("define "):
+                head = _exported(item[: item.index("{")])
+                self._declarations[name] = head.replace("define", "declare", 1)
+                self._waiting.append(item)
+                self._characters += len(item)
         modules = []
-        while sum(map(len, self._waiting)) >= self._wanted:
+        while self._characters >= self._wanted:
             modules.append(self._module(self._wanted))
             self._wanted = min(2 * self._wanted, _MOST_CHARACTERS)
         return modules
 
     def rest(self) -> list[str]:
         """In halves if it is long, so that the threads end at about the same time."""
-        half = max(sum(map(len, self._waiting)) // 2 + 1, _LEAST_CHARACTERS)
+        half = max(self._characters // 2 + 1, _LEAST_CHARACTERS)
         modules = []
         while self._waiting:
             modules.append(self._module(half))
         return modules
 
     def _module(self, size: int) -> str:
-        own = {}
-        while self._waiting and size > 0:
-            item = self._waiting.pop(0)
-            own[item], size = _exported(item), size - len(item)
-        return "\n".join(own.get(item, line) for item, line in self._declarations.items())
+        own, left = [], self._characters - size
+        while self._waiting and self._characters > left:
+            own.append(self._waiting.popleft())
+            self._characters -= len(own[-1])
+        text = "\n".join(map(_exported, own))
+        named = {*_GLOBAL.findall(text)} - {*map(_name_of, own)}
+        others = sorted(named & self._declarations.keys())
+        return "\n".join([text, *map(self._declarations.__getitem__, others)])
+
+
+def _name_of(item: str) -> str:
+    return item[(at := item.index("@")) : item.index("(", at)]
 
 
 def _exported(function: str) -> str:
