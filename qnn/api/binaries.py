@@ -56,7 +56,7 @@ def linked_binary(
     """A binary that reads its packed weights from `store`, which gains those that it lacks."""
     winners = _tuned(legal, graph, target, sizes, tuned_threads)
     held = store.recall()
-    # Other cores run LLVM while this one writes the later kernels, and then packs the weights.
+    # Other cores run LLVM while this one chooses the later kernels, and then packs the weights.
     with _compilation(target) as compilation:
         choose = winners or store.choose
         program = _checked(

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from qnn.codegen.emit.module import Listener, emit_program
+from qnn.codegen.emit.kernels import Kernels, Listener
+from qnn.codegen.emit.module import emit_program
 from qnn.codegen.kernel.table import KERNELS
 from qnn.codegen.kernel.widening import keeps_bytes
 from qnn.codegen.passes import signs
@@ -80,6 +81,7 @@ def generate_legal(
     tensor_limit: int | None = None,
     listener: Listener | None = None,
 ) -> Program:
-    planned = plan_model(legal, isa_for(target), KERNELS, choose, tensor_limit)
-    program = emit_program(planned, timed, weights_apart, listener)
+    kernels = Kernels(isa := isa_for(target), listener)
+    planned = plan_model(legal, isa, KERNELS, kernels.emitting(choose), tensor_limit)
+    program = emit_program(planned, timed, weights_apart, kernels)
     return attrs.evolve(program, imports=imports_of(legal))

@@ -1,21 +1,20 @@
-"""Emits each distinct kernel plan once, and the entry point that makes the calls in turn."""
+"""Emits a model's kernels, and the entry point that makes the calls in turn."""
 
 import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
 from qnn.codegen.emit.constants import Constants, initial_state
-from qnn.codegen.emit.frame import Code, Frame
+from qnn.codegen.emit.kernels import ARGUMENTS, Kernels
 from qnn.codegen.emit.size_table import SizeTable
 from qnn.codegen.llvm.text import Function, Index, Pointer
 from qnn.codegen.open_sizes import SCRATCH_BYTES, SCRATCH_PLACE
-from qnn.codegen.plan.call import Call, KernelPlan
+from qnn.codegen.plan.call import Call
 from qnn.codegen.plan.memory import live_bytes
 from qnn.codegen.plan.model import ModelPlan
 from qnn.codegen.plan.packing import Weights
@@ -38,7 +37,6 @@ _STATIC_CALLS_PER_PART = 200
 #: kernels would gain from that too, but LLVM aborts on some vector code that it does not optimize.
 _LONG_CALL_CYCLES = 5_000
 
-_ARGUMENTS = "(ptr %args, i32 %begin, i32 %end, ptr %scratch)"
 _ENTRY = "ptr %constants, ptr %arena, ptr %state, ptr %io, ptr %parallel_for, ptr %pool"
 _DISPATCH = """define internal void @dispatch(ptr %parallel_for, ptr %pool, ptr %kernel, ptr %args,
     i32 %count, ptr %scratch, i32 %size) nounwind noinline {
@@ -54,17 +52,13 @@ spread:
 }"""
 
 
-#: Takes each kernel's text, with all that it calls, as soon as it is written.
-Listener: TypeAlias = Callable[[Iterable[str]], None]
-
-
 def emit_program(
     model: ModelPlan,
     timed: bool = False,
     weights_apart: bool = False,
-    listener: Listener | None = None,
+    kernels: Kernels | None = None,
 ) -> Program:
-    module = _Module(model, timed, weights_apart, listener)
+    module = _Module(model, timed, weights_apart, kernels or Kernels(model.isa))
     states = {dims.static([x.buffer.place])[0]: data for x, data in model.states if data.size}
     return Program(
         llvm_ir=module.text(),
@@ -108,28 +102,12 @@ def _most_threads(calls: Sequence[Call]) -> int:
     return 1 << round(math.log2(mean / _CYCLES_PER_THREAD) / 2)
 
 
-def _kernel(name: str, body: str) -> str:
-    return f"define internal void {name}{_ARGUMENTS} nounwind noinline {{\n{body}\n}}"
-
-
 class _Module:
     def __init__(
-        self, model: ModelPlan, timed: bool, weights_apart: bool, listener: Listener | None
+        self, model: ModelPlan, timed: bool, weights_apart: bool, kernels: Kernels
     ) -> None:
-        #: By body, since plans whose code came out equal share one function.
-        self._names: dict[str, str] = {}
-
-        @functools.cache
-        def code_of(plan: KernelPlan) -> Code:
-            frame = Frame(model.isa)
-            plan.emit(frame)
-            code, kind = frame.finish(), plan.algorithm.split()[0]
-            name = self._names.setdefault(code.body, f"@{kind}{len(self._names)}")
-            if listener:
-                listener([*sorted(code.declarations), _kernel(name, code.body)])
-            return code
-
-        self._codes = {call: code_of(call.plan) for call in model.calls}
+        self._kernels, self._names = kernels, kernels.names
+        self._codes = {call: kernels.code_of(call.plan) for call in model.calls}
         codes, status = self._codes.values(), model.status.view.buffer
         self.scratch = tuple(dict.fromkeys(code.scratch_bytes for code in codes))
         self.scratch_bytes = max((n for n in self.scratch if isinstance(n, int)), default=0)
@@ -165,7 +143,7 @@ class _Module:
 
     def text(self) -> str:
         declarations = self.fn.declarations.union(*(c.declarations for c in self._codes.values()))
-        kernels = [_kernel(name, body) for body, name in self._names.items()]
+        kernels = self._kernels.functions()
         entry = f"define i32 @{ENTRY}({_ENTRY}) {self._attributes} {{\n{self.fn.body()}\n}}"
         dispatch = [_DISPATCH] if self.most_threads > 1 else []
         return (
@@ -362,7 +340,7 @@ class _Module:
             fn.emit("load ptr, ptr %args"),
             fn.emit("getelementptr ptr, ptr %args, i32 1"),
         )
-        self._isa.rounding_toward_zero(fn, f"call void {kernel}{_ARGUMENTS.replace('%args', rest)}")
+        self._isa.rounding_toward_zero(fn, f"call void {kernel}{ARGUMENTS.replace('%args', rest)}")
         fn.do("ret void")
         self.fn.declarations |= fn.declarations
         return self._names.setdefault(fn.body(), "@toward_zero")
