@@ -151,9 +151,8 @@ def as_pattern(given: PatternLike) -> Pattern:
             if (data := value.data) is None or data.size != 1:
                 return []
             # NumPy is slower, but rounds a float such as 0.1 to the constant's dtype.
-            return (
-                [captures] if (data if isinstance(given, float) else data.item()) == given else []
-            )
+            number = data if isinstance(given, float) else data.item()
+            return [captures] if number == given else []
 
         return Pattern(compare)
     raise GraphError(f"match: {given!r} is no pattern; expected one, a name or a number")
