@@ -5,7 +5,7 @@ import pytest
 
 import qnn
 from qnn.api import inspection
-from qnn.codegen.kernel.winograd_forms import FORMS
+from qnn.codegen.kernel.winograd.forms import FORMS
 from tests.support import random_layers
 from tests.support.native import TARGETS, Case, every_target, run_here
 

@@ -19,7 +19,7 @@ from qnn.codegen.kernel.row import Rows
 from qnn.codegen.kernel.scatter import Scatter
 from qnn.codegen.kernel.strip.depthwise import StripDepthwise
 from qnn.codegen.kernel.strip.product import StripProduct
-from qnn.codegen.kernel.winograd import Winograd
+from qnn.codegen.kernel.winograd.product import Winograd
 from qnn.codegen.plan.call import KernelPlan
 
 KERNELS: tuple[type[KernelPlan], ...] = (

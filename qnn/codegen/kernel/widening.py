@@ -8,11 +8,12 @@ import math
 
 import numpy as np
 
-from qnn.codegen.kernel import excess, gemm_cost, matrix_unit, winograd_cost
+from qnn.codegen.kernel import excess, gemm_cost, matrix_unit
 from qnn.codegen.kernel.guarded import cost as guarded_cost
 from qnn.codegen.kernel.guarded.product import is_signed
 from qnn.codegen.kernel.guarded.weights import room_for_outliers
 from qnn.codegen.kernel.strip.product import weight_offset
+from qnn.codegen.kernel.winograd import cost as winograd_cost
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.target import Isa
 from qnn.dtypes import INT8, Array, DType

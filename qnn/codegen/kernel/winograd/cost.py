@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn import dtypes
 from qnn.codegen.kernel import gemm_cost
-from qnn.codegen.kernel.winograd_forms import FORMS, Form, instructions
+from qnn.codegen.kernel.winograd.forms import FORMS, Form, instructions
 from qnn.codegen.passes.ranges import Bounds, sum_bounds
 from qnn.codegen.plan.views import ceil_div
 from qnn.codegen.target import DotStep, Isa

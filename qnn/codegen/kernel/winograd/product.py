@@ -21,8 +21,8 @@ from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
 from qnn.codegen.emit.summation import Level, Prefetch, Summation, pack_weights
 from qnn.codegen.emit.tiling import Tiling
-from qnn.codegen.kernel.winograd_cost import Scheme, one_run, schemes
-from qnn.codegen.kernel.winograd_forms import Form, Transform
+from qnn.codegen.kernel.winograd.cost import Scheme, one_run, schemes
+from qnn.codegen.kernel.winograd.forms import Form, Transform
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, splat
 from qnn.codegen.plan.call import Call, Candidate, Copies, KernelPlan
 from qnn.codegen.plan.epilogue import Epilogue

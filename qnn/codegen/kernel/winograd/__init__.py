@@ -1,0 +1,1 @@
+"""Convolutions by Winograd's minimal filtering, which spares multiplications."""
