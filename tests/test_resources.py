@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 
@@ -68,3 +70,17 @@ def test_a_limit_must_be_a_positive_integer(monkeypatch):
     monkeypatch.setenv("QNN_MAX_NODES", "many")
     with pytest.raises(qnn.InputError, match="QNN_MAX_NODES is 'many'"):
         qnn.compile(affine())
+
+
+@pytest.mark.parametrize("threshold", [0, 700, 10**6])
+def test_a_compile_leaves_the_collector_as_it_was(threshold):
+    before = gc.get_threshold()
+    gc.set_threshold(threshold)
+    try:
+        x = qnn.input("x", (4,), "float32")
+        qnn.compile(qnn.Graph([x], [x + 1.0]))
+        with pytest.raises(qnn.ModelError):
+            qnn.load(b"no model at all")
+        assert gc.get_threshold() == (threshold, *before[1:])
+    finally:
+        gc.set_threshold(*before)
