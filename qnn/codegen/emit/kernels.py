@@ -33,11 +33,11 @@ class Kernels:
             kind = plan.algorithm.split()[0]
             name = self.names.setdefault(code.body, f"@{kind}{len(self.names)}")
             if self._listener:
-                self._listener([*sorted(code.declarations), _function(name, code.body)])
+                self._listener([*sorted(code.declarations), self._function(name, code.body)])
         return code
 
     def functions(self) -> list[str]:
-        return [_function(name, body) for body, name in self.names.items()]
+        return [self._function(name, body) for body, name in self.names.items()]
 
     def emitting(self, choose: Choose) -> Choose:
         """The same choices, each emitted at once, so that a listener need not wait for the rest."""
@@ -55,6 +55,6 @@ class Kernels:
             self.code_of(call.plan)
         return calls
 
-
-def _function(name: str, body: str) -> str:
-    return f"define internal void {name}{ARGUMENTS} nounwind noinline {{\n{body}\n}}"
+    def _function(self, name: str, body: str) -> str:
+        attributes = " ".join(["nounwind", "noinline", *self._isa.kernel_attributes])
+        return f"define internal void {name}{ARGUMENTS} {attributes} {{\n{body}\n}}"

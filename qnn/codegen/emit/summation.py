@@ -21,6 +21,10 @@ from qnn.ir import Dim, Size, dims
 #: Runs this short are unrolled, and longer ones until a trip has about this many dot steps.
 _UNROLLED_STEPS = 4
 _STEPS_PER_TRIP = 16
+#: Words that neighbouring pixels share are worth registers, but not many beside many totals.
+_MOST_SHARED_WORDS, _MANY_TOTALS = 4, 16
+#: With no more totals, registers are left for LLVM to regroup the steps in.
+_FEW_TOTALS = 8
 
 
 def as_words(w: Array, depth: int) -> Array:
@@ -164,11 +168,17 @@ class Summation:
     def _multiply(
         self, level: Level, x: Pointer, w: Pointer, count: int, totals: list[Vec]
     ) -> list[Vec]:
-        for index in range(0, count, self.step.span):
+        span = self.step.span
+        words = [each + index * level.x for each in set(self.distances) for index in range(count)]
+        overlap = len(words) - len(set(words)) > _MOST_SHARED_WORDS and len(totals) > _MANY_TOTALS
+        crowded = count > span and len(totals) > _FEW_TOTALS
+        for index in range(0, count, span):
             pixels = [x.plus(index * level.x + distance) for distance in self.distances]
-            weights, steps = w.plus(index * level.w), min(self.step.span, count - index)
+            weights, steps = w.plus(index * level.w), min(span, count - index)
             parts, totals = self.by_block(totals), []
+            at = Operands(
+                pixels, weights, level.w, self.stored, steps, self.fixed, overlap, crowded
+            )
             for apart, own in zip(self.blocks, parts, strict=True):
-                at = Operands(pixels, weights.plus(apart), level.w, self.stored, steps, self.fixed)
-                totals += self.step.multiply(self.fn, own, at)
+                totals += self.step.multiply(self.fn, own, at._replace(w=weights.plus(apart)))
         return totals

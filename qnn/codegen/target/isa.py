@@ -47,6 +47,8 @@ class Isa:
         self.narrows_together = True
         #: Off where memory is scarcer than time: it multiplies the size of weights.
         self.winograd = False
+        #: What LLVM is told of each kernel's function.
+        self.kernel_attributes: tuple[str, ...] = ()
         #: Whether `byte_pairs` is cheap enough to use in an inner loop.
         self.pairs_bytes = False
         #: Sums four 8-bit products a lane without saturating, if the target can.
@@ -92,7 +94,7 @@ class Isa:
         if self.toward_zero is TowardZero.BY_MODE:
             twin.toward_zero = TowardZero.BY_INSTRUCTION
         twin.matrix_unit = self.matrix_unit and MatrixUnit
-        twin.strip_dots = None
+        twin.strip_dots, twin.kernel_attributes = None, ()
         return twin
 
     def function(self) -> Function:

@@ -27,6 +27,10 @@ class Operands(NamedTuple):
     steps: int
     #: Whether x stays unchanged while the kernel runs.
     fixed: bool = True
+    #: Whether pixels share words. LLVM would keep those from one step to another, and spill.
+    overlap: bool = False
+    #: Whether other steps lie beside these with no branch between, and registers are short.
+    crowded: bool = False
 
 
 class Effort(NamedTuple):
@@ -87,6 +91,8 @@ class DotStep:
     span: int = 1
     #: Whether a trip of a loop may take more steps than that.
     unrolls: bool = True
+    #: `Isa.pinned`, if LLVM would otherwise regroup the adds of several steps in a row.
+    pinned: Callable[[Function, Vec], Vec] | None = None
 
     @property
     def name(self) -> str:
@@ -106,7 +112,7 @@ class DotStep:
         return dtypes.int_range(self.w)
 
     def twin(self) -> Self:
-        return attrs.evolve(self, emit=outlined(portable_dot))
+        return attrs.evolve(self, emit=outlined(portable_dot), pinned=None)
 
     def registers(self, pixels: int, vectors: int) -> int:
         # The smaller side of the tile stays in registers while the other passes through one.
@@ -134,13 +140,20 @@ class DotStep:
                 if pixel not in words:
                     words[pixel] = self.word(fn, at, step, pixel, lanes)
                 index = pixel * vectors + vector
-                totals[index] = self.emit(fn, totals[index], words[pixel], w)
+                totals[index] = self._kept(fn, at, self.emit(fn, totals[index], words[pixel], w))
         return totals
+
+    def _kept(self, fn: Function, at: Operands, total: Vec) -> Vec:
+        return self.pinned(fn, total) if self.pinned and at.crowded else total
 
     def word(self, fn: Function, at: Operands, step: int, pixel: int, lanes: int) -> Vec:
         """A pixel's elements for one step, repeated for every lane."""
         place = at.pixels[pixel].plus(step * self.word_bytes)
-        word = fn.load_scalar(place, scalar_type(self.word_dtype), at.fixed, self.x.itemsize)
+        type_, align = scalar_type(self.word_dtype), self.x.itemsize
+        if at.overlap:
+            word = fn.emit(f"load volatile {type_}, ptr {fn.address(place)}, align {align}")
+        else:
+            word = fn.load_scalar(place, type_, at.fixed, align)
         return fn.bitcast(fn.spread(word, self.word_dtype, lanes), self.x)
 
     def weights(
@@ -189,7 +202,9 @@ class ChainStep(DotStep):
 
     def twin(self) -> Self:
         halves = portable_pairs if self.depth == 4 else portable_products
-        return attrs.evolve(self, halves=outlined(halves), flush=outlined(portable_flush))
+        return attrs.evolve(
+            self, halves=outlined(halves), flush=outlined(portable_flush), pinned=None
+        )
 
     def registers(self, pixels: int, vectors: int) -> int:
         held = 1 if self.folds_loads else 1 + vectors
@@ -213,7 +228,7 @@ class ChainStep(DotStep):
                     partial = term if partial is None else fn.binary("add", partial, term)
                 assert partial is not None
                 index = pixel * vectors + vector
-                totals[index] = self.flush(fn, totals[index], partial)
+                totals[index] = self._kept(fn, at, self.flush(fn, totals[index], partial))
         return totals
 
 

@@ -33,6 +33,8 @@ class X86(FloatUnit):
         #: Whether this is AVX-512.
         self.wide = target.vector_bytes == 64
         self.winograd = True
+        # Otherwise spilled vectors straddle cache lines in some processes, and take twice as long.
+        self.kernel_attributes = (f"alignstack({target.vector_bytes})",)
         self.toward_zero = TowardZero.BY_INSTRUCTION if self.wide else TowardZero.BY_MODE
         has_vnni = not {"avxvnni", "avx512vnni"}.isdisjoint(target.features)
         if not has_vnni and not self.wide:
@@ -42,7 +44,9 @@ class X86(FloatUnit):
         if not has_vnni:
             # Measured beside the 8-bit steps on Zen 3, its two instructions cost less than two.
             cost = 2 if self.wide else 1.75
-            self.word_step = attrs.evolve(self.word_step, emit=self._pmaddwd, cost=cost)
+            self.word_step = attrs.evolve(
+                self.word_step, emit=self._pmaddwd, cost=cost, pinned=self.pinned
+            )
             self.matrix_steps = tuple(map(self._chain, (1, 2, 4)))
         else:
             self.word_step = attrs.evolve(self.word_step, emit=self._vnni, cost=1, temporaries=0)
@@ -73,6 +77,7 @@ class X86(FloatUnit):
             halves=halves,
             flush=flush,
             folds_loads=True,
+            pinned=self.pinned,
         )
 
     def rounding_toward_zero(self, fn: Function, call: str) -> None:

@@ -30,7 +30,8 @@ from qnn.codegen.plan.task import Task
 from qnn.codegen.plan.typical import typical
 from qnn.codegen.plan.views import View, aligned, ceil_div
 from qnn.codegen.target import DotStep, Isa
-from qnn.dtypes import Array
+from qnn.codegen.target.neon import LaneStep
+from qnn.dtypes import Array, DType
 from qnn.ir import Size, dims
 from qnn.op import prim
 
@@ -214,6 +215,18 @@ class Depthwise(KernelPlan):
         places = list(itertools.product(range(plan.outputs), range(self.columns.tile), pieces))
         points = [Point((0, out, pixel, start), count) for out, pixel, (start, count) in places]
 
+        pairs: dict[Pointer, Vec] = {}
+
+        def load(place: Pointer, channel: int, dtype: DType, fixed: bool = True) -> Vec:
+            """NEON's 16-bit step takes either half of a register, so two vectors share one."""
+            size, half = lanes * step.depth, channel // lanes % 2
+            if not isinstance(step, LaneStep) or step.word_bytes != 2 or len(pieces) % 2:
+                return fn.load(place, dtype, size, fixed)
+            both = place.plus(-half * size * dtype.itemsize)
+            if both not in pairs:
+                pairs[both] = fn.load(both, dtype, 2 * size, fixed)
+            return fn.shuffle(pairs[both], range(half * size, (half + 1) * size))
+
         def add_columns(first: Index, count: int, totals: list[Vec]) -> list[Vec]:
             totals = list(totals)
             starts = [fn.advance(band, first, step.word_bytes * self.tap_stride) for band in bands]
@@ -230,11 +243,9 @@ class Depthwise(KernelPlan):
                     step.word_bytes * (pixel * self.pixel_stride + column * self.tap_stride + start)
                 )
                 if place not in loaded:
-                    loaded[place] = fn.load(place, step.x, lanes * step.depth, not self._zips)
+                    loaded[place] = load(place, start, step.x, not self._zips)
                 tap = filters.plus(Point((0, column, use, start, 0), 1).distance(weights))
-                totals[at] = step.emit(
-                    fn, totals[at], loaded[place], fn.load(tap, step.w, lanes * step.depth)
-                )
+                totals[at] = step.emit(fn, totals[at], loaded[place], load(tap, start, step.w))
             return totals
 
         totals, columns = cursor.starts(points, step.total), dims.static(weights.shape)[1]
