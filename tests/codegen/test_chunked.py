@@ -142,3 +142,10 @@ def test_sparse_sums_of_an_open_batch_on_threads():
     model = qnn.compile(graph, target=PAIRING, threads=3)
     for batch in (1, 3):
         assert_close(model(data := normal(batch, 49, 300)), data, w)
+
+
+def test_pixels_whose_count_has_no_lower_bound_keep_their_sizes_open():
+    data, w = normal(2, 1, 9, 12), normal(7, 1, 3, 12)
+    x = qnn.input("x", ("batch", 1, "length", 12), "float32")
+    model = Guarded(qnn.Graph([x], [b.conv(x, qnn.const(w))]), PAIRING)
+    np.testing.assert_allclose(model([data])[0], convolved(data, w, 1, 1), 1e-4, 1e-4)

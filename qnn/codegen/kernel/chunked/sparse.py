@@ -57,7 +57,7 @@ class SparseGemm(Chunked):
         product, w = found
         shape, lanes, pixels = product.shape, isa.lanes, dims.product(product.x.shape[:-1])
         # It would be slow for a few pixels, so an open number of them counts as its least.
-        least = max(int(dims.bounds(pixels)[0]), dims.common_factor(pixels), 1)
+        least = int(max(dims.bounds(pixels)[0], dims.common_factor(pixels), 1))
         strips = ceil_div(least, _VECTORS * lanes)
         vectors = ceil_div(least, strips * lanes)
         if vectors < 2 or shape.run < BLOCK or not (kept := _kept(w.array())):
