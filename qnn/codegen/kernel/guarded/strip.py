@@ -15,8 +15,10 @@ import attrs
 
 from qnn.codegen.kernel.guarded.weights import DEPTH, SPANS, STEPS, TERMS
 from qnn.codegen.llvm.text import Function, Index, Pointer, Vec
+from qnn.codegen.plan.views import aligned, ceil_div
 from qnn.codegen.target import ChainStep
 from qnn.dtypes import INT16, INT32
+from qnn.ir import Size, dims
 
 #: An entry of the list is a record, then the byte offsets of its weights and of its totals.
 ENTRY_BYTES, ENTRY_WEIGHTS, ENTRY_TOTALS = 64, 56, 60
@@ -65,10 +67,14 @@ class Strip:
         """The weights of one record for one block."""
         return STEPS * self.total_bytes
 
+    def share(self, pixels: Size, capacity: int) -> Size:
+        """The pixels in each strip but the last: whole tiles, shared out evenly."""
+        return aligned(ceil_div(pixels, dims.maximum(ceil_div(pixels, capacity), 1)), self.pixels)
+
 
 def steps_of(terms: int) -> int:
     """The steps that a record of so many terms takes: whole spans of the shortest kind."""
-    return min(-(-terms // (DEPTH * min(SPANS))) * min(SPANS), STEPS)
+    return min(aligned(ceil_div(terms, DEPTH), min(SPANS)), STEPS)
 
 
 def even_and_odd(fn: Function, x: Vec) -> list[Vec]:
