@@ -65,3 +65,13 @@ def test_pairs_take_an_open_batch():
     for batch in (0, 1, 3):
         given = Case(batch).random((batch, 8, 9, 24), "uint8")
         np.testing.assert_array_equal(run([given])[0], direct(given, w, (1, 1), (1, 1)))
+
+
+def test_a_length_with_no_lower_bound_stays_open():
+    case, x = Case(), qnn.input("x", (1, "rows", "columns", 16), "uint8")
+    w, data = case.random((16, 1, 3, 1), "int8"), case.random((1, 5, 7, 16), "uint8")
+    inner = b.slice(b.slice(x, 1, 2, x.shape[1] - 2), 2, 2, x.shape[2] - 2)
+    total = b.conv(b.reshape(inner, (1, 1, -1, 16)), qnn.const(w), groups=16)
+    (found,) = Guarded(qnn.Graph([x], [total]), TARGETS["avx2"].twin())([data])
+    expected = direct(data[:, 2:, 2:].reshape(1, 1, -1, 16), w, (1, 1), (1, 1))
+    np.testing.assert_array_equal(found, expected)

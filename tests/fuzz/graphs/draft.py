@@ -89,7 +89,7 @@ class Draft(Net):
             names = {at: f"d{at}" for at in (0, 2, 3) if at < len(shapes[0]) and self.chance(0.6)}
             names = names or {0: "d0"}
             grown = [size + self.between(1, 3) * (at in names) for at, size in enumerate(shapes[0])]
-            shapes.append(grown)
+            shapes.append(grown if np.prod(grown) <= MOST_ELEMENTS else [sizes[0], *grown[1:]])
         for _ in range(self.between(1, 2)):
             values = [fill(*shape) for shape in shapes]
             name = self.input(values[0])

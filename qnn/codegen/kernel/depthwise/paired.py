@@ -67,7 +67,7 @@ class _Axis:
 
 
 def _axes(length: Size, spacing: int) -> list[_Axis]:
-    most = min(int(dims.bounds(length)[0]) // spacing, _MAX_SIDE)
+    most = min(int(max(dims.bounds(length)[0], 0)) // spacing, _MAX_SIDE)
     tiles = [_Axis(Tiling(length, tile * spacing), spacing) for tile in range(2, most + 1)]
     return [_Axis(Tiling(length, 1), 1), *tiles]
 
