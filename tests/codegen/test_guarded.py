@@ -97,6 +97,23 @@ def test_one_program_takes_any_number_of_rows_and_any_zero_point():
         np.testing.assert_array_equal(found, (given.astype(np.int64) - center) @ w)
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(203, "uint8"), ("rows", "int8")])
+def test_a_zero_point_for_each_row(rows, dtype):
+    case, limits = Case(), np.iinfo(dtype)
+    x, zero = qnn.input("x", (rows, 763), dtype), qnn.input("zero", (rows, 1), dtype)
+    w = case.random((763, 768), "int8")
+    graph = qnn.Graph([x, zero], [b.matmul(x ^ 1, qnn.const(w), x_zero=zero)])
+    run = Guarded(graph, TARGETS["avx2"] if "avx2" in qnn.targets() else TARGETS["avx2"].twin())
+    assert any("guarded" in step.algorithm for step in run.program.steps)
+    for count, spread in itertools.product([203] if rows == 203 else [0, 1, 203], [3, 40, 1000]):
+        zeros = case.random((count, 1), dtype)
+        given = zeros + case.rng.normal(size=(count, 763)) * spread
+        given[case.rng.random(given.shape) < 0.002] = limits.max
+        given = given.clip(limits.min, limits.max).astype(dtype)
+        expected = (given.astype(float) - zeros) @ w
+        np.testing.assert_array_equal(run([given ^ 1, zeros])[0], expected)
+
+
 def test_threads_that_start_within_a_strip_guard_it_again():
     case = Case()
     x, w = case.random((200, 256), "uint8", 0, 50), case.random((256, 1024), "int8")

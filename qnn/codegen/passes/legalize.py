@@ -210,9 +210,12 @@ class _Product:
         """The zero point as a hint, where the target has a use for one."""
         if self.isa.saturating_step is None or getattr(self.op, "groups", 1) > 1:
             return None
-        if dims.product(x_zero.shape) != 1 or dims.bounds(x.shape[-1])[0] < _FEATURE_CHANNELS:
+        if dims.bounds(x.shape[-1])[0] < _FEATURE_CHANNELS:
             return None
-        return _b.reshape(x_zero, ())
+        if dims.product(x_zero.shape) == 1:
+            return _b.reshape(x_zero, ())
+        by_row = x.rank == 2 and x_zero.shape == (x.shape[0], 1) and x_zero.data is None
+        return _b.reshape(x_zero, x.shape[:1]) if by_row else None
 
     def _corrected(
         self, x: Value, x_zero: Value, weights: Array, center: Value | None = None

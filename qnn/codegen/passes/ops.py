@@ -133,7 +133,7 @@ class DotPair(_Int32):
 
 @attrs.frozen
 class Centered(prim.Primitive):
-    """x itself. It tells the product that reads it which scalar most of x is expected near."""
+    """x itself. It tells the product that reads it what most of x, or of each row, is near."""
 
     name = "cpu.centered"
 

@@ -33,7 +33,7 @@ class Task:
 
     @property
     def center(self) -> View | None:
-        """The scalar that most of a product's x is expected near. It follows the op's operands."""
+        """What most of a product's x, or of each row, is near. It follows the op's operands."""
         is_product = isinstance(self.op, prim.Conv | prim.MatMul)
         return self.operands[4] if is_product and len(self.operands) > 4 else None
 

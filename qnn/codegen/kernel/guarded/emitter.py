@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -24,7 +24,7 @@ from qnn.codegen.kernel.guarded.strip import (
     load_word,
 )
 from qnn.codegen.kernel.guarded.weights import STEPS
-from qnn.codegen.llvm.text import Function, Index, Pointer, splat
+from qnn.codegen.llvm.text import Function, Index, Pointer, Vec, splat
 from qnn.codegen.plan.views import View, ceil_div
 from qnn.dtypes import INT32, UINT8
 from qnn.ir import dims
@@ -110,10 +110,9 @@ class Emitter:
             place = fn.address(fn.advance(offsets, index, 8))
             fn.do(f"store {fn.index_type} {offset}, ptr {place}")
         fn.store(work.listed, splat(0, INT32, 1))
-        center: Index = 0
-        if plan.centering:
-            byte = fn.load_element(frame.pointer(plan.centering[0]), UINT8)
-            center = fn.emit(f"zext i8 {byte} to {fn.index_type}")
+        # Unsigned records read no centre.
+        centers = frame.pointer(plan.centering[0], [first]) if plan.centering else offsets
+        stride = plan.centering[0].strides[0] if self._centers_by_pixel else 0
         with fn.loop(plan.w.shape[1]) as loop, fn.exits() as leave:
             record = loop.index
             x, place_in_run = self._record(record)
@@ -128,7 +127,8 @@ class Emitter:
                 offsets=offsets,
                 count=count,
                 steps=fn.at_most(fn.add(whole, fn.times(place_in_run, -STEPS)), STEPS),
-                center=center,
+                centers=centers,
+                center_stride=fn.index(stride),
                 limits=frame.pointer(plan.limits, [record]),
                 records=fn.advance(work.records, record, plan.capacity * strip.record_bytes),
                 wide=fn.advance(work.wide, record, plan.capacity * WIDE_BYTES),
@@ -225,20 +225,30 @@ class Emitter:
         start = self.plan.epilogue.start
         return start is None or not start.rank or self.plan.epilogue.is_same_for_all_pixels(start)
 
+    @property
+    def _centers_by_pixel(self) -> bool:
+        return bool(self.plan.centering and self.plan.centering[0].shape)
+
+    def _uncentered(self, totals: Sequence[Vec], pixel: Index, filter_: Index) -> list[Vec]:
+        """Add what the records lack: the pixel's centre, times each filter's weights."""
+        frame, fn, lanes, found = self.frame, self.fn, self.plan.strip.lanes, []
+        center, sums = self.plan.centering
+        centers = fn.resize(fn.load_splat(frame.pointer(center, [pixel]), UINT8, lanes), INT32)
+        for index, total in enumerate(totals):
+            own = fn.load(frame.pointer(sums, [filter_]).plus(4 * lanes * index), INT32, lanes)
+            found.append(fn.binary("add", total, fn.binary("mul", own, centers)))
+        return found
+
     def _start(self, starts: Pointer, filter_: Index) -> None:
-        frame, plan = self.frame, self.plan
+        plan = self.plan
         fn, strip, lanes = self.fn, plan.strip, plan.strip.lanes
         width = strip.vectors * lanes
         for block, filters in _parts(fn, plan.panels.tile, width):
             at, points = fn.add(filter_, fn.times(block, width)), self._points(filters)
             found = [splat(0, INT32, lanes)] * len(points)
             found = self._cursor(at).starts(points, INT32) if self._shares_start else found
-            if plan.centering:
-                center, sums = frame.pointer(plan.centering[0]), plan.centering[1]
-                centers = fn.resize(fn.load_splat(center, UINT8, lanes), INT32)
-                for index in range(len(points)):
-                    own = fn.load(frame.pointer(sums, [at]).plus(4 * lanes * index), INT32, lanes)
-                    found[index] = fn.binary("add", found[index], fn.binary("mul", own, centers))
+            if plan.centering and not self._centers_by_pixel:
+                found = self._uncentered(found, 0, at)
             tile = fn.advance(starts, block, strip.tile_bytes)
             for pixel, (index, each) in itertools.product(range(strip.pixels), enumerate(found)):
                 fn.store(tile.plus(pixel * strip.total_bytes + index * lanes * 4), each)
@@ -257,6 +267,8 @@ class Emitter:
                 for block, vector in (divmod(n, strip.vectors) for n in range(len(points))):
                     place = row.plus(block * apart + vector * lanes * 4)
                     found.append(fn.load(place, INT32, lanes, fixed=False))
+                if self._centers_by_pixel:
+                    found = self._uncentered(found, fn.add(first, index), at)
                 cursor = Cursor(self.frame, plan.epilogue, [*pixel, at])
                 (cursor.finish if self._shares_start else cursor.finish_from_zero)(points, found)
 

@@ -38,7 +38,8 @@ def _guard(
     offsets: Pointer,
     count: Index,
     steps: Index,
-    center: Index,
+    centers: Pointer,
+    center_stride: Index,
     limits: Pointer,
     records: Pointer,
     wide: Pointer,
@@ -51,14 +52,16 @@ def _guard(
     """`failed` is room for `count` words, and `listed` holds the number of `entries`."""
     risky = fn.load(limits.plus(len(SPANS) * TERMS), UINT16, TERMS // 2)
     mask = fn.load(limits.plus((len(SPANS) + 1) * TERMS), UINT8, TERMS)
-    centers = fn.spread_index(center, UINT8, TERMS)
 
     def parts(pixel: Index) -> list[Vec]:
         """How far x is above the centre, and how far below."""
         offset = fn.load_scalar(fn.advance(offsets, pixel, 8), fn.index_type, fixed=False)
         given = fn.load(fn.advance(x, offset, 1), UINT8, TERMS, fixed=False)
-        sides = [(given, centers), (centers, given)]
-        found = [fn.intrinsic("usub.sat", *side) for side in sides] if strip.signed else [given]
+        found = [given]
+        if strip.signed:
+            place = fn.advance(centers, fn.pure(f"mul {fn.index_type} {pixel}, {center_stride}"), 1)
+            center = fn.load_splat(place, UINT8, TERMS, fixed=False)
+            found = [fn.intrinsic("usub.sat", *side) for side in ((given, center), (center, given))]
         return [fn.binary("and", each, mask) for each in found]
 
     def split(failures: Index, span: int) -> None:

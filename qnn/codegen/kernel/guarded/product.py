@@ -35,7 +35,7 @@ _AFTER_RELU6 = 1.2
 
 def is_signed(center: Array | None) -> bool:
     """None stands for a zero point that is known only at run time."""
-    return center is None or center.item() > _NEARLY_ZERO
+    return center is None or int(center.max()) > _NEARLY_ZERO
 
 
 @attrs.frozen
@@ -54,7 +54,7 @@ class GuardedGemm(KernelPlan):
     #: Shaped (panel, record, block, step, filter, depth).
     w: View
     limits: View
-    #: If the records are signed: their centre, and the sum of each filter's weights.
+    #: If the records are signed: their centre or each pixel's, and each filter's sum of weights.
     centering: tuple[View, ...]
     #: The list of weights that do not fit int8, if there are any.
     outliers: tuple[View, ...]
@@ -71,6 +71,8 @@ class GuardedGemm(KernelPlan):
         if (room := weights.room_for_outliers(w.array())) is None:
             return
         if product.run % TERMS and not product.x.may_overread:
+            return
+        if center.shape not in ((), (dims.product(product.x.shape[:-1]),)):
             return
         pixels, tail = typical(dims.product(product.x.shape[:-1])), product.epilogue.cost
         shape = product.shape._replace(height=1, width=max(pixels, product.shape.width))
