@@ -1,11 +1,14 @@
 """What `quantize` does unasked: equalizing, sparing, raising, rounding and warning."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import qnn
 from qnn.op import nn
 from qnn.ptq import QuantizationWarning, compare, quantize, scaling_factors
+from qnn.ptq.quantizer.fallback import raising
+from qnn.ptq.quantizer.rescaling.noise import Estimate
 from qnn.ptq.source.naming import short_name
 from tests.support import float_networks as nets
 from tests.support.float_networks import data, error, float_ops, op_names, profile_of
@@ -97,6 +100,10 @@ def test_an_output_is_not_rounded_and_keeps_its_scaling_factor(tmp_path):
     assert (factors["logits"].dtype, factors["y"].scale) == ("int8", 1 / 256)
 
 
+def per_token(graph):
+    return [node.name for node in graph.nodes if node.op.name == "qnn.hybrid_dense"]
+
+
 def with_rare_huge_rows():
     """Seven layers. No rescaling of channels helps "d", whose input has a few huge rows."""
     rows = np.float32(np.where(np.arange(512) == 0, 300, 1))[:, None]
@@ -115,11 +122,79 @@ def test_a_layer_that_stays_coarse_is_raised_or_named():
     graph = with_rare_huge_rows()
     profile, batches = profile_of(graph, data(graph, 16)), data(graph, 16)
     raised = quantize(graph, profile)
-    assert [n.name for n in raised.nodes if n.op.name == "nn.dense"] == ["d"]
-    assert error(graph, raised) < 0.06
+    assert "d" in per_token(raised) and error(graph, raised) < 0.06
     with pytest.warns(QuantizationWarning, match="is poor.*most of it from 'd'.*keep_float"):
         poor = quantize(graph, profile, equalize=False, batches=batches)
     assert error(graph, poor) > 0.2
+
+
+def test_a_layer_goes_to_float_if_the_others_cannot_make_up_for_its_noise():
+    layers = {name: Estimate(1e-4, 0.9e-4, name) for name in "abc"}
+    layers |= {"d": Estimate(1e-2, 1e-3, "d"), "e": Estimate(1e-2, 0.5e-5, "e")}
+    assert raising.per_token(layers, ["d", "e"]) == {"a", "e"}
+
+
+def with_huge_tokens():
+    """Seven layers with heavy-tailed tokens, which are worst ahead of "d"."""
+    sizes = np.where(np.arange(256) == 0, 1, 0)[:, None]
+
+    def network(x):
+        for name in "abcdefg":
+            rows = number(1 + sizes * (100 if name == "d" else 8))
+            x = nn.Div()(nets.dense(name, nn.Mul()(x, rows), 16), rows)
+        return x
+
+    return graph_of(network, 1, 256, 16)
+
+
+@pytest.mark.parametrize("with_batches", [False, True])
+def test_a_few_huge_tokens_cost_a_scale_for_each_and_no_float_layer(with_batches, tmp_path):
+    graph = with_huge_tokens()
+    batches = data(graph, 16)
+    profile, options = profile_of(graph, batches), {"batches": batches if with_batches else None}
+    quantized = quantize(graph, profile, **options)
+    assert "d" in per_token(quantized) and "nn.dense" not in op_names(quantized)
+    in_float = quantize(graph, profile, keep_float=["d"], equalize=False)
+    assert error(graph, quantized) < error(graph, in_float)
+    assert "d.w" in scaling_factors(quantized)
+    assert "d" in {each.name for each in compare(graph, quantized, batches[:2]).tensors}
+    assert error(graph, qnn.ptq.to_float(quantized)) < error(graph, quantized)
+
+    (x,), expected = batches[0], qnn.interpret(quantized, *batches[0])
+    qnn.save(quantized, tmp_path / "q.qnn")
+    np.testing.assert_array_equal(qnn.interpret(qnn.load(tmp_path / "q.qnn"), x), expected)
+    qnn.save(quantized, tmp_path / "q.onnx")
+    exact = onnxruntime.SessionOptions()
+    exact.add_session_config_entry("session.x64quantprecision", "1")
+    (found,) = onnxruntime.InferenceSession(tmp_path / "q.onnx", exact).run(None, {"x": x})
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.filterwarnings("ignore::qnn.ptq.QuantizationWarning")
+@pytest.mark.parametrize(
+    "options",
+    [{"arithmetic": "tflite"}, {"keep_float": ["d"]}, {"fallback": "int16"}, {"equalize": False}],
+    ids=str,
+)
+def test_what_was_asked_for_is_not_scaled_by_token(options):
+    graph = with_huge_tokens()
+    assert "d" not in per_token(quantize(graph, profile_of(graph, data(graph, 16)), **options))
+
+
+def test_a_feature_that_the_profile_never_met_is_not_clipped():
+    """Most of the channels are weak, a few are strong, and the first fires only on other data."""
+    sizes = np.float32([0.02, 1, 1, 1, 1, *[0.1] * 11])
+
+    def network(x):
+        x = nn.Conv2d()(x, number(np.eye(16).reshape(16, 1, 1, 16)))
+        return nn.Conv2d()(nn.Relu()(x), nets.weights("w", 8, 1, 1, 16))
+
+    graph = graph_of(network, 1, 16, 16, 16)
+    seen = [(x * sizes,) for (x,) in data(graph, 16)]
+    quantized = quantize(graph, profile_of(graph, seen))
+    (x,) = seen[0]
+    x[0, ::2, :, 0] = 2
+    assert error(graph, quantized, [(x,)]) < 0.03
 
 
 def test_batches_find_a_layer_that_the_profile_cannot():

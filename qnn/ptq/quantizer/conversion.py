@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from qnn.dtypes import FLOAT32, DType
+from qnn.dtypes import FLOAT32, Array, DType
 from qnn.ir import Graph, Node, QType, Tensor, Value, const, dims
 from qnn.ir.graph import bodies
 from qnn.ir.rewrite import map_bodies, replay, rewrite
 from qnn.op import nn, prim
 from qnn.op.builder import Declined, qtype_of
 from qnn.op.compat.onnxruntime.steps import nearest
+from qnn.op.compat.tflite.hybrid import HybridDense
 from qnn.op.forms import FormBuilder, apply_form, are_activations, forms_of, stored
 from qnn.op.quantized import arithmetic
 from qnn.op.quantized.layers.linear import NARROW
@@ -50,7 +51,9 @@ class Converter:
         self._rounder = rounder or weights.Rounder()
         self.rounding = rounding_of(settings.arithmetic)
         self.parts = Parts(prepared, profile, settings)
-        self.placed = place(self.parts, settings)
+        #: To the ops around it, a layer that scales each token is a float one.
+        floats = settings.in_float | settings.per_token
+        self.placed = place(self.parts, attrs.evolve(settings, in_float=floats))
         self.types = ActivationTypes(self.parts, self.placed, settings)
         self._results = set(self.parts.graph.results)
         tail = unrounded.after_the_layers(self.parts) if settings.float_outputs else set()
@@ -70,7 +73,8 @@ class Converter:
         if bodies(node.op) and not isinstance(node.op, Recurrence):
             return list(map_bodies(node.op, lambda body: self._body(node, body)).apply(*operands))
         if node not in self.placed:
-            return None
+            is_dynamic = is_layer(node) and self.parts.owners[node] in self.settings.per_token
+            return [self._per_token(node, *operands)] if is_dynamic else None
         if isinstance(node.op, Recurrence):
             results = self._loop(node, node.op, operands)
         elif is_embedding(node):
@@ -194,24 +198,36 @@ class Converter:
     def _with_weights(
         self, node: Node, x: Value, w: Value, bias: list[Value], out: QType | None
     ) -> Value:
-        assert w.data is not None
-        floats = w.data
-        axis = w.rank - 1 if isinstance(node.op, nn.MatMul) else 0
         exact = bias[0].data if bias else None
+        least = 0.0 if exact is None else weights.least_scales(exact, qtype_of(x))
+        w, bias = self._constants(node, w, bias, self._schema(node), least)
+        if bias and bias[0].data is not None:
+            bias = [weights.quantized_bias(bias[0].data, bias[0].name, qtype_of(x), qtype_of(w))]
+        return self._apply(node, [x, w, *bias], out)
+
+    def _per_token(self, node: Node, x: Value, w: Value, *floats: Value) -> Value:
+        w, bias = self._constants(node, w, list(floats), self.settings.schema)
+        return HybridDense(asymmetric=True)(x, w, *bias).named(node.name)
+
+    def _constants(
+        self, node: Node, w: Value, bias: list[Value], schema: Schema, least: Array | float = 0.0
+    ) -> tuple[Value, list[Value]]:
+        """A layer's rounded weights, with no scale under `least`, and its corrected float bias."""
+        floats = w.data
+        assert floats is not None
+        axis = w.rank - 1 if isinstance(node.op, nn.MatMul) else 0
+        name = w.name or self._name(node, "weight")
         w = weights.quantized_weights(
-            w.data,
-            w.name or self._name(node, "weight"),
-            self._schema(node),
-            axis if self._by_channel(node) else None,
-            0.0 if exact is None else weights.least_scales(exact, qtype_of(x)),
+            floats, name, schema, axis if self._by_channel(node) else None, least
         )
         w = self._rounder.improved(self.parts.keys[node.outputs[0]], floats, w)
+        exact = bias[0].data if bias else None
         if (exact is not None or not bias) and (error := self._mean_error(node, w)) is not None:
             exact = -error if exact is None else exact - error
-        if exact is not None:
-            name = (bias[0].name if bias else "") or self._name(node, "bias")
-            bias = [weights.quantized_bias(exact, name, qtype_of(x), qtype_of(w))]
-        return self._apply(node, [x, w, *bias], out)
+        if exact is None:
+            return w, bias
+        name = (bias[0].name if bias else "") or self._name(node, "bias")
+        return w, [const(exact, FLOAT32, name=name)]
 
     def _mean_error(self, node: Node, w: Value) -> np.ndarray | None:
         """The part of the weights' rounding error that the bias can take back."""

@@ -4,6 +4,8 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import attrs
+
 from qnn.dtypes import INT8
 from qnn.errors import InputError
 from qnn.ir import Graph
@@ -60,9 +62,10 @@ def quantize(
     `arithmetic` says whose ops and rounding it is made of; a `.tflite` file needs "tflite".
     `keep_float` and `keep_int16` list op kinds and node names. The kinds in `lower` are quantized
     component by component. With `equalize`, channels are rescaled to suit one scale, and the few
-    layers that stay too coarse move to the `fallback`, "float" or "int16". Given `batches`, weights
-    are rounded so as to keep each layer's output close. Given `max_error` too, the most sensitive
-    layers move to the fallback until each output's relative RMS error on them is within it.
+    layers that stay too coarse move to the `fallback`, "float" or "int16"; before float, a dense
+    one gets a scale for each token. Given `batches`, weights are rounded so as to keep each layer's
+    output close. Given `max_error` too, the most sensitive layers move to the fallback until each
+    output's relative RMS error on them is within it.
     """
     prepared, invented = prepare(graph)
     if not isinstance(profile, Profile):
@@ -121,24 +124,30 @@ def _quantized(
     given = (prepared, profile)
     shortened = chains.shorten(*given, settings) if settings.integers_only else given
     source, trial = equalization.equalize(*shortened, settings), list[CallInputs]()
+    room, chosen = raising.room(settings, len(source.noises)), list[str]()
+    if max_error is None:
+        chosen = raising.by_estimate(source.noises, room)
+    if fallback == "float" and (dynamic := raising.per_token(source.noises, chosen)):
+        # Rescaling the input of these would only coarsen their weights.
+        settings = attrs.evolve(settings, per_token=dynamic)
+        source = equalization.equalize(*shortened, settings)
+        chosen = [key for key in chosen if key not in dynamic]
     most = _TRIAL_SAMPLES if max_error is None else math.inf
     found = {} if data is None else hessians.collect(source.graph, _keeping(data, trial, most))
     rounder = Rounder(found, settings.bias_correction, progress)
 
-    def converter(chosen: Settings) -> Converter:
-        return Converter(source.graph, source.profile, chosen, rounder)
+    def converter(changed: Settings) -> Converter:
+        return Converter(source.graph, source.profile, changed, rounder)
 
     if max_error is not None:
         result, final = search.within_bound(converter, settings, float(max_error), trial, fallback)
     else:
-        room = raising.room(settings, len(source.noises))
-        chosen, coarse = raising.by_estimate(source.noises, room)
         final = settings = raising.raised(settings, chosen, fallback)
         if trial:
             result = _tried(converter, settings, trial, room - len(chosen), fallback)
         else:
             result = converter(settings).convert()
-            doubts.check_coarse(coarse)
+            doubts.check_coarse(raising.ruinous(source.noises, chosen))
     rounder.close()
     return with_source_names(result, source.rescaled, prepared, profile, settings), final
 

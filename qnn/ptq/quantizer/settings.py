@@ -32,6 +32,8 @@ class Settings:
     #: The keys of the ops to leave in float, and of those to compute in 16 bits.
     in_float: frozenset[str]
     in_int16: frozenset[str]
+    #: The layers that take floats, and give each token a scale as they run.
+    per_token: frozenset[str] = frozenset()
 
     def role(self, op: Op) -> Role | None:
         return role_of(op, self.arithmetic)

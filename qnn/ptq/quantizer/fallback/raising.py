@@ -1,11 +1,12 @@
 """Chooses the few layers that get more than 8 bits unasked."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
-from qnn.ptq.quantizer.rescaling.noise import decibels
+from qnn.ptq.quantizer.rescaling.noise import Estimate, decibels
 from qnn.ptq.quantizer.settings import Settings
 
 _MOST_RAISED = 0.15
@@ -24,14 +25,53 @@ def room(settings: Settings, layers: int) -> int:
     return int(_MOST_RAISED * layers) if settings.equalize and not settings.integers_only else 0
 
 
-def by_estimate(noises: Mapping[str, float], most: int) -> tuple[list[str], dict[str, float]]:
-    """The layers to raise, and the dB of the ruinous ones that are left."""
-    levels = {key: decibels(noises[key]) for key in sorted(noises, key=lambda key: -noises[key])}
+def by_estimate(layers: Mapping[str, Estimate], most: int) -> list[str]:
+    """The layers to raise."""
+    levels = _levels(layers)
     least = _TOO_COARSE
-    if decibels(sum(noises[key] for key in levels if levels[key] >= least)) < _NOISY_MODEL:
+    if decibels(sum(layers[key].static for key in levels if levels[key] >= least)) < _NOISY_MODEL:
         least = max(least, statistics.median(levels.values()) - _OUTLIER)
-    chosen = [key for key in list(levels)[:most] if levels[key] < least]
-    return chosen, {k: level for k, level in levels.items() if level < _RUINOUS and k not in chosen}
+    return [key for key in list(levels)[:most] if levels[key] < least]
+
+
+def ruinous(layers: Mapping[str, Estimate], spared: Collection[str]) -> dict[str, float]:
+    """The dB of the layers that are left far too coarse, worst first."""
+    return {
+        k: level for k, level in _levels(layers).items() if level < _RUINOUS and k not in spared
+    }
+
+
+def _levels(layers: Mapping[str, Estimate]) -> dict[str, float]:
+    worst_first = sorted(layers, key=lambda key: -layers[key].static)
+    return {key: decibels(layers[key].static) for key in worst_first}
+
+
+def per_token(layers: Mapping[str, Estimate], chosen: Collection[str]) -> frozenset[str]:
+    """The layers to give a scale for each token, so that those of `chosen` need no float.
+
+    That keeps them at the speed of int8, but leaves some noise. The other layers that gain most
+    follow until they have made up for it. Where they cannot, the noisiest of `chosen` are left out.
+    """
+    # The readers of one tensor go together, so that it is rounded once.
+    readers: dict[str, list[str]] = defaultdict(list)
+    for key, layer in layers.items():
+        if key not in chosen:
+            readers[layer.input].append(key)
+    gains = {
+        tuple(keys): sum(layers[key].static - layers[key].per_token for key in keys)
+        for keys in readers.values()
+    }
+    spare, owed = sum(gain for gain in gains.values() if gain > 0), 0.0
+    found: set[str] = set()
+    for key in sorted(chosen, key=lambda key: layers[key].per_token):
+        if owed + layers[key].per_token < spare:
+            owed += layers[key].per_token
+            found.add(key)
+    for keys in sorted(gains, key=lambda keys: -gains[keys] / len(keys)):
+        if owed > 0 and gains[keys] > 0:
+            owed -= gains[keys]
+            found.update(keys)
+    return frozenset(found)
 
 
 def by_measure(errors: Mapping[str, float], most: int) -> list[str]:

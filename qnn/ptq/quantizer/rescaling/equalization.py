@@ -6,6 +6,7 @@ layer fold into it on the way.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -25,7 +26,7 @@ from qnn.ptq.quantizer.parts import Parts
 from qnn.ptq.quantizer.placement import place
 from qnn.ptq.quantizer.rescaling import noise
 from qnn.ptq.quantizer.rescaling.chains import affine
-from qnn.ptq.quantizer.rescaling.noise import Reader
+from qnn.ptq.quantizer.rescaling.noise import Estimate, Reader
 from qnn.ptq.quantizer.settings import Settings
 from qnn.ptq.quantizer.unrounded import head
 from qnn.ptq.source.layers import is_layer
@@ -43,8 +44,8 @@ _UNEVEN, _ENOUGH_ROWS = 16, 16
 class Equalized:
     graph: Graph
     profile: Profile
-    #: By each layer's key, its estimated noise over its signal.
-    noises: Mapping[str, float]
+    #: By each layer's key.
+    noises: Mapping[str, Estimate]
     #: The names of the source's tensors whose channels are now rescaled.
     rescaled: frozenset[str]
 
@@ -93,13 +94,13 @@ class _Equalizer:
         #: The layers and norms whose results are to be shifted, then multiplied.
         self.absorbed: dict[Node, tuple[Array, Array]] = {}
         self.histograms: dict[str, Histogram] = {}
-        self.noises: dict[Node, float] = {}
+        self.noises: dict[Node, Estimate] = {}
         self.rescaled: set[str] = set()
 
     def run(self) -> Equalized:
         readers: dict[Value, list[Node]] = defaultdict(list)
         for node in self.graph.nodes:
-            if node in self.layers:
+            if node in self.layers and self.keys[node.outputs[0]] not in self.settings.per_token:
                 readers[node.inputs[0]].append(node)
         for x, layers in readers.items():
             self._plan(x, layers)
@@ -112,6 +113,7 @@ class _Equalizer:
     def _plan(self, x: Value, layers: Sequence[Node]) -> None:
         (width,) = dims.static(x.shape[-1:])
         seen = self.profile.by_channel(f"{self.keys[layers[0].outputs[0]]}/input", width)
+        dynamic = [self._per_token_noise(node, seen) for node in layers]
         sole = len(self.users[x]) == len(layers) and x not in self.results
         may_shift = not any(
             size != 0 for node in layers for size in getattr(node.op, "padding", ())
@@ -132,6 +134,7 @@ class _Equalizer:
         unshared = sole if source is x else self._only_user(source)
         path = self._path(source) if free and unshared else []
         maker = path[-1].node if path else None
+        is_feature_map = source.node is not None and isinstance(layers[0].op, nn.Conv2d)
         for centered in (False, True)[: 1 + may_shift] if free else ():
             folds = maker is not None and not (centered and len(path) > 1)
             if not folds and self.settings.integers_only:
@@ -139,10 +142,11 @@ class _Equalizer:
             needed = _WORTH_FOLDING if folds and not centered else _WORTH_AN_OP
             if not folds and self.keys[source] in self.integers:
                 needed = _WORTH_FLOAT if noise.decibels(plain.noise) < _COARSE else _NEVER
-            found = noise.mildest_good(noise.rescalings(seen, readers, centered))
+            found = noise.mildest_good(noise.rescalings(seen, readers, centered, is_feature_map))
             if found and found.noise * 10 ** (needed / 10) < best.noise:
                 best = found
-        self.noises.update(zip(layers, best.noises, strict=True))
+        for node, static, by_token in zip(layers, best.noises, dynamic, strict=True):
+            self.noises[node] = Estimate(static, by_token, self.keys[x])
         if best is plain and source is x:
             return
         seen = seen.transformed(best.shift, best.gain)
@@ -165,6 +169,12 @@ class _Equalizer:
             name = next(s + EQUALIZED for s in stems if s + EQUALIZED not in self.histograms)
             intake, self.histograms[name] = attrs.evolve(intake, name=name), extremes
         self.intakes.update(dict.fromkeys(layers, intake))
+
+    def _per_token_noise(self, layer: Node, seen: Channels) -> float:
+        if not isinstance(layer.op, nn.Dense):
+            return math.inf
+        values = self.profile.histogram(self.keys[layer.inputs[0]])
+        return noise.per_token(seen, values, Reader.of(_weights(layer), 1, None))
 
     def _reader(self, layer: Node, scale: Array) -> Reader:
         return Reader.of(_scaled(layer, scale), _groups(layer), self._importance(layer))

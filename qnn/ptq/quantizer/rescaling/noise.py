@@ -11,12 +11,19 @@ import numpy as np
 
 from qnn.dtypes import Array
 from qnn.ptq.profiler.channels import Channels
+from qnn.ptq.profiler.histogram import Histogram
 
 #: A channel that the profile saw little of may still reach this share of a typical one's effect.
 _DORMANT = 0.25
+#: In a feature map, it may detect what the profile never met. It may reach the first share of the
+#: effect of a strong channel, which is one at the second quantile.
+_UNMET, _STRONG = 0.5, 0.9
 _MOST_GAIN = 4096.0
 #: How far a widened channel may overshoot what the profile saw, at the least.
 _ROOM = 1.5
+#: A feature whose range is more standard deviations than this fires seldom, and may fire harder.
+#: Its room grows in proportion, to twice as much at most.
+_USUAL_SPAN = 10.0
 #: A milder rescaling leaves more room for unseen values, which is worth this factor of noise.
 _TOLERATED = 1.25
 #: Under this many rows, each channel's range is a rough guess, and gets more room.
@@ -57,6 +64,17 @@ class Reader:
 
 
 @attrs.frozen
+class Estimate:
+    """A layer's noise over its signal."""
+
+    static: float
+    #: With a scale for each token of its input, and no rescaling. Infinite but for a dense layer.
+    per_token: float
+    #: The key of its input.
+    input: str
+
+
+@attrs.frozen
 class Rescaling:
     """A tensor as (x - shift) * gain, and the noise that each of its readers then has."""
 
@@ -79,16 +97,36 @@ def as_it_is(x: Channels, readers: Sequence[Reader]) -> Rescaling:
     return Rescaling.of(x, readers, np.ones_like(x.low), np.zeros_like(x.low))
 
 
-def rescalings(x: Channels, readers: Sequence[Reader], centered: bool) -> Iterator[Rescaling]:
+def per_token(x: Channels, values: Histogram, reader: Reader) -> float:
+    """The reader's noise if every row of x has a scale of its own.
+
+    A row is taken as independent draws from `values`, which overrates outliers that come together.
+    """
+    centres, reach = np.mean(values.edges(), axis=0), 0.0
+    for sizes, counts in ((centres, values.counts), (-centres[::-1], values.counts[::-1])):
+        sizes, counts = sizes[sizes > 0], counts[sizes > 0]
+        beyond = counts.sum() - np.cumsum([0, *counts])
+        is_greatest = np.diff((1 - beyond / max(values.total, 1)) ** len(x.low))
+        reach += math.sqrt(is_greatest @ sizes**2)
+    return reader.noise(x.variance, np.ones_like(x.low), reach / 255)
+
+
+def rescalings(
+    x: Channels, readers: Sequence[Reader], centered: bool, is_feature_map: bool
+) -> Iterator[Rescaling]:
     """Ways to widen the narrow channels. None outgrows the widest, and no gain is under 1."""
     shift = (x.low + x.high) / 2 if centered else np.zeros_like(x.low)
     spans = np.maximum(x.high - shift, 0) - np.minimum(x.low - shift, 0)
     effects = np.sqrt(sum(each.sensitivity / (each.sensitivity.max() or 1) for each in readers))
     if not (alive := spans * effects > 0).any():
         return
-    typical, widest = np.median((spans * effects)[alive]), spans.max()
-    spans = np.maximum(spans, _DORMANT * typical / np.maximum(effects, 1e-30))
-    room = widest / spans / (_ROOM if x.count >= _MANY_ROWS else 2 * _ROOM)
+    reaches, widest = (spans * effects)[alive], spans.max()
+    least, extra = _DORMANT * np.median(reaches), np.ones_like(spans)
+    if is_feature_map:
+        least = _UNMET * np.quantile(reaches, _STRONG)
+        extra = ((x.high - x.low) / np.sqrt(x.variance + 1e-60) / _USUAL_SPAN).clip(1, 2)
+    spans = np.maximum(spans, least / np.maximum(effects, 1e-30))
+    room = widest / spans / _ROOM / (extra if x.count >= _MANY_ROWS else 2)
     for power in (0, 0.25, 0.5, 0.75, 1):
         yield Rescaling.of(x, readers, np.clip(room**power, 1, _MOST_GAIN), shift)
 
