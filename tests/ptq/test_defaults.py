@@ -187,7 +187,7 @@ def test_a_feature_that_the_profile_never_met_is_not_clipped():
 
     def network(x):
         x = nn.Conv2d()(x, number(np.eye(16).reshape(16, 1, 1, 16)))
-        return nn.Conv2d()(nn.Relu()(x), nets.weights("w", 8, 1, 1, 16))
+        return nn.Conv2d()(nn.HardSwish()(x), nets.weights("w", 8, 1, 1, 16))
 
     graph = graph_of(network, 1, 16, 16, 16)
     seen = [(x * sizes,) for (x,) in data(graph, 16)]

@@ -134,7 +134,9 @@ class _Equalizer:
         unshared = sole if source is x else self._only_user(source)
         path = self._path(source) if free and unshared else []
         maker = path[-1].node if path else None
-        is_feature_map = source.node is not None and isinstance(layers[0].op, nn.Conv2d)
+        # After a ReLU, whose zeros make any feature look rare, more room lost more than it saved.
+        is_curved = source.node is not None and self.keys[source] not in self.integers
+        wary = is_curved and isinstance(layers[0].op, nn.Conv2d)
         for centered in (False, True)[: 1 + may_shift] if free else ():
             folds = maker is not None and not (centered and len(path) > 1)
             if not folds and self.settings.integers_only:
@@ -142,7 +144,7 @@ class _Equalizer:
             needed = _WORTH_FOLDING if folds and not centered else _WORTH_AN_OP
             if not folds and self.keys[source] in self.integers:
                 needed = _WORTH_FLOAT if noise.decibels(plain.noise) < _COARSE else _NEVER
-            found = noise.mildest_good(noise.rescalings(seen, readers, centered, is_feature_map))
+            found = noise.mildest_good(noise.rescalings(seen, readers, centered, wary))
             if found and found.noise * 10 ** (needed / 10) < best.noise:
                 best = found
         for node, static, by_token in zip(layers, best.noises, dynamic, strict=True):

@@ -112,9 +112,12 @@ def per_token(x: Channels, values: Histogram, reader: Reader) -> float:
 
 
 def rescalings(
-    x: Channels, readers: Sequence[Reader], centered: bool, is_feature_map: bool
+    x: Channels, readers: Sequence[Reader], centered: bool, wary: bool
 ) -> Iterator[Rescaling]:
-    """Ways to widen the narrow channels. None outgrows the widest, and no gain is under 1."""
+    """Ways to widen the narrow channels. None outgrows the widest, and no gain is under 1.
+
+    If `wary`, the channels are a feature map's, and keep room for what the profile never met.
+    """
     shift = (x.low + x.high) / 2 if centered else np.zeros_like(x.low)
     spans = np.maximum(x.high - shift, 0) - np.minimum(x.low - shift, 0)
     effects = np.sqrt(sum(each.sensitivity / (each.sensitivity.max() or 1) for each in readers))
@@ -122,7 +125,7 @@ def rescalings(
         return
     reaches, widest = (spans * effects)[alive], spans.max()
     least, extra = _DORMANT * np.median(reaches), np.ones_like(spans)
-    if is_feature_map:
+    if wary:
         least = _UNMET * np.quantile(reaches, _STRONG)
         extra = ((x.high - x.low) / np.sqrt(x.variance + 1e-60) / _USUAL_SPAN).clip(1, 2)
     spans = np.maximum(spans, least / np.maximum(effects, 1e-30))
