@@ -29,6 +29,8 @@ _HOPELESS = 2
 #: A contender must take less than this share of the estimate's choice, so that noise wins nothing.
 _MARGIN = 0.97
 _ROUNDS, _SECONDS = 7, 0.3
+#: The sides of the patches that a made-up picture is mixed from.
+_PATCHES = (2, 4, 8, 16)
 
 
 class _Choices:
@@ -93,7 +95,7 @@ def tune(
         return None
     random, value_of = np.random.default_rng(0), dims.Evaluation(sizes)
     shaped = (Tensor(tuple(map(value_of, x.shape)), x.type.element) for x in legal.inputs)
-    arrays = [random_input(Value(each), random) for each in shaped]
+    arrays = [_smoothed(random_input(Value(each), random)) for each in shaped]
     baseline, counts = StepClock(binary, sizes, threads), np.array(usual.counts, int)
     ratios = [np.full(len(counts), _MARGIN)]
     try:
@@ -106,6 +108,18 @@ def tune(
         return None
     winners = np.argmin(ratios, 0).tolist()
     return _Choices(winners.__getitem__)
+
+
+def _smoothed(noise: Array) -> Array:
+    """A guarded product is slower on noise than on a picture, whose neighbours are alike."""
+    if noise.ndim != 4:
+        return noise
+
+    def in_patches(side: int) -> Array:
+        axes = (np.arange(size) // (side if size >= _PATCHES[-1] else 1) for size in noise.shape)
+        return noise[np.ix_(*axes)]
+
+    return np.asarray(np.mean([in_patches(side) for side in _PATCHES], 0), noise.dtype)
 
 
 def _in_turns(builds: Sequence[tuple[StepClock, _Choices]], arrays: Sequence[Array]) -> list[Array]:
