@@ -134,9 +134,7 @@ class _Equalizer:
         unshared = sole if source is x else self._only_user(source)
         path = self._path(source) if free and unshared else []
         maker = path[-1].node if path else None
-        # After a ReLU, whose zeros make any feature look rare, more room lost more than it saved.
-        is_curved = source.node is not None and self.keys[source] not in self.integers
-        wary = is_curved and isinstance(layers[0].op, nn.Conv2d)
+        wary = self._may_surprise(source, layers[0])
         for centered in (False, True)[: 1 + may_shift] if free else ():
             folds = maker is not None and not (centered and len(path) > 1)
             if not folds and self.settings.integers_only:
@@ -171,6 +169,15 @@ class _Equalizer:
             name = next(s + EQUALIZED for s in stems if s + EQUALIZED not in self.histograms)
             intake, self.histograms[name] = attrs.evolve(intake, name=name), extremes
         self.intakes.update(dict.fromkeys(layers, intake))
+
+    def _may_surprise(self, x: Value, layer: Node) -> bool:
+        """Whether quiet channels of x should keep room for what the profile never met."""
+        # After a ReLU, whose zeros make any feature look rare, that loses more than it saves.
+        if x.node is None or self.keys[x] in self.integers:
+            return False
+        has_huge_tokens = bool(self.settings.per_token)
+        is_curved = isinstance(x.node.op, Unary | nn.Mul)
+        return isinstance(layer.op, nn.Conv2d) or (has_huge_tokens and is_curved)
 
     def _per_token_noise(self, layer: Node, seen: Channels) -> float:
         if not isinstance(layer.op, nn.Dense):

@@ -15,7 +15,7 @@ from qnn.ptq.profiler.histogram import Histogram
 
 #: A channel that the profile saw little of may still reach this share of a typical one's effect.
 _DORMANT = 0.25
-#: In a feature map, it may detect what the profile never met. It may reach the first share of the
+#: As a feature, it may detect what the profile never met. It may reach the first share of the
 #: effect of a strong channel, which is one at the second quantile.
 _UNMET, _STRONG = 0.5, 0.9
 _MOST_GAIN = 4096.0
@@ -116,7 +116,7 @@ def rescalings(
 ) -> Iterator[Rescaling]:
     """Ways to widen the narrow channels. None outgrows the widest, and no gain is under 1.
 
-    If `wary`, the channels are a feature map's, and keep room for what the profile never met.
+    If `wary`, the channels are features, and keep room for what the profile never met.
     """
     shift = (x.low + x.high) / 2 if centered else np.zeros_like(x.low)
     spans = np.maximum(x.high - shift, 0) - np.minimum(x.low - shift, 0)
