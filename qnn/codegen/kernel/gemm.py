@@ -108,9 +108,13 @@ class Gemm(KernelPlan):
         return type(self), self.step.name, bool(self.replay)
 
     def _streams(self, isa: Isa, weight_bytes: int) -> bool:
-        """Whether a lone pixel reads each weight once, and from beyond the first-level cache."""
-        is_lone = dims.product(self.epilogue.shape[:-1]) == 1
-        return is_lone and not isa.target.small and 2 * weight_bytes >= isa.target.l1_bytes
+        """Whether a lone pixel reads each weight once, and from the second-level cache.
+
+        From memory, the CPU's own prefetching is the faster.
+        """
+        is_lone, target = dims.product(self.epilogue.shape[:-1]) == 1, isa.target
+        is_near = target.l1_bytes // 2 <= weight_bytes <= target.l2_bytes // 4
+        return is_lone and is_near and not target.small
 
     def emit(self, frame: Frame) -> None:
         with self.grid.each_tile(frame) as (pixel, block, member):
