@@ -36,13 +36,18 @@ class Tiling(Generic[Length]):
         return [min(index * self.tile, self.length - self.tile) for index in range(self.count)]
 
 
+def least_length(length: Size) -> int:
+    """The least that a length can be, unless it is 0."""
+    return int(max(dims.bounds(length)[0], dims.common_factor(length), 1))
+
+
 def tilings(length: Size, *tiles: int) -> list[tuple[Tiling[Size], tuple[Condition, ...]]]:
     """The widest of these tiles that fits, or else tiles of 1.
 
     An open length gives several, each with the conditions under which it is the one.
     """
     # A length of 0 needs none.
-    least = max(dims.bounds(length)[0], dims.common_factor(length), 1)
+    least = least_length(length)
     most = max(dims.bounds(length)[1], 1)
     found: list[tuple[Tiling[Size], tuple[Condition, ...]]] = []
     shorter: list[Condition] = []

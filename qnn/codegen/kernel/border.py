@@ -6,7 +6,7 @@ import attrs
 
 from qnn.codegen.emit import access
 from qnn.codegen.emit.frame import Frame
-from qnn.codegen.emit.tiling import Tiling
+from qnn.codegen.emit.tiling import Tiling, least_length
 from qnn.codegen.llvm.text import Index, Pointer, Vec
 from qnn.codegen.plan.call import Call, Candidate, KernelPlan
 from qnn.codegen.plan.task import Task
@@ -64,7 +64,7 @@ def _fill(frame: Frame, slab: View, axis: int, base: Pointer, value: Vec) -> Non
         with fn.loop(size) as loop:
             _fill(frame, slab, axis + 1, fn.advance(base, loop.index, stride), value)
         return
-    least = max(int(max(dims.bounds(size)[0], 1)), dims.common_factor(size))
+    least = least_length(size)
     tiling = Tiling(size, min(value.lanes, 1 << least.bit_length() - 1))
     piece = fn.shuffle(value, range(tiling.tile))
 

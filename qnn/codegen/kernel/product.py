@@ -73,6 +73,13 @@ class Product:
         pixels = [size if stride else 1 for size, stride in zip(w.shape, w.strides, strict=True)]
         return w.restride((*pixels[: self.axes], *w.shape[self.axes :]), w.strides)
 
+    def shared_weights(self) -> View | None:
+        """Those, as (*taps, run, filters), if every pixel has the same."""
+        w = self.constant_weights()
+        if w is None or dims.product(w.shape[: self.axes]) != 1:
+            return None
+        return w.split(w.shape[self.axes :])
+
     def blocks(self, tile: gemm_cost.Tile, lanes: int) -> Tiling[Size]:
         filters = self.epilogue.shape[-1]
         return Tiling(filters, min(self.shape.filters, tile.vectors * lanes))

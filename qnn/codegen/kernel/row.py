@@ -222,6 +222,6 @@ class _Row:
             start = fn.add(length - rest, fn.times(loop.index, self.piece))
             column = fn.at_most(start, length - self.piece)
             ramp = Vec(f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", INT32, lanes)
-            again = fn.spread_index(fn.add(start, fn.times(column, -1)), INT32, lanes)
+            again = fn.spread_index(fn.subtract(start, column), INT32, lanes)
             loop.values = visit(column, self.piece, loop.values, fn.compare("sge", ramp, again))
         return [*loop.values, *totals[1:]]

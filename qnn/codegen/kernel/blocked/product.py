@@ -176,7 +176,7 @@ class BlockedProduct(KernelPlan):
                 x = frame.pointer(self.x, row)
                 # The first tiles fetch the next panels, a line in each stretch.
                 shares = ceil_div(together * layout.panel_bytes, stretches * _LINE)
-                share = fn.at_most(fn.add(tile.index, fn.times(begin, -1)), shares - 1)
+                share = fn.at_most(fn.subtract(tile.index, begin), shares - 1)
                 ahead = fn.advance(w.plus(together * layout.panel_bytes), share, stretches * _LINE)
                 with fn.loop(stretches, self._zeros()) as loop:
                     fn.prefetch(fn.advance(ahead, loop.index, _LINE))

@@ -44,7 +44,7 @@ _BLOCKS = 4
 _STRIP_BYTES = 200 << 10
 #: How many pixels ahead the terms are fetched, and what each tile fetches of the next weights.
 _AHEAD, _FETCHED_BYTES = 2, 16 * ALIGNMENT
-#: Cycles of overhead, fitted on Zen 3.
+#: Cycles of overhead, estimated for Zen 3.
 _PER_TILE, _PER_PIXEL, _PER_TERM, _PER_VECTOR = 50, 60, 0.6, 1.5
 
 

@@ -16,7 +16,7 @@ from qnn.codegen.emit import access
 from qnn.codegen.emit.access import BLOCK, Point, row_points
 from qnn.codegen.emit.cursor import Cursor
 from qnn.codegen.emit.frame import Frame
-from qnn.codegen.emit.tiling import Tiling
+from qnn.codegen.emit.tiling import Tiling, least_length
 from qnn.codegen.kernel import gemm_cost
 from qnn.codegen.kernel.chunked.walk import MOST_CHUNKS, Chunked, Walk, float_product
 from qnn.codegen.llvm.text import Index, Pointer, Vec, splat
@@ -35,7 +35,7 @@ _VECTORS = 8
 _GROUP = 64
 #: A list is a whole number of trips, each of this many weights.
 _TRIP = 2
-#: The cycles of each load, of transposing a vector, and of each list besides, fitted on Zen 3.
+#: The cycles of each load, of transposing a vector, and of each list besides, estimated for Zen 3.
 _PER_LOAD, _PER_TRANSPOSE, _PER_LIST = 0.55, 2.5, 14
 
 
@@ -57,7 +57,7 @@ class SparseGemm(Chunked):
         product, w = found
         shape, lanes, pixels = product.shape, isa.lanes, dims.product(product.x.shape[:-1])
         # It would be slow for a few pixels, so an open number of them counts as its least.
-        least = int(max(dims.bounds(pixels)[0], dims.common_factor(pixels), 1))
+        least = least_length(pixels)
         strips = ceil_div(least, _VECTORS * lanes)
         vectors = ceil_div(least, strips * lanes)
         if vectors < 2 or shape.run < BLOCK or not (kept := _kept(w.array())):

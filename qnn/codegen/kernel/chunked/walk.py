@@ -32,10 +32,9 @@ def float_product(task: Task, copies: Copies) -> tuple[Product, View] | None:
     """If all of its pixels share constant weights, also those, as (*taps, run, filters)."""
     if not task.operands or task.operands[0].dtype != FLOAT32:
         return None
-    if (product := product_of(task, copies)) is None or (w := product.constant_weights()) is None:
+    if (product := product_of(task, copies)) is None or (w := product.shared_weights()) is None:
         return None
-    is_shared = dims.product(w.shape[: product.axes]) == 1
-    return (product, w.split(w.shape[product.axes :])) if is_shared else None
+    return product, w
 
 
 @attrs.frozen

@@ -71,7 +71,7 @@ class Emitter:
             panel,
         ):
             first, filter_ = fn.times(index, share), plan.panels.start(fn, panel)
-            count = fn.at_most(fn.add(pixels, fn.times(first, -1)), share)
+            count = fn.at_most(fn.subtract(pixels, first), share)
             item = fn.add(fn.times(index, plan.panels.count), panel)
             begins = frame.starts_afresh(item)
             with fn.when(fn.pure(f"or i1 {begins}, {fn.compare_indices('eq', panel, 0)}")):
@@ -180,7 +180,7 @@ class Emitter:
         with fn.loop(listed.shape[0]) as entry:
             fields = frame.pointer(listed, [entry.index])
             record, term, filter_ = (fn.load_index(fields.plus(4 * each)) for each in range(3))
-            own = fn.add(filter_, fn.times(at, -1))
+            own = fn.subtract(filter_, at)
             with (
                 fn.when(fn.compare_indices("ult", own, plan.panels.tile)),
                 fn.loop(count) as pixel,
@@ -204,10 +204,10 @@ class Emitter:
         with fn.loop(fn.add(bottom, 1), start=top) as row:
             start, indices = fn.times(row.index, width), fn.unravel(row.index, outer)
             left = fn.add(first, fn.times(fn.at_most(first, start), -1))
-            right = fn.at_most(fn.add(stop, fn.times(start, -1)), width)
-            behind = fn.add(first, fn.times(start, -1))
+            right = fn.at_most(fn.subtract(stop, start), width)
+            behind = fn.subtract(first, start)
             with fn.loop(right, start=left) as column:
-                yield fn.add(column.index, fn.times(behind, -1)), [*indices, column.index]
+                yield fn.subtract(column.index, behind), [*indices, column.index]
 
     def _points(self, filters: int) -> list[Point]:
         origin, pieces = (

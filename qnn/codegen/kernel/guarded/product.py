@@ -65,8 +65,8 @@ class GuardedGemm(KernelPlan):
         isa, copies = task.isa, Copies()
         if (center := task.center) is None or (product := product_of(task, copies)) is None:
             return
-        w = product.constant_weights()
-        if w is None or product.x.dtype != UINT8 or dims.product(w.shape[: product.axes]) != 1:
+        w = product.shared_weights()
+        if w is None or product.x.dtype != UINT8:
             return
         if (room := weights.room_for_outliers(w.array())) is None:
             return
@@ -89,9 +89,8 @@ class GuardedGemm(KernelPlan):
     def _calls(
         cls, product: Product, center: View, room: int, layout: cost.Layout, cycles: float
     ) -> list[Call]:
-        strip, w = layout.strip, product.constant_weights()
+        strip, w = layout.strip, product.shared_weights()
         assert w is not None
-        w = w.split(w.shape[product.axes :])
         *taps, run, filters = dims.static(w.shape)
         strides = (*(stride for _, stride in product.taps), TERMS)
         loops = tuple(zip((*taps, ceil_div(run, TERMS)), strides, strict=True))
